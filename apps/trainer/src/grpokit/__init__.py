@@ -1,0 +1,1 @@
+"""A fast GRPO trainer for Hugging Face language models, with TRL's interface."""

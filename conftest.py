@@ -1,0 +1,35 @@
+"""What the tests of every member share. It imports no member, so each still runs in a venv of its own."""
+
+import os
+import re
+import subprocess
+import sys
+
+import pytest
+import torch
+
+if not torch.cuda.is_available():
+    # Triton reads this when a kernel is defined, so it must be set before any test module is imported.
+    os.environ.setdefault("TRITON_INTERPRET", "1")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("needs a CUDA device")
+
+
+@pytest.fixture
+def run_readme(tmp_path):
+    """Run the Python blocks of a Markdown file as one script, as a user would, and return what it prints."""
+
+    def run(readme):
+        blocks = re.findall(r"^```python\n(.*?)^```", readme.read_text(), flags=re.DOTALL | re.MULTILINE)
+        assert blocks, f"{readme} has no Python example"
+        script = tmp_path / "example.py"
+        script.write_text("\n".join(blocks))
+        env = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
+        result = subprocess.run([sys.executable, script], cwd=tmp_path, env=env, capture_output=True, text=True)
+        assert result.returncode == 0, result.stderr
+        return result.stdout
+
+    return run

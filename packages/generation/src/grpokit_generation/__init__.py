@@ -1,0 +1,1 @@
+"""Grouped sampling from a transformers model's live weights, in CUDA graphs."""

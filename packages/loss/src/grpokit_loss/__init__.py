@@ -1,0 +1,1 @@
+"""GRPO advantages, objectives and a fused language-model head."""

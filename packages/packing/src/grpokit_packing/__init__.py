@@ -1,0 +1,1 @@
+"""Padding-free batches that compute each prompt once for all its completions."""

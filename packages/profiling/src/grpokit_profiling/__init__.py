@@ -1,0 +1,1 @@
+"""Nested timing spans for torch code, with GPU time and no synchronisation."""
