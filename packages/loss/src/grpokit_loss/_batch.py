@@ -1,0 +1,102 @@
+"""What goes into a loss and what comes out."""
+
+from dataclasses import dataclass
+from operator import index
+
+import torch
+from torch import Tensor
+
+from grpokit_loss._errors import check_vector
+
+
+@dataclass(frozen=True)
+class LossBatch:
+    """Whole rows of one optimizer step, laid end to end with no padding."""
+
+    token_ids: Tensor  # [N]
+    lengths: tuple[int, ...]  # R token counts, on the host so that nothing waits for the device
+    advantages: Tensor  # [R]
+    weights: Tensor  # [R] weight of each token of the row, from `row_weights`
+    mask: Tensor | None = None  # [N] false for a token that is not trained on; its other values are never used
+    old_logprobs: Tensor | None = None  # [N]; None means on-policy
+    ref_logprobs: Tensor | None = None  # [N]; needed when beta is not 0
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "lengths", tuple(map(index, self.lengths)))
+        if min(self.lengths, default=0) < 0:
+            raise ValueError(f"lengths holds {min(self.lengths)}. Pass each row's number of tokens, 0 or more.")
+        for name in ("advantages", "weights"):
+            check_vector(name, getattr(self, name), len(self.lengths), "row in lengths")
+        for name in ("token_ids", "mask", "old_logprobs", "ref_logprobs"):
+            if name == "token_ids" or getattr(self, name) is not None:
+                check_vector(name, getattr(self, name), sum(self.lengths), "token that lengths counts")
+        if self.token_ids.is_floating_point():
+            raise TypeError(f"token_ids has dtype {self.token_ids.dtype}. Pass integers.")
+
+
+@dataclass(frozen=True)
+class LossOutput:
+    """Only `loss` carries a gradient. Per-token values are 0 where the batch's mask is false."""
+
+    loss: Tensor  # [] the weighted sum over tokens
+    policy_logprobs: Tensor  # [N]
+    entropy: Tensor  # [N]
+    kl: Tensor | None  # [N], None when beta is 0
+    clipped_low: Tensor  # [N] bool: the ratio is below 1 - epsilon_low and the advantage is negative
+    clipped_high: Tensor  # [N] bool: the ratio is above 1 + epsilon_high and the advantage is positive
+
+
+@dataclass(frozen=True)
+class Tokens:
+    """A batch, or a stretch of one, with every value spelt out per token and masked slots set to 0."""
+
+    row_count: int
+    rows: Tensor  # [N] each token's row
+    ids: Tensor
+    advantages: Tensor
+    weights: Tensor
+    mask: Tensor | None
+    old_logprobs: Tensor | None
+    ref_logprobs: Tensor | None
+
+    @classmethod
+    def of(cls, batch: LossBatch, device: torch.device, dtype: torch.dtype) -> "Tokens":
+        lengths = send(torch.tensor(batch.lengths, dtype=torch.int64), device)
+        rows = torch.repeat_interleave(lengths, output_size=len(batch.token_ids))
+        mask = None if batch.mask is None else batch.mask.to(device, torch.bool)
+
+        def clean(logprobs: Tensor | None) -> Tensor | None:
+            return None if logprobs is None else masked(logprobs.detach().to(device, dtype), mask)
+
+        return cls(
+            row_count=len(batch.lengths),
+            rows=rows,
+            ids=masked(batch.token_ids.to(device, torch.int64), mask).contiguous(),
+            advantages=masked(batch.advantages.detach().to(device, dtype)[rows], mask),
+            weights=masked(batch.weights.detach().to(device, dtype)[rows], mask),
+            mask=mask,
+            old_logprobs=clean(batch.old_logprobs),
+            ref_logprobs=clean(batch.ref_logprobs),
+        )
+
+    def __getitem__(self, span: slice) -> "Tokens":
+        return Tokens(**{name: v[span] if isinstance(v, Tensor) else v for name, v in vars(self).items()})
+
+    def row_mean(self, values: Tensor) -> Tensor:
+        """For each token, the mean of `values` over its row's trained tokens. The rows must be whole."""
+        zeros = values.new_zeros(self.row_count)
+        sums = zeros.index_add(0, self.rows, masked(values, self.mask))
+        counts = zeros.index_add(0, self.rows, masked(torch.ones_like(values), self.mask))
+        return (sums / counts.clamp(min=1)).index_select(0, self.rows)
+
+
+def masked(values: Tensor, mask: Tensor | None) -> Tensor:
+    """Zero the masked tokens of [N] or [N, H] by selection, as a product would keep their NaNs."""
+    if mask is None:
+        return values
+    return torch.where(mask if values.ndim == 1 else mask[:, None], values, 0)
+
+
+def send(values: Tensor, device: torch.device) -> Tensor:
+    """Copy from the host without waiting for the work that a GPU has queued."""
+    return values.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else values.to(device)

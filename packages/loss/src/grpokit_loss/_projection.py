@@ -1,0 +1,89 @@
+"""The head's three GEMMs, a chunk of tokens at a time."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import accumulate
+
+import torch
+from torch import Tensor
+
+from grpokit_loss._errors import check_count
+from grpokit_loss._head import Head
+from grpokit_loss._softmax import Backend, Transform, pick_backend, wide
+
+
+@dataclass(frozen=True)
+class Plan:
+    """How one call runs."""
+
+    backend: Backend
+    transform: Transform
+    dtype: torch.dtype  # of the GEMMs' operands and the logits
+    chunk_size: int
+
+    @classmethod
+    def of(cls, hidden: Tensor, head: Head, temperature: float, backend: str, chunk_size: int | None) -> "Plan":
+        vocab_size, hidden_size = head.weight.shape
+        if hidden.ndim != 2 or hidden.shape[1] != hidden_size:
+            raise ValueError(f"hidden has shape {list(hidden.shape)}. This head needs [tokens, {hidden_size}].")
+        if hidden.device != head.weight.device:
+            raise ValueError(f"hidden is on {hidden.device} and the head on {head.weight.device}. Move hidden there.")
+        dtype = min(head.weight.dtype, hidden.dtype, key=lambda dtype: dtype.itemsize)
+        if torch.is_autocast_enabled(hidden.device.type) and dtype != torch.float64:
+            dtype = torch.get_autocast_dtype(hidden.device.type)
+        chosen = pick_backend(backend, hidden.device, dtype)
+        if chunk_size is None:
+            chunk_size = default_chunk_size(chosen, vocab_size)
+            # Every chunk reads and writes the [V, H] accumulator, beside which a wide head's buffer is small.
+            if hidden_size > 2048 and head.weight.requires_grad and torch.is_grad_enabled():
+                chunk_size *= 2
+        check_count("chunk_size", chunk_size)
+        return cls(chosen, Transform(temperature, head.logit_scale, head.softcap), dtype, chunk_size)
+
+
+def default_chunk_size(backend: Backend, vocab_size: int) -> int:
+    # A power of two fills whole GEMM tiles.
+    return 1 << max(1, backend.chunk_elements() // vocab_size).bit_length() - 1
+
+
+def even_spans(count: int, size: int) -> list[slice]:
+    """At least one span, so that an empty batch takes the same path as any other."""
+    return [slice(start, min(start + size, count)) for start in range(0, max(count, 1), size)]
+
+
+def row_spans(lengths: Sequence[int], size: int) -> list[slice]:
+    """Spans of whole rows, none of which is longer than `size`."""
+    spans = [slice(0, 0)]
+    for end in accumulate(lengths):
+        last = spans[-1]
+        if end - last.start <= size:
+            spans[-1] = slice(last.start, end)
+        else:
+            spans.append(slice(last.stop, end))
+    return spans
+
+
+class Projection:
+    """Computes each chunk's logits into one buffer. Use it with autocast and gradients off."""
+
+    def __init__(self, weight: Tensor, bias: Tensor | None, dtype: torch.dtype, spans: Sequence[slice]) -> None:
+        self.weight = weight.to(dtype)
+        self.bias = None if bias is None else bias.to(dtype)
+        self._buffer = self.weight.new_empty(max(span.stop - span.start for span in spans), len(weight))
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        out = self._buffer[: len(hidden)]
+        if self.bias is None:
+            return torch.mm(hidden, self.weight.T, out=out)
+        return torch.addmm(self.bias, hidden, self.weight.T, out=out)
+
+
+def wide_product(left: Tensor, right: Tensor, total: Tensor | None = None) -> Tensor:
+    """`left @ right` in at least fp32, added to `total` inside the GEMM if there is one."""
+    dtype = wide(left.dtype)
+    if left.dtype != dtype and left.is_cuda and left.numel():
+        if total is None:
+            return torch.mm(left, right, out_dtype=dtype)
+        return torch.addmm(total, left, right, out_dtype=dtype, out=total)
+    left, right = left.to(dtype), right.to(dtype)
+    return torch.mm(left, right) if total is None else total.addmm_(left, right)

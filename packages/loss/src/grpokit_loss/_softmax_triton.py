@@ -1,0 +1,87 @@
+"""The `Backend` on Triton kernels."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from grpokit_loss._kernels import gradient_kernel, rescale_kernel, sweep_kernel
+from grpokit_loss._softmax import FP16_LIFT, Statistics, Transform
+
+# With at least one element a thread, no two threads load the same logit, which makes overwriting it safe.
+BLOCK = 4096
+WARPS = 8
+
+
+def chunk_elements() -> int:
+    return 2048 * 160_000
+
+
+def reduce(logits: Tensor, ids: Tensor, transform: Transform) -> Statistics:
+    return _sweep(logits, ids, transform, write=False)[0]
+
+
+def linearize_(logits: Tensor, ids: Tensor, transform: Transform) -> tuple[Statistics, Tensor]:
+    if logits.dtype != torch.float16:
+        return _sweep(logits, ids, transform, write=True)
+    # fp16 lacks the range for unnormalised probabilities, so it takes a second pass.
+    statistics = reduce(logits, ids, transform)
+    lift = torch.full_like(statistics.logprobs, FP16_LIFT / transform.slope)
+    gradient(logits, ids, transform, statistics, (lift, None), logits)
+    return statistics, lift.reciprocal()
+
+
+def gradient(
+    logits: Tensor,
+    ids: Tensor,
+    transform: Transform,
+    statistics: Statistics,
+    upstream: tuple[Tensor, Tensor | None],
+    out: Tensor,
+) -> None:
+    by_logprob, by_entropy = upstream
+    with torch.cuda.device_of(logits):
+        gradient_kernel[(len(logits) * math.ceil(logits.shape[1] / BLOCK),)](
+            logits,
+            logits.stride(0),
+            out,
+            out.stride(0),
+            ids,
+            statistics.entropy,
+            statistics.logsumexp,
+            by_logprob,
+            by_logprob if by_entropy is None else by_entropy,
+            ENTROPY=by_entropy is not None,
+            **_settings(logits, transform),
+        )
+
+
+def rescale(values: Tensor, factor: Tensor, dtype: torch.dtype) -> Tensor:
+    out = values if values.dtype == dtype else torch.empty_like(values, dtype=dtype)
+    with torch.cuda.device_of(values):
+        grid = (math.ceil(values.numel() / BLOCK),)
+        rescale_kernel[grid](values, factor, out, values.numel(), BLOCK=BLOCK, num_warps=WARPS)
+    return out
+
+
+def _sweep(logits: Tensor, ids: Tensor, transform: Transform, *, write: bool) -> tuple[Statistics, Tensor]:
+    results = [logits.new_empty(len(logits), dtype=torch.float32) for _ in range(4)]
+    with torch.cuda.device_of(logits):
+        sweep_kernel[(len(logits),)](
+            logits, logits.stride(0), ids, *results, WRITE=write, **_settings(logits, transform)
+        )
+    return Statistics(*results[:3]), results[3]
+
+
+def _settings(logits: Tensor, transform: Transform) -> dict[str, Any]:
+    cap = transform.softcap
+    return {
+        "gain": (transform.scale if cap is None else cap) / transform.temperature / math.log(2),
+        "squash": 0.0 if cap is None else transform.scale / cap,
+        "slope": transform.slope,
+        "VOCAB": logits.shape[1],
+        "BLOCK": BLOCK,
+        "CAPPED": cap is not None,
+        "num_warps": WARPS,
+    }
