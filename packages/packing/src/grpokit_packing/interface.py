@@ -1,0 +1,106 @@
+"""Plug packed attention into a transformers model."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from grpokit_packing.attention import attend
+from grpokit_packing.layout import Layout
+
+IMPLEMENTATION = "grpokit_packed"
+
+# Models hand their keyword arguments down to attention. Any tensor but these may change the scores, as sinks do.
+_BYSTANDERS = frozenset({"position_ids", "cache_position", "num_items_in_batch", "logits_to_keep", "labels"})
+
+
+@contextmanager
+def packed_attention(model: nn.Module) -> Iterator[None]:
+    """Make `model` take packs. Under activation checkpointing, the block must hold the backward pass too."""
+    from transformers import AttentionInterface, AttentionMaskInterface
+
+    AttentionInterface.register(IMPLEMENTATION, _attention)
+    AttentionMaskInterface.register(IMPLEMENTATION, _describe_mask)
+    with attention_implementation(model, IMPLEMENTATION):
+        yield
+
+
+@contextmanager
+def attention_implementation(model: nn.Module, name: str) -> Iterator[None]:
+    # `set_attn_implementation` walks every module and reads source files, which is too slow for every micro-batch.
+    config = transformers_model(model).config.get_text_config()
+    previous = config._attn_implementation
+    config._attn_implementation = {"": name}
+    try:
+        yield
+    finally:
+        config._attn_implementation = {"": previous}
+
+
+def transformers_model(model: nn.Module) -> Any:
+    """Find the transformers model inside any wrappers, such as PEFT's or DDP's."""
+    from transformers import PreTrainedModel
+
+    for module in model.modules() if isinstance(model, nn.Module) else ():
+        if isinstance(module, PreTrainedModel):
+            return module
+    raise TypeError(f"model is a {type(model).__name__}. Pass a transformers model, or a module that wraps one.")
+
+
+class _PackedAttentionMask:
+    """Stands in for a mask, so that each layer gets the window that the model's own mask would have applied."""
+
+    def __init__(self, window: int | None, causal: bool) -> None:
+        self.window, self.causal = window, causal
+
+
+def _describe_mask(
+    *, mask_function: Callable, local_size: int | None = None, use_vmap: bool = False, **_: Any
+) -> _PackedAttentionMask:
+    from transformers.masking_utils import causal_mask_function
+
+    # transformers sets `use_vmap` when the model overlays a pattern of its own.
+    causal = not use_vmap and (local_size is not None or mask_function is causal_mask_function)
+    return _PackedAttentionMask(local_size, causal)
+
+
+def _attention(
+    module: nn.Module,
+    query: Tensor,  # [1, H, T, D]
+    key: Tensor,  # [1, G, T, D]
+    value: Tensor,  # [1, G, T, D]
+    attention_mask: Any,
+    *,
+    packed_layout: Layout | None = None,
+    scaling: float | None = None,
+    softcap: float | None = None,
+    dropout: float = 0.0,
+    **others: Any,
+) -> tuple[Tensor, None]:
+    if packed_layout is None:
+        raise ValueError("Attention got no pack. Inside packed_attention, call model(**pack.model_inputs()).")
+    if query.shape[0] != 1 or not query.shape[2] == key.shape[2] == packed_layout.size:
+        raise ValueError(
+            f"Attention got {query.shape[0]} x {key.shape[2]} tokens for a pack of 1 x {packed_layout.size}. "
+            "Pass pack.model_inputs() unchanged, with no cache."
+        )
+    _refuse_other_attention(module, attention_mask, dropout, others)
+    # Under autocast, rotary embeddings and norms leave queries and keys in fp32, while values are already cast.
+    device, dtype = query.device.type, value.dtype
+    if dtype != torch.float64 and torch.is_autocast_enabled(device):
+        dtype = torch.get_autocast_dtype(device)
+    q, k, v = (tensor.squeeze(0).transpose(0, 1).to(dtype) for tensor in (query, key, value))
+    scale = q.shape[-1] ** -0.5 if scaling is None else scaling
+    return attend(q, k, v, packed_layout, scale=scale, window=attention_mask.window, softcap=softcap)[None], None
+
+
+def _refuse_other_attention(module: nn.Module, mask: Any, dropout: float, others: dict[str, Any]) -> None:
+    if dropout:
+        raise ValueError(f"Attention dropout is {dropout}, and packed attention has none. Set it to 0.")
+    if not (isinstance(mask, _PackedAttentionMask) and mask.causal and getattr(module, "is_causal", True)):
+        raise ValueError(f"{type(module).__name__} is not plain causal attention. Run this model unpacked.")
+    for name, argument in others.items():
+        if isinstance(argument, Tensor) and name not in _BYSTANDERS:
+            raise ValueError(f"Packed attention cannot apply the tensor `{name}`. Run this model unpacked.")

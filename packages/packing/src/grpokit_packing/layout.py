@@ -1,0 +1,92 @@
+"""Where a pack's prompts and completions lie, and the variable-length attention problems that follow from it."""
+
+from collections.abc import Sequence
+from itertools import accumulate, chain
+
+import torch
+from torch import Tensor
+
+
+def send(tensor: Tensor, device: torch.device) -> Tensor:
+    """Copy to `device`. From the host to a GPU, go through pinned memory, so that the host does not wait."""
+    if tensor.is_cpu and device.type == "cuda":
+        return tensor.pin_memory().to(device, non_blocking=True)
+    return tensor.to(device)
+
+
+class Segments:
+    """Runs of queries, each attending to its own run of keys. No run is empty.
+
+    When causal, a run's last query is aligned with its last key, and a query sees the `window` keys that end there.
+    """
+
+    def __init__(
+        self,
+        queries: Sequence[int],
+        keys: Sequence[int],
+        device: torch.device,
+        *,
+        causal: bool,
+        window: int | None = None,
+    ) -> None:
+        self.causal, self.window = causal, window
+        self.query_starts = list(accumulate(queries, initial=0))
+        self.key_starts = list(accumulate(keys, initial=0))
+        self.max_queries, self.max_keys = max(queries), max(keys)
+        offsets = torch.tensor([self.query_starts, self.key_starts], dtype=torch.int32, device="cpu")
+        self.query_offsets, self.key_offsets = send(offsets, device)
+
+
+class SharedPlan:
+    """Every prompt and completion attends to itself. Then a group's completions, as one run, attend to its prompt."""
+
+    def __init__(self, layout: "Layout", device: torch.device) -> None:
+        runs = [*layout.prompts, *chain.from_iterable(layout.completions)]
+        continued = layout.prompts[: len(layout.completions)]
+        self.own = Segments(runs, runs, device, causal=True)
+        self.prompt_keys = slice(0, sum(continued))
+        self.completion_queries = slice(sum(layout.prompts), layout.size)
+        totals = [sum(lengths) for lengths in layout.completions]
+        self.shared = Segments(totals, continued, device, causal=False) if totals else None
+
+
+class WindowPlan:
+    """Under a sliding window, each completion's keys are a copy of its prompt's last keys followed by its own."""
+
+    def __init__(self, layout: "Layout", device: torch.device, window: int) -> None:
+        queries, keys = list(layout.prompts), list(layout.prompts)
+        start = sum(layout.prompts)
+        ramp = torch.arange(layout.size, device="cpu")
+        sources = [ramp[:start]]
+        for prompt, end, lengths in zip(layout.prompts, accumulate(layout.prompts), layout.completions, strict=False):
+            visible = min(prompt, window - 1)
+            for length in lengths:
+                queries.append(length)
+                keys.append(visible + length)
+                sources += [ramp[end - visible : end], ramp[start : start + length]]
+                start += length
+        self.segments = Segments(queries, keys, device, causal=True, window=window)
+        self.key_sources = send(torch.cat(sources), device)
+
+
+class Layout:
+    """The lengths of a pack's runs: all prompts come first, then each prompt's completions in turn.
+
+    Prompts with no completion token to feed are the last prompts, and have no entry in `completions`.
+    This is not a dataclass, because distributed wrappers rebuild those when they pass as arguments.
+    """
+
+    def __init__(self, prompts: Sequence[int], completions: Sequence[Sequence[int]]) -> None:
+        self.prompts, self.completions = prompts, completions
+        self.size = sum(prompts) + sum(map(sum, completions))
+        self._longest = max([*prompts, *(p + max(c) for p, c in zip(prompts, completions, strict=False))])
+        self._plans: dict[tuple[torch.device, int | None], SharedPlan | WindowPlan] = {}
+
+    def plan(self, device: torch.device, window: int | None) -> SharedPlan | WindowPlan:
+        """Return the plan for a layer, built once for all layers and passes."""
+        if window is not None and window >= self._longest:
+            window = None
+        if (device, window) not in self._plans:
+            plan = SharedPlan(self, device) if window is None else WindowPlan(self, device, window)
+            self._plans[device, window] = plan
+        return self._plans[device, window]

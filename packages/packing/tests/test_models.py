@@ -1,0 +1,109 @@
+import pytest
+import torch
+from peft import LoraConfig, get_peft_model
+
+from grpokit_packing import pack, packed_attention, unsupported_reason
+from grpokit_packing.support import MODEL_TYPES
+
+
+@pytest.fixture
+def assert_same(monkeypatch):
+    """Compare to fp64 precision. Models cast to fp32 for their norms and softmaxes, so those casts are widened."""
+    monkeypatch.setattr(torch, "float32", torch.float64)
+    monkeypatch.setattr(torch, "float", torch.float64)
+    monkeypatch.setattr(torch.Tensor, "float", torch.Tensor.double)
+    return _assert_same
+
+
+def _assert_same(actual, expected):
+    for name, ours, theirs in zip(("log-probs", "gradients"), actual, expected, strict=True):
+        error = (ours - theirs).norm() / theirs.norm()
+        assert error < 1e-12, f"{name} are off by {error:.2e}"
+
+
+@pytest.mark.parametrize("family", sorted(MODEL_TYPES))
+def test_every_listed_family_has_its_unbatched_gradient(family, tiny, rollout, packed, unbatched, assert_same):
+    model = tiny(family)
+    assert unsupported_reason(model) is None
+    assert_same(packed(model, *rollout()), unbatched(model, *rollout()))
+
+
+@pytest.mark.parametrize("family", ["llama", "gemma2", "gpt2"])
+def test_the_budget_does_not_change_the_gradient(family, tiny, rollout, packed, unbatched, assert_same):
+    model = tiny(family)
+    expected = unbatched(model, *rollout())
+    for budget in (1, 12, 16, 25):
+        assert_same(packed(model, *rollout(), budget), expected)
+
+
+@pytest.mark.parametrize("family", ["qwen2", "gpt2"])
+@pytest.mark.parametrize("lora", [False, True])
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_checkpointing_and_lora(family, lora, reentrant, tiny, rollout, packed, unbatched, assert_same):
+    model = tiny(family)
+    if lora:
+        config = LoraConfig(r=2, target_modules="all-linear", init_lora_weights=False, fan_in_fan_out=family == "gpt2")
+        config.task_type = "CAUSAL_LM"
+        model = get_peft_model(model, config)
+    expected = unbatched(model, *rollout())
+    model.gradient_checkpointing_enable({"use_reentrant": reentrant})
+    assert unsupported_reason(model) is None
+    assert_same(packed(model, *rollout(), 16), expected)
+
+
+def test_recomputation_finds_each_packs_own_layout(tiny, rollout):
+    model = tiny("qwen2")
+    gradients = []
+    for checkpointed in (False, True):
+        if checkpointed:
+            model.gradient_checkpointing_enable()
+        with packed_attention(model):
+            loss = sum(model(**p.model_inputs()).logits.square().sum() for p in pack(*rollout(), token_budget=16))
+            gradients.append(torch.autograd.grad(loss, list(model.parameters())))
+    torch.testing.assert_close(*gradients)
+
+
+def test_recomputation_outside_the_block_fails(tiny, rollout):
+    model = tiny("llama")
+    model.gradient_checkpointing_enable({"use_reentrant": True})
+    with packed_attention(model):
+        loss = model(**pack(*rollout())[0].model_inputs()).logits.sum()
+    with pytest.raises(TypeError, match="PackedAttentionMask"):
+        loss.backward()
+
+
+def test_autocast_error_is_no_worse_than_eagers(tiny, rollout, packed, unbatched):
+    exact = unbatched(tiny("qwen3"), *rollout())
+    model = tiny("qwen3", torch.float32)
+    with torch.autocast("cpu", torch.bfloat16):
+        ours, eager = packed(model, *rollout()), unbatched(model, *rollout())
+    for actual, plain, expected in zip(ours, eager, exact, strict=True):
+        # Both errors are single draws of rounding noise, hence the factor.
+        assert (actual - expected).norm() <= 1.5 * (plain - expected).norm()
+
+
+def test_the_model_is_restored_after_nesting_and_exceptions(tiny, rollout):
+    model = tiny("llama")
+    model.set_attn_implementation("sdpa")
+    with packed_attention(model):
+        with packed_attention(model):
+            pass
+        assert model.config._attn_implementation != "sdpa"
+    with pytest.raises(ValueError, match="model_inputs"), packed_attention(model):
+        model(input_ids=torch.tensor([[1, 2]]))
+    assert model.config._attn_implementation == "sdpa"
+
+
+@pytest.mark.parametrize(
+    ("overrides", "inputs", "message"),
+    [
+        ({"attention_dropout": 0.1}, {}, "dropout is 0.1"),
+        ({"is_causal": False}, {}, "not plain causal"),
+        ({}, {"s_aux": torch.zeros(4)}, "s_aux"),
+        ({}, {"input_ids": torch.tensor([[1]]), "position_ids": torch.tensor([[0]])}, "1 x 1 tokens"),
+    ],
+)
+def test_attention_refuses_what_it_cannot_compute(overrides, inputs, message, tiny, rollout):
+    model = tiny("llama", **overrides)
+    with pytest.raises(ValueError, match=message), packed_attention(model):
+        model(**pack(*rollout())[0].model_inputs() | inputs)
