@@ -1,1 +1,7 @@
 """Grouped sampling from a transformers model's live weights, in CUDA graphs."""
+
+from grpokit_generation.completion import Completion
+from grpokit_generation.config import SamplingConfig
+from grpokit_generation.sampler import Sampler
+
+__all__ = ["Completion", "Sampler", "SamplingConfig"]

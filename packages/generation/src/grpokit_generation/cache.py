@@ -1,0 +1,65 @@
+"""The memory for keys and values, which exists only during a rollout."""
+
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from grpokit_generation.rows import upload
+
+_HOST_BUDGET = 4 * 2**30
+# The rest is for prefill activations, logits and the graphs' own pool.
+_SHARE_OF_FREE_MEMORY = 0.6
+
+
+class CacheShape(NamedTuple):
+    layers: int
+    kv_heads: int
+    head_dim: int
+
+    @classmethod
+    def of(cls, config: Any) -> "CacheShape":
+        """Exact for the models that the engine serves, and an estimate for the others."""
+        heads = getattr(config, "num_attention_heads", None) or 1
+        head_dim = getattr(config, "head_dim", None) or getattr(config, "hidden_size", heads) // heads
+        kv_heads = getattr(config, "num_key_value_heads", None) or heads
+        return cls(getattr(config, "num_hidden_layers", 1), kv_heads, head_dim)
+
+    def bytes_per_token(self, dtype: torch.dtype) -> int:
+        return 2 * math.prod(self) * dtype.itemsize
+
+
+class Cache:
+    """One slot a token. Kernels find the memory through `header`, so a graph outlives any one allocation."""
+
+    def __init__(self, shape: CacheShape, dtype: torch.dtype, device: torch.device) -> None:
+        self.shape = shape
+        self.dtype = dtype
+        self.header = torch.zeros(2, dtype=torch.int64, device=device)  # The address and the number of slots.
+        self.data = self._empty(0)  # [layer, key or value, kv head, slot, head_dim]
+
+    def _empty(self, slots: int) -> Tensor:
+        layers, kv_heads, head_dim = self.shape
+        return torch.empty(layers, 2, kv_heads, slots, head_dim, dtype=self.dtype, device=self.header.device)
+
+    @contextmanager
+    def allocated(self, slots: int) -> Iterator[None]:
+        try:
+            self.data = self._empty(slots)
+            self.header.copy_(upload([self.data.data_ptr(), slots], self.header.device))
+            yield
+        finally:
+            self.data = self._empty(0)
+
+
+def default_budget(device: torch.device) -> int:
+    """The bytes that the cache may take when the caller names no cap."""
+    if device.type != "cuda":
+        return _HOST_BUDGET
+    free, total = torch.cuda.mem_get_info(device)
+    allowed = total * torch.cuda.get_per_process_memory_fraction(device)
+    reachable = min(free + torch.cuda.memory_reserved(device), allowed)
+    return max(0, int(_SHARE_OF_FREE_MEMORY * (reachable - torch.cuda.memory_allocated(device))))

@@ -1,0 +1,115 @@
+"""The model's forward pass over the engine's cache. Nothing else in the engine calls the model."""
+
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import AttentionInterface, PreTrainedConfig
+
+from grpokit_generation.attention import Layer, PrefillAttention
+from grpokit_generation.cache import Cache
+from grpokit_generation.model_state import replace
+from grpokit_generation.rows import Rows, upload
+from grpokit_generation.support import Unsupported
+from grpokit_generation.weights import LowPrecisionWeights, fingerprint, swap_in_lean_lora
+
+Attention = Callable[[Layer, Tensor, Tensor, Tensor], Tensor]
+
+# transformers builds no mask for an implementation that has no mask function, so the forward never waits for the host.
+_IMPLEMENTATION = "grpokit_generation"
+_HARMLESS_ARGUMENTS = {"position_ids", "cache_position", "use_cache", "return_dict", "logits_to_keep"}
+
+
+class _Pass:
+    """One forward's attention. It reaches the layers as a keyword argument and checks what they ask for."""
+
+    def __init__(self, attention: Attention, cache: Cache, keeps_softcap: bool) -> None:
+        self._attention = attention
+        self._shape = cache.shape
+        self._keeps_softcap = keeps_softcap
+        self.layers_seen = 0
+
+    def __call__(self, query: Tensor, key: Tensor, value: Tensor, options: dict[str, Any]) -> Tensor:
+        scale, window, softcap = (options.pop(name, None) for name in ("scaling", "sliding_window", "softcap"))
+        for name, option in options.items():
+            unset = option is None or (isinstance(option, int | float) and not option)
+            if not (unset or name in _HARMLESS_ARGUMENTS or (name == "is_causal" and option is True)):
+                raise Unsupported(f"the model's attention takes {name!r}, which the engine does not implement")
+        layers, kv_heads, head_dim = self._shape
+        if self.layers_seen == layers or key.shape != value.shape or key.shape[1::2] != (kv_heads, head_dim):
+            raise Unsupported("the model's keys and values do not have the shape that its config gives")
+        scale = head_dim**-0.5 if scale is None else float(scale)
+        layer = Layer(self.layers_seen, scale, window, softcap if self._keeps_softcap else None)
+        self.layers_seen += 1
+        return self._attention(layer, query, key, value)
+
+
+def _attend(
+    module: nn.Module, query: Tensor, key: Tensor, value: Tensor, attention_mask: Tensor | None, **options: Any
+) -> tuple[Tensor, None]:
+    current = options.pop("grpokit_pass", None)
+    if current is None:
+        raise Unsupported("the model does not hand keyword arguments on to its attention")
+    return current(query, key, value, {**options, "attention_mask": attention_mask}), None
+
+
+class Decoder:
+    """Runs the model's stock modules with the engine's attention. `prefill` and `decode` work inside `installed`."""
+
+    def __init__(
+        self,
+        model: Any,
+        cache: Cache,
+        decode_attention: Callable[[Cache, Rows], Attention],
+        autocast_dtype: torch.dtype | None,
+    ) -> None:
+        self._model = model
+        self._cache = cache
+        self._decode_attention = decode_attention
+        self._low_precision = None if autocast_dtype is None else LowPrecisionWeights(autocast_dtype)
+        self._keeps_softcap = True
+
+    @contextmanager
+    def installed(self) -> Iterator[Hashable]:
+        """Take the model over, with its present weights. Yields what changes when graphs must be captured again."""
+        AttentionInterface.register(_IMPLEMENTATION, _attend)
+        # transformers' SDPA drops the soft-cap, and samples must follow the model as its owner runs it.
+        self._keeps_softcap = self._model.config.get_text_config()._attn_implementation != "sdpa"
+        with ExitStack() as stack:
+            configs = (vars(module).get("config") for module in self._model.modules())
+            for config in {id(config): config for config in configs if isinstance(config, PreTrainedConfig)}.values():
+                replace(stack, vars(config), "_attn_implementation_internal", _IMPLEMENTATION)
+            if self._low_precision:
+                self._low_precision.swap_in(stack, self._model)
+            swap_in_lean_lora(stack, self._model, self._cache.dtype)
+            yield (self._keeps_softcap, *fingerprint(self._model))
+
+    def prefill(self, prompts: Sequence[Sequence[int]], starts: Sequence[int]) -> Tensor:
+        """Fill each prompt's slots from its start, and return the logits after it: [prompts, vocabulary]."""
+        attention = PrefillAttention(self._cache, [len(prompt) for prompt in prompts], starts)
+        tokens = upload([token for prompt in prompts for token in prompt], self._cache.header.device)
+        return self._forward(tokens[None], attention.positions[None], attention, attention.last)[0]
+
+    def decode(self, rows: Rows) -> Tensor:
+        """Feed each row's newest token, store its keys and values, and return the logits: [rows, vocabulary].
+
+        CUDA graphs capture this, so it may read nothing on the host.
+        """
+        attention = self._decode_attention(self._cache, rows)
+        return self._forward(rows.token[:, None], rows.position[:, None], attention, 0)[:, 0]
+
+    def _forward(self, tokens: Tensor, positions: Tensor, attention: Attention, keep: Tensor | int) -> Tensor:
+        current = _Pass(attention, self._cache, self._keeps_softcap)
+        output = self._model(
+            input_ids=tokens,
+            position_ids=positions,
+            use_cache=False,
+            logits_to_keep=keep,
+            return_dict=True,
+            grpokit_pass=current,
+        )
+        if current.layers_seen != self._cache.shape.layers:
+            raise Unsupported("not every layer of the model uses transformers' attention interface")
+        return output.logits

@@ -1,0 +1,172 @@
+"""The rollout loop: admit rows, decode a few tokens, retire the rows that are done."""
+
+from collections import deque
+from collections.abc import Hashable, Iterator, Sequence
+from importlib.util import find_spec
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from grpokit_generation.attention import DecodeAttention
+from grpokit_generation.cache import Cache, CacheShape
+from grpokit_generation.completion import Completion
+from grpokit_generation.config import SamplingConfig
+from grpokit_generation.decoder import Decoder
+from grpokit_generation.draws import row_key
+from grpokit_generation.graphs import StepGraphs, bucket_for
+from grpokit_generation.rows import EMPTY_SEAT, MAX_ROWS, RowTable, advance, upload
+from grpokit_generation.scheduler import Row, Scheduler, slots_wanted
+
+PREFILL_TOKENS = 8192
+_BURST = 4
+
+
+def kernels_serve(device: torch.device, dtype: torch.dtype) -> bool:
+    if device.type != "cuda" or dtype == torch.float64 or find_spec("triton") is None:
+        return False
+    return torch.cuda.get_device_capability(device) >= (8, 0)
+
+
+class _DoneFlags:
+    """Which rows were done at one point of the device's queue. Asking for them does not stall the device."""
+
+    def __init__(self, done: Tensor, rows: list[Row]) -> None:
+        self._rows = rows
+        self._flags = torch.empty(done.shape, dtype=done.dtype, device="cpu", pin_memory=done.is_cuda)
+        self._flags.copy_(done, non_blocking=done.is_cuda)
+        self._arrival = torch.cuda.current_stream(done.device).record_event() if done.is_cuda else None
+
+    def wait(self) -> set[Row]:
+        if self._arrival is not None:
+            self._arrival.synchronize()
+        flags = self._flags.tolist()
+        return {row for row in self._rows if flags[row.seat]}
+
+
+class _Retired(NamedTuple):
+    """Copies of retired rows' output. They stay on the device until the rollout ends."""
+
+    rows: list[Row]
+    counts: Tensor
+    tokens: Tensor
+    logprobs: Tensor
+
+
+def _prefill_batches(rows: list[Row], prompts: Sequence[Sequence[int]]) -> Iterator[list[Row]]:
+    """Longest first, so that prompts of like length share a batch."""
+    rows = sorted(rows, key=lambda row: -len(prompts[row.prompt]))
+    while rows:
+        size = max(1, PREFILL_TOKENS // len(prompts[rows[0].prompt]))
+        yield rows[:size]
+        rows = rows[size:]
+
+
+class Engine:
+    """Must be built and called inside `sampling_mode`."""
+
+    def __init__(
+        self, model: Any, config: SamplingConfig, dtype: torch.dtype, autocast_dtype: torch.dtype | None
+    ) -> None:
+        text_config = model.config.get_text_config()
+        self.device: torch.device = model.device
+        self.cache = Cache(CacheShape.of(text_config), dtype, self.device)
+        self.table = RowTable(config, text_config.vocab_size, self.device)
+        self._kernels = kernels_serve(self.device, dtype)
+        if self._kernels:
+            from grpokit_generation.kernels import attention, sampling
+
+            self.decoder = Decoder(model, self.cache, attention.DecodeAttention, autocast_dtype)
+            self._advance = sampling.advance
+        else:
+            self.decoder = Decoder(model, self.cache, DecodeAttention, autocast_dtype)
+            self._advance = advance
+        self.graphs = StepGraphs(self.device) if self._kernels and self.device.type == "cuda" else None
+        self._batch = torch.full((MAX_ROWS,), EMPTY_SEAT, device=self.device)  # The seats that a step advances.
+
+    def prepare_graphs(self, rows: int, fingerprint: Hashable) -> None:
+        if self.graphs:
+            self._batch.fill_(EMPTY_SEAT)
+            self.graphs.prepare(self._step, rows, fingerprint)
+
+    def sample(
+        self, prompts: Sequence[Sequence[int]], group_size: int, seeds: Sequence[int], *, slots: int, max_rows: int
+    ) -> list[Completion]:
+        """Every prompt's completions in one flat list, from a cache of at most `slots` tokens."""
+        lengths, max_new_tokens = [len(prompt) for prompt in prompts], self.table.config.max_new_tokens
+        max_rows = min(max_rows, len(prompts) * group_size, slots // max_new_tokens)
+        slots = min(slots, slots_wanted(lengths, group_size, max_new_tokens, max_rows))
+        scheduler = Scheduler(lengths, group_size, max_new_tokens, slots=slots, max_rows=max_rows)
+        with self.decoder.installed() as fingerprint:
+            self.prepare_graphs(max_rows, fingerprint)
+            with self.cache.allocated(slots):
+                return self._collect(self._roll_out(scheduler, prompts, seeds))
+
+    def _roll_out(self, scheduler: Scheduler, prompts: Sequence[Sequence[int]], seeds: Sequence[int]) -> list[_Retired]:
+        # With kernels the host reads flags that are one burst old, so the device always has work queued.
+        burst, lag = (_BURST, 1) if self._kernels else (1, 0)
+        flags: deque[_DoneFlags] = deque()
+        first_logits: dict[int, Tensor] = {}
+        retired, step = [], 0
+        while scheduler.running or scheduler.waiting:
+            if admitted := scheduler.admit(step):
+                first_logits = self._start(admitted, prompts, seeds, first_logits)
+            flags.append(_DoneFlags(self.table.rows.done, list(scheduler.running.values())))
+            done = flags.popleft().wait() if len(flags) > lag else set()
+            if leaving := [row for row in scheduler.running.values() if row in done or row.last_step == step]:
+                retired.append(self._retire(leaving, scheduler))
+            if rows := list(scheduler.running.values()):
+                steps = min(burst, rows[0].last_step - step)
+                self._decode(rows, steps, changed=bool(admitted or leaving))
+                step += steps
+        return retired
+
+    def _start(
+        self, rows: list[Row], prompts: Sequence[Sequence[int]], seeds: Sequence[int], logits: dict[int, Tensor]
+    ) -> dict[int, Tensor]:
+        """Prefill new prompts and draw each row's first token. Returns the logits that waiting rows may still need."""
+        for batch in _prefill_batches([row for row in rows if row.member == 0], prompts):
+            last = self.decoder.prefill([prompts[row.prompt] for row in batch], [row.prompt_start for row in batch])
+            logits = logits | dict(zip([row.prompt for row in batch], last, strict=True))
+        seats = upload([row.seat for row in rows], self.device)
+        self.table.seat(
+            seats,
+            [prompts[row.prompt] for row in rows],
+            [(row.prompt_start, row.own_start) for row in rows],
+            [row_key(seeds[row.prompt], row.member) for row in rows],
+        )
+        self._advance(self.table, seats, torch.stack([logits[row.prompt] for row in rows]))
+        return {rows[-1].prompt: logits[rows[-1].prompt].clone()}
+
+    def _decode(self, rows: list[Row], steps: int, *, changed: bool) -> None:
+        size = bucket_for(len(rows)) if self._kernels else len(rows)
+        if changed:
+            seats = [row.seat for row in rows] + [EMPTY_SEAT] * (size - len(rows))
+            self._batch[:size].copy_(upload(seats, self.device))
+        run = self.graphs.replay if self.graphs else self._step
+        for _ in range(steps):
+            run(size)
+
+    def _step(self, size: int) -> None:
+        """One token for every row. This is what a graph holds."""
+        seats = self._batch[:size]
+        self._advance(self.table, seats, self.decoder.decode(self.table.select(seats)))
+
+    def _retire(self, rows: list[Row], scheduler: Scheduler) -> _Retired:
+        for row in rows:
+            scheduler.retire(row)
+        seats = upload([row.seat for row in rows], self.device)
+        outputs = self.table.rows.count, self.table.tokens, self.table.logprobs
+        return _Retired(rows, *(output.index_select(0, seats) for output in outputs))
+
+    def _collect(self, retired: list[_Retired]) -> list[Completion]:
+        batches, *outputs = zip(*retired, strict=True)
+        counts, tokens, logprobs = (torch.cat(output).cpu() for output in outputs)
+        rows = [row for batch in batches for row in batch]
+        stops = set(self.table.config.stop_token_ids)
+        completions = {}
+        for index, (row, count) in enumerate(zip(rows, counts.tolist(), strict=True)):
+            ids = tuple(tokens[index, :count].tolist())
+            completion = Completion(ids, tuple(logprobs[index, :count].tolist()), finished=ids[-1] in stops)
+            completions[row.prompt, row.member] = completion
+        return [completions[key] for key in sorted(completions)]

@@ -1,0 +1,1 @@
+"""Triton kernels. Only an engine on a GPU imports them."""

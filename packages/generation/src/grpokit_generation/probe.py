@@ -1,0 +1,85 @@
+"""Tiny comparisons of a shortcut with the model's own forward."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import GenerationConfig
+
+from grpokit_generation.engine import Engine
+from grpokit_generation.fallback import Batching, left_padded
+from grpokit_generation.model_state import language_model, without_generation_defaults
+from grpokit_generation.rows import upload
+from grpokit_generation.support import Unsupported
+
+_PROMPT_LENGTHS = (6, 3)
+_DECODED = 2
+# Bounds on the relative error of the logits. They allow for each type's rounding through a deep model.
+_TOLERANCE = {torch.bfloat16: 0.1, torch.float16: 0.02}
+_FLOAT32_TOLERANCE = {"cpu": 1e-3, "cuda": 0.01}  # A GPU may be set to multiply in TF32.
+
+
+def _tolerance(dtype: torch.dtype, device: torch.device) -> float:
+    return _TOLERANCE.get(dtype, _FLOAT32_TOLERANCE.get(device.type, 0.01))
+
+
+def _relative_error(logits: Tensor, expected: Tensor) -> float:
+    logits, expected = logits.float(), expected.float()
+    return float((logits - expected).norm() / (expected - expected.mean(-1, keepdim=True)).norm().clamp(min=1e-12))
+
+
+def _tokens(model: Any, rows: int, length: int) -> Tensor:
+    # The start of a vocabulary is trained text, and its end may be untrained padding.
+    vocab = min(model.config.get_text_config().vocab_size, 2000)
+    generator = torch.Generator().manual_seed(0)
+    return torch.randint(vocab, (rows, length), generator=generator, device="cpu").to(model.device)
+
+
+def check_engine(engine: Engine, model: Any) -> None:
+    """Prefill two prompts, decode given tokens and capture a graph. Raises `Unsupported` if anything is off."""
+    width = max(_PROMPT_LENGTHS) + _DECODED
+    tokens = _tokens(language_model(model), len(_PROMPT_LENGTHS), width)
+    own = model(input_ids=tokens, attention_mask=torch.ones_like(tokens), use_cache=False, return_dict=True).logits
+    expected = torch.stack([own[row, length - 1 : length + _DECODED] for row, length in enumerate(_PROMPT_LENGTHS)])
+    if expected.shape[-1] != len(engine.table.is_stop):
+        raise Unsupported("the model's logits do not have the size that its config gives")
+    with engine.decoder.installed() as fingerprint:
+        with engine.cache.allocated(tokens.numel()):
+            logits = _forced_logits(engine, tokens)
+        error = max(_relative_error(logits[:, step], expected[:, step]) for step in range(_DECODED + 1))
+        if not (error <= _tolerance(engine.cache.dtype, engine.device) and logits.isfinite().all()):
+            raise Unsupported(f"the engine's logits differ from the model's own (relative error {error:.2g})")
+        engine.prepare_graphs(1, fingerprint)
+
+
+def _forced_logits(engine: Engine, tokens: Tensor) -> Tensor:
+    count, width = tokens.shape
+    prompts = [row[:length] for row, length in zip(tokens.tolist(), _PROMPT_LENGTHS, strict=True)]
+    starts = [(row * width, row * width + length) for row, length in enumerate(_PROMPT_LENGTHS)]
+    logits = [engine.decoder.prefill(prompts, [start for start, _ in starts])]
+    seats = upload(range(count), engine.device)
+    engine.table.seat(seats, prompts, starts, [0] * count)
+    rows = engine.table.select(seats)
+    for _ in range(_DECODED):
+        rows.position.add_(1)
+        rows.token.copy_(tokens[seats, rows.position])
+        logits.append(engine.decoder.decode(rows))
+    return torch.stack(logits, dim=1)
+
+
+def safe_batching(model: Any, dtype: torch.dtype) -> Batching:
+    """The widest batching under which `generate` agrees with the model's forward.
+
+    Some models read masked padding or count positions from it, and some recurrent ones mix the rows of a batch.
+    """
+    inner = language_model(model)
+    first, second = _tokens(inner, 2, max(_PROMPT_LENGTHS)).tolist()
+    settings = GenerationConfig(max_new_tokens=2, output_logits=True, return_dict_in_generate=True, pad_token_id=0)
+    for batching, prompt in ((Batching.PADDED, second[:2]), (Batching.EQUAL_LENGTHS, second)):
+        with without_generation_defaults(model):
+            output = model.generate(**left_padded([first, prompt], inner.device), generation_config=settings)
+        alone = output.sequences[1:, -len(prompt) - 2 : -1]
+        own = model(input_ids=alone, attention_mask=torch.ones_like(alone), use_cache=False, return_dict=True).logits
+        if _relative_error(torch.stack(output.logits)[:, 1], own[0, -2:]) <= _tolerance(dtype, inner.device):
+            return batching
+    return Batching.ONE_ROW

@@ -1,0 +1,97 @@
+"""Which rows decode now and where their keys and values lie. No tensors here."""
+
+import bisect
+from collections import deque
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+# A prefill costs as much as several decode steps, so rows are admitted in batches, once this share is left running.
+_REFILL_AT = 0.75
+
+
+@dataclass(frozen=True, slots=True)
+class Row:
+    prompt: int
+    member: int
+    seat: int
+    prompt_start: int
+    own_start: int
+    last_step: int  # The decode step after which the row has reached the length cap.
+
+
+class FreeSlots:
+    """First-fit allocation of contiguous cache slots."""
+
+    def __init__(self, size: int) -> None:
+        self._gaps = [(0, size)]  # Sorted (start, end) pairs that never touch.
+
+    def take(self, size: int) -> int | None:
+        for index, (start, end) in enumerate(self._gaps):
+            if end - start >= size:
+                self._gaps[index : index + 1] = [(start + size, end)] if end - start > size else []
+                return start
+        return None
+
+    def release(self, start: int, size: int) -> None:
+        end = start + size
+        index = bisect.bisect(self._gaps, (start, end))
+        if index < len(self._gaps) and self._gaps[index][0] == end:
+            end = self._gaps.pop(index)[1]
+        if index and self._gaps[index - 1][1] == start:
+            index -= 1
+            start = self._gaps.pop(index)[0]
+        self._gaps.insert(index, (start, end))
+
+
+def slots_wanted(prompt_lengths: Sequence[int], group_size: int, max_new_tokens: int, max_rows: int) -> int:
+    """The cache size beyond which more would hardly let more rows run."""
+    rows = min(len(prompt_lengths) * group_size, max_rows)
+    # A group's slowest member keeps its prompt resident while later groups come in.
+    resident_prompts = min(rows, 3 * -(-rows // group_size)) + 1
+    return rows * max_new_tokens + sum(sorted(prompt_lengths)[-resident_prompts:])
+
+
+class Scheduler:
+    """Admits rows in order. `slots` must hold the longest prompt with one completion."""
+
+    def __init__(
+        self, prompt_lengths: Sequence[int], group_size: int, max_new_tokens: int, *, slots: int, max_rows: int
+    ) -> None:
+        self.running: dict[int, Row] = {}  # By seat, in order of admission, so a group's members are neighbours.
+        self.waiting = deque((prompt, member) for prompt in range(len(prompt_lengths)) for member in range(group_size))
+        self._prompt_lengths = prompt_lengths
+        self._max_new_tokens = max_new_tokens
+        self._slots = FreeSlots(slots)
+        self._seats = list(reversed(range(max_rows)))
+        self._prompt_starts: dict[int, int] = {}
+        self._unfinished = [group_size] * len(prompt_lengths)
+        self._refill_at = 0.0
+
+    def admit(self, step: int) -> list[Row]:
+        """The rows that start before decode step `step + 1`. Member 0 brings its prompt, which needs a prefill."""
+        admitted: list[Row] = []
+        if len(self.running) > self._refill_at:
+            return admitted
+        while self.waiting and self._seats:
+            prompt, member = self.waiting[0]
+            # A prompt comes in together with its first row. Alone it could leave no room for any of its rows.
+            prompt_slots = 0 if member else self._prompt_lengths[prompt]
+            start = self._slots.take(prompt_slots + self._max_new_tokens)
+            if start is None:
+                break
+            self.waiting.popleft()
+            prompt_start = self._prompt_starts.setdefault(prompt, start)
+            last_step = step + self._max_new_tokens - 1  # The first token comes from the prefill.
+            row = Row(prompt, member, self._seats.pop(), prompt_start, start + prompt_slots, last_step)
+            self.running[row.seat] = row
+            admitted.append(row)
+        self._refill_at = _REFILL_AT * len(self.running)
+        return admitted
+
+    def retire(self, row: Row) -> None:
+        del self.running[row.seat]
+        self._seats.append(row.seat)
+        self._slots.release(row.own_start, self._max_new_tokens)
+        self._unfinished[row.prompt] -= 1
+        if not self._unfinished[row.prompt]:
+            self._slots.release(self._prompt_starts.pop(row.prompt), self._prompt_lengths[row.prompt])

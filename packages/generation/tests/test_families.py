@@ -1,0 +1,112 @@
+"""Both paths against the model's own forward, across architectures and adapters."""
+
+import re
+
+import pytest
+import torch
+from peft import PromptTuningConfig, get_peft_model
+from tiny_models import PROMPTS, SEEDS, assert_greedy, assert_logprobs, build, token_ids, with_lora
+
+from grpokit_generation import Sampler, SamplingConfig, attention, engine
+from grpokit_generation.support import FAMILIES
+
+GREEDY = SamplingConfig(max_new_tokens=10, top_k=1)
+SAMPLED = SamplingConfig(max_new_tokens=10, temperature=1.3, stop_token_ids=range(88, 97))
+
+
+def check(model, reason=None):
+    greedy = Sampler(model, GREEDY)
+    if reason is None:
+        assert greedy.fallback_reason is None
+    else:
+        assert re.search(reason, greedy.fallback_reason)
+    groups = greedy.sample(PROMPTS, 1, seeds=SEEDS)
+    assert {len(group[0].token_ids) for group in groups} == {10}
+    assert_greedy(model, PROMPTS, groups)
+    assert_logprobs(model, PROMPTS, Sampler(model, SAMPLED).sample(PROMPTS, 2, seeds=SEEDS), 1.3)
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_the_engine_matches_the_plain_forward(family):
+    check(build(family))
+
+
+def test_the_soft_cap_follows_the_models_attention():
+    model = build("gemma2", attention="eager")
+    check(model)
+    capped = Sampler(model, GREEDY).sample(PROMPTS, 1, seeds=SEEDS)
+    model.config._attn_implementation = "sdpa"  # transformers' SDPA ignores the cap.
+    check(model)
+    assert token_ids(Sampler(model, GREEDY).sample(PROMPTS, 1, seeds=SEEDS)) != token_ids(capped)
+
+
+@pytest.mark.parametrize("family", ["gemma2", "mistral"])
+def test_prefill_in_blocks_and_batches(monkeypatch, family):
+    monkeypatch.setattr(attention, "_QUERY_BLOCK", 4)
+    monkeypatch.setattr(engine, "PREFILL_TOKENS", 8)
+    check(build(family, attention="eager"))
+
+
+@pytest.mark.parametrize(
+    "rope",
+    [
+        {"rope_type": "yarn", "factor": 16.0, "original_max_position_embeddings": 8},
+        {"rope_type": "linear", "factor": 4.0},
+    ],
+)
+def test_fixed_rope_scaling_takes_the_engine(rope):
+    check(build(rope_parameters={"rope_theta": 1e4, **rope}))
+
+
+@pytest.mark.parametrize(
+    "options", [{}, {"use_dora": True}, {"use_rslora": True}, {"target_modules": ["q_proj", "embed_tokens", "lm_head"]}]
+)
+def test_lora_takes_the_engine(options):
+    model = with_lora(build(), **options)
+    check(model)
+    sampler = Sampler(model, GREEDY)
+    adapted = sampler.sample(PROMPTS, 1, seeds=SEEDS)
+    with model.disable_adapter():
+        base = sampler.sample(PROMPTS, 1, seeds=SEEDS)
+        assert_greedy(model, PROMPTS, base)
+    assert token_ids(base) != token_ids(adapted)
+
+
+@pytest.mark.parametrize(
+    ("family", "overrides", "reason"),
+    [
+        ("llama", {"rope_parameters": {"rope_type": "dynamic", "rope_theta": 1e4, "factor": 2.0}}, "dynamic"),
+        ("bloom", {}, "'bloom'"),
+        ("opt", {"ffn_dim": 48}, "'opt'"),
+        ("mamba", {"state_size": 4}, "layers of type|'mamba'"),
+        ("rwkv", {"num_attention_heads": None}, "'rwkv'"),
+        ("lfm2", {"layer_types": ["conv", "full_attention"]}, "conv"),
+        ("mixtral", {"num_local_experts": 2}, "experts"),
+        ("gpt_oss", {"num_local_experts": 2, "num_experts_per_tok": 1, "head_dim": 16}, "experts"),
+    ],
+)
+def test_other_models_fall_back_and_sample_correctly(family, overrides, reason):
+    check(build(family, **overrides), reason)
+
+
+def test_lora_on_a_model_that_falls_back():
+    check(with_lora(build("bloom")), "'bloom'")
+
+
+@pytest.mark.filterwarnings("ignore:Position ids")
+def test_prompt_tuning_falls_back():
+    check(get_peft_model(build(), PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=3)), "LoRA")
+
+
+def test_the_probe_catches_a_layer_that_mixes_tokens():
+    model = build()
+    model.model.layers[0].mlp.register_forward_hook(lambda module, inputs, output: output.cumsum(1))
+    assert "differ from the model's own" in Sampler(model, GREEDY).fallback_reason
+
+
+def test_an_unknown_attention_argument_falls_back():
+    model = build()
+    model.model.layers[1].self_attn.register_forward_pre_hook(
+        lambda module, args, kwargs: (args, {**kwargs, "sinks": torch.zeros(4)}), with_kwargs=True
+    )
+    check(model, "'sinks'")

@@ -1,0 +1,89 @@
+"""Tiny random models, and the plain computations that the sampler is compared with."""
+
+import torch
+from transformers import AutoConfig, AutoModelForCausalLM
+
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+VOCAB = 97
+PROMPTS = [[5, 9, 33, 2, 71, 8, 40, 12, 6], [7], [11, 3, 60, 3], [90, 4, 4, 18]]
+SEEDS = [10, 11, 12, 13]
+
+_SIZES = {
+    "vocab_size": VOCAB,
+    "hidden_size": 64,
+    "intermediate_size": 48,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "max_position_embeddings": 128,
+    # Large enough that attention is sharp and a wrong key changes the tokens.
+    "initializer_range": 0.2,
+    "pad_token_id": 0,
+    "bos_token_id": 1,
+    "eos_token_id": 2,
+}
+_MIXED = {"sliding_window": 5, "layer_types": ["sliding_attention", "full_attention"]}
+_VISION = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1, "image_size": 32}
+_EXTRAS = {
+    "gemma": {"head_dim": 16},
+    "gemma2": {**_MIXED, "head_dim": 16, "query_pre_attn_scalar": 9, "attn_logit_softcapping": 2.0},
+    "gemma3_text": {**_MIXED, "head_dim": 24},
+    "gpt2": {"num_key_value_heads": 4},
+    "gpt_neox": {"num_key_value_heads": 4},
+    "mistral": {"sliding_window": 5},
+    "phi3": {"sliding_window": 5},
+    "qwen2": {**_MIXED, "use_sliding_window": True},
+    "qwen3": {**_MIXED, "use_sliding_window": True, "head_dim": 24},
+    "smollm3": {**_MIXED, "use_sliding_window": True, "no_rope_layers": [1, 0]},
+    "starcoder2": {"sliding_window": 5},
+}
+
+
+def build(family="llama", device="cpu", dtype=torch.float32, attention=None, **overrides):
+    torch.manual_seed(0)
+    if family == "gemma3":
+        text = {**_SIZES, **_EXTRAS["gemma3_text"]}
+        config = AutoConfig.for_model(family, text_config=text, vision_config=_VISION, initializer_range=0.2)
+    else:
+        config = AutoConfig.for_model(family, **{**_SIZES, **_EXTRAS.get(family, {}), **overrides})
+    return AutoModelForCausalLM.from_config(config, dtype=dtype, attn_implementation=attention).to(device).eval()
+
+
+def with_lora(model, **options):
+    from peft import LoraConfig, get_peft_model
+
+    settings = {"r": 4, "lora_alpha": 6, "target_modules": "all-linear", "init_lora_weights": False, **options}
+    return get_peft_model(model, LoraConfig(task_type="CAUSAL_LM", **settings)).eval()
+
+
+@torch.no_grad()
+def plain_logits(model, prompt, tokens):
+    """The logits before each of `tokens`, from one unbatched forward without a cache."""
+    ids = torch.tensor([[*prompt, *tokens[:-1]]], device=model.device)
+    return model(input_ids=ids, use_cache=False).logits[0, -len(tokens) :].double().cpu()
+
+
+def logprob_errors(model, prompts, groups, temperature=1.0):
+    errors = []
+    for prompt, group in zip(prompts, groups, strict=True):
+        for completion in group:
+            logprobs = (plain_logits(model, prompt, completion.token_ids) / temperature).log_softmax(-1)
+            expected = logprobs[range(len(logprobs)), completion.token_ids]
+            errors.append((torch.tensor(completion.sampler_logprobs) - expected).abs())
+    return torch.cat(errors)
+
+
+def assert_logprobs(model, prompts, groups, temperature=1.0):
+    error = logprob_errors(model, prompts, groups, temperature).max()
+    assert error < 2e-4, f"log-probs are up to {error:.3g} from the model's own"
+
+
+def assert_greedy(model, prompts, groups):
+    """Each token is the argmax after those before it, which makes the whole the plain greedy sequence."""
+    for prompt, group in zip(prompts, groups, strict=True):
+        for tokens in {completion.token_ids for completion in group}:
+            assert list(tokens) == plain_logits(model, prompt, tokens).argmax(-1).tolist()
+
+
+def token_ids(groups):
+    return [[completion.token_ids for completion in group] for group in groups]
