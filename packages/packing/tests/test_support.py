@@ -8,8 +8,8 @@ from transformers import AutoConfig, AutoModelForCausalLM
 from grpokit_packing import unsupported_reason
 
 LONGROPE = {
-    "short_factor": [1.0] * 4,
-    "long_factor": [2.0] * 4,
+    "short_factor": [1.0] * 64,
+    "long_factor": [2.0] * 64,
     "original_max_position_embeddings": 1024,
     "factor": 2.0,
 }
@@ -65,11 +65,21 @@ def drop(name):
     return lambda model: model.model.register_forward_pre_hook(hook, with_kwargs=True)
 
 
-def shift_completions(model):
+def count_in_twos(model):
     def hook(_, args, kwargs):
-        if "packed_layout" in kwargs:
-            return args, kwargs | {"position_ids": kwargs["position_ids"] + (kwargs["position_ids"] >= 5)}
-        return None
+        if kwargs["position_ids"] is None:
+            kwargs["position_ids"] = 2 * torch.arange(kwargs["input_ids"].shape[1])[None]
+        return args, kwargs
+
+    model.model.register_forward_pre_hook(hook, with_kwargs=True)
+
+
+def narrow_the_unpacked_mask(model):
+    def hook(_, args, kwargs):
+        if "packed_layout" not in kwargs:
+            size = kwargs["input_ids"].shape[1]
+            kwargs["attention_mask"] = torch.ones(1, 1, size, size, dtype=torch.bool).tril().triu(-2)
+        return args, kwargs
 
     model.model.register_forward_pre_hook(hook, with_kwargs=True)
 
@@ -81,7 +91,8 @@ def shift_completions(model):
         (mix_neighbours, "with its neighbours"),
         (drop("position_ids"), "ignores position_ids"),
         (drop("packed_layout"), "got no pack"),
-        (shift_completions, "from the model's own"),
+        (count_in_twos, "its own positions"),
+        (narrow_the_unpacked_mask, "from the model's own"),
     ],
 )
 def test_the_probe_tells_faults_from_rounding(fault, reason, precision, tiny):

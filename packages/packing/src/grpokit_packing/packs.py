@@ -57,7 +57,7 @@ def pack(
     *,
     token_budget: int | None = None,
 ) -> list[Pack]:
-    """Pack each prompt `prompts[g]` with its completions `completions[g]`, feeding at most `token_budget` tokens a pack.
+    """Pack each `prompts[g]` with its `completions[g]`, feeding at most `token_budget` tokens a pack.
 
     A group over the budget is split, with its prompt repeated. A single row over it gets a pack of its own.
     """

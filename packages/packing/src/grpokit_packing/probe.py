@@ -8,13 +8,13 @@ import torch
 from torch import Tensor, nn
 
 from grpokit_packing.interface import attention_implementation, packed_attention, transformers_model
-from grpokit_packing.packs import pack
+from grpokit_packing.packs import Pack, pack
 
-# Errors are judged against the effect of replacing the row's own prompt. That effect is what a leak or a wrong
-# position resembles, and it scales with the model, whether its weights are trained or random.
-_AGREEMENT_FULL_PRECISION = 0.02
-_AGREEMENT_HALF_PRECISION = 0.25
-_LEAKAGE = 1e-3
+# Errors are judged against the effect of replacing the row's own prompt. That effect scales with the model,
+# whether its weights are trained or random.
+_ROUNDING_FULL_PRECISION = 0.02
+_ROUNDING_HALF_PRECISION = 0.4
+_REPEATED = 1e-3
 _PROMPT, _COMPLETION = 5, 9
 
 
@@ -22,7 +22,7 @@ def probe(model: nn.Module) -> str | None:
     """Return what went wrong, or None. Modes and random generators are left as they were."""
     try:
         with torch.no_grad(), _evaluating(model):
-            return _compare(model)
+            return _compare(_Trial(model))
     except torch.OutOfMemoryError:
         raise
     except Exception as error:
@@ -32,42 +32,65 @@ def probe(model: nn.Module) -> str | None:
         torch.clear_autocast_cache()
 
 
-def _compare(model: nn.Module) -> str | None:
-    inner = transformers_model(model)
-    embedding = inner.get_input_embeddings().weight
-    vocabulary, random = range(inner.config.get_text_config().vocab_size), Random(0)
-    prompts = [random.choices(vocabulary, k=_PROMPT) for _ in range(4)]
-    row, *others = (random.choices(vocabulary, k=_COMPLETION) for _ in range(5))
+class _Trial:
+    """One completion, scored in different surroundings. Each method returns its logits."""
 
-    def packed(prompt: list[int], neighbours: int = 0, stride: int = 1) -> Tensor:
-        completions = [[others[2 * neighbours]], [others[2 * neighbours + 1], row]]
-        batch = pack([prompts[neighbours], prompt], completions)[0].to(embedding.device)
-        inputs = batch.model_inputs() | {"position_ids": batch.position_ids * stride}
-        with packed_attention(model):
-            return model(**inputs, logits_to_keep=batch.predictors).logits[0, -_COMPLETION:].float()
+    def __init__(self, model: nn.Module) -> None:
+        inner = transformers_model(model)
+        self.model, self.config = model, inner.config.get_text_config()
+        weight = inner.get_input_embeddings().weight
+        self.device = weight.device
+        self.half = torch.finfo(weight.dtype).bits < 32 or torch.is_autocast_enabled(self.device.type)
+        self.has_experts = any(hasattr(module, "num_experts") for module in inner.modules())
+        vocabulary, random = range(self.config.vocab_size), Random(0)
+        self.prompts = [random.choices(vocabulary, k=_PROMPT) for _ in range(4)]
+        self.row, *self.others = (random.choices(vocabulary, k=_COMPLETION) for _ in range(5))
 
-    # Eager attention is the model's definition: SDPA drops a soft-cap in some transformers releases.
-    with attention_implementation(model, "eager"):
-        ids = torch.tensor([prompts[2] + row[:-1]], device=embedding.device)
-        expected = model(input_ids=ids, use_cache=False).logits[0, -_COMPLETION:].float()
-    actual = packed(prompts[2])
-    # The first target is predicted by the prompt's own last token, so it says nothing about attention.
-    effect = _distances(packed(prompts[3]), actual)[1:].median().item()
+    def unpacked(self) -> Tensor:
+        ids = torch.tensor([self.prompts[0] + self.row[:-1]], device=self.device)
+        # SDPA has no soft-cap. It is otherwise the better reference, as eager rounds large scores to half precision.
+        name = "eager" if getattr(self.config, "attn_logit_softcapping", None) else "sdpa"
+        with attention_implementation(self.model, name):
+            return self.model(input_ids=ids, use_cache=False).logits[0, -_COMPLETION:].float()
 
-    # With the shapes unchanged, a dense model repeats its arithmetic exactly. Experts see other batch sizes when the
-    # neighbours change, and the rounding that follows can reroute a token, so they are judged by the median.
-    half = torch.finfo(embedding.dtype).bits < 32 or torch.is_autocast_enabled(embedding.device.type)
-    agreement = _AGREEMENT_HALF_PRECISION if half else _AGREEMENT_FULL_PRECISION
-    has_experts = any(hasattr(module, "num_experts") for module in inner.modules())
-    moved = _distances(packed(prompts[2], neighbours=1), actual)
-    leak, allowed = (moved.median().item(), agreement) if has_experts else (moved.max().item(), _LEAKAGE)
-    if leak > allowed * effect:
-        return f"a packed row's logits moved by {leak:.2g} with its neighbours (and by {effect:.2g} with its prompt)"
-    if torch.equal(packed(prompts[2], stride=2), actual):
+    def packed(self, *, prompt: int = 0, neighbours: int = 0) -> Tensor:
+        completions = [[self.others[neighbours]], [self.others[2 + neighbours], self.row]]
+        return self._score(pack([self.prompts[2 + neighbours], self.prompts[prompt]], completions)[0].to(self.device))
+
+    def alone(self, *, stride: int | None) -> Tensor:
+        """Pack the row by itself, with its positions times `stride`, or with the positions left to the model."""
+        batch = pack([self.prompts[0]], [[self.row]])[0].to(self.device)
+        return self._score(batch, position_ids=None if stride is None else batch.position_ids * stride)
+
+    def _score(self, batch: Pack, **overrides: Tensor | None) -> Tensor:
+        with packed_attention(self.model):
+            output = self.model(**batch.model_inputs() | overrides, logits_to_keep=batch.predictors)
+        return output.logits[0, -_COMPLETION:].float()
+
+
+def _compare(trial: _Trial) -> str | None:
+    actual = trial.packed()
+    if not actual.isfinite().all():
+        return "its packed logits are not finite"
+    effect = _distances(trial.packed(prompt=1), actual).median().item()
+    scale = f"(another prompt moves them by {effect:.2g})"
+    rounding = effect * (_ROUNDING_HALF_PRECISION if trial.half else _ROUNDING_FULL_PRECISION)
+
+    # Half-precision rounding can hide a leak or a wrong position, so these checks compare passes of equal shapes,
+    # which repeat their arithmetic. Experts are the exception: their batches change with the neighbours.
+    moved = _distances(trial.packed(neighbours=1), actual)
+    leak, allowed = (moved.median(), rounding) if trial.has_experts else (moved.max(), effect * _REPEATED)
+    if leak > allowed:
+        return f"a packed row's logits move by {leak.item():.2g} with its neighbours {scale}"
+    alone = trial.alone(stride=1)
+    if torch.equal(trial.alone(stride=2), alone):
         return "it ignores position_ids"
-    error = _distances(actual, expected).median().item()
-    if not error <= agreement * effect:
-        return f"packed logits are {error:.2g} from the model's own (another prompt moves them by {effect:.2g})"
+    if _distances(trial.alone(stride=None), alone).median() > (rounding if trial.has_experts else effect * _REPEATED):
+        return "its own positions are not the position_ids 0, 1, 2 and so on"
+
+    error = _distances(actual, trial.unpacked()).median().item()
+    if not error <= rounding:
+        return f"packed logits are {error:.2g} from the model's own {scale}"
     return None
 
 

@@ -16,6 +16,7 @@ from grpokit_packing.layout import Segments
 
 # A CPU pays for every masked score, and an accelerator for every call.
 CPU_TILE_ROWS = 128
+CPU_MERGED_ROWS = 64
 ACCELERATOR_TILE_ROWS = 512
 MAX_SCORES_PER_HEAD = 2**21
 
@@ -31,11 +32,11 @@ class Tiling:
 
     def __init__(self, segments: Segments) -> None:
         device = segments.query_offsets.device
-        rows = CPU_TILE_ROWS if device.type == "cpu" else ACCELERATOR_TILE_ROWS
+        rows, merged = (CPU_TILE_ROWS, CPU_MERGED_ROWS) if device.type == "cpu" else (ACCELERATOR_TILE_ROWS,) * 2
         self.tiles: list[Tile] = []
         for tile in _cut(segments, max(1, min(rows, MAX_SCORES_PER_HEAD // segments.max_keys))):
             last = self.tiles[-1] if self.tiles else None
-            if last and max(tile.queries.stop - last.queries.start, tile.keys.stop - last.keys.start) <= rows:
+            if last and max(tile.queries.stop - last.queries.start, tile.keys.stop - last.keys.start) <= merged:
                 queries, keys = slice(last.queries.start, tile.queries.stop), slice(last.keys.start, tile.keys.stop)
                 self.tiles[-1] = Tile(queries, keys, masked=True)
             else:
