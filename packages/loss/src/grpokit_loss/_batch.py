@@ -63,17 +63,20 @@ class Tokens:
     def of(cls, batch: LossBatch, device: torch.device, dtype: torch.dtype) -> "Tokens":
         lengths = send(torch.tensor(batch.lengths, dtype=torch.int64), device)
         rows = torch.repeat_interleave(lengths, output_size=len(batch.token_ids))
-        mask = None if batch.mask is None else batch.mask.to(device, torch.bool)
+        mask = None if batch.mask is None else send(batch.mask, device).bool()
+
+        def floats(values: Tensor) -> Tensor:
+            return send(values.detach().to(dtype), device)
 
         def clean(logprobs: Tensor | None) -> Tensor | None:
-            return None if logprobs is None else masked(logprobs.detach().to(device, dtype), mask)
+            return None if logprobs is None else masked(floats(logprobs), mask)
 
         return cls(
             row_count=len(batch.lengths),
             rows=rows,
-            ids=masked(batch.token_ids.to(device, torch.int64), mask).contiguous(),
-            advantages=masked(batch.advantages.detach().to(device, dtype)[rows], mask),
-            weights=masked(batch.weights.detach().to(device, dtype)[rows], mask),
+            ids=masked(send(batch.token_ids, device).long(), mask).contiguous(),
+            advantages=masked(floats(batch.advantages)[rows], mask),
+            weights=masked(floats(batch.weights)[rows], mask),
             mask=mask,
             old_logprobs=clean(batch.old_logprobs),
             ref_logprobs=clean(batch.ref_logprobs),
@@ -84,10 +87,12 @@ class Tokens:
 
     def row_mean(self, values: Tensor) -> Tensor:
         """For each token, the mean of `values` over its row's trained tokens. The rows must be whole."""
-        zeros = values.new_zeros(self.row_count)
-        sums = zeros.index_add(0, self.rows, masked(values, self.mask))
-        counts = zeros.index_add(0, self.rows, masked(torch.ones_like(values), self.mask))
-        return (sums / counts.clamp(min=1)).index_select(0, self.rows)
+        # index_add sums term by term, which in fp32 drifts over a long row. Apple's GPUs have no fp64.
+        terms = values if values.device.type == "mps" else values.double()
+        zeros = terms.new_zeros(self.row_count)
+        sums = zeros.index_add(0, self.rows, masked(terms, self.mask))
+        counts = zeros.index_add(0, self.rows, masked(torch.ones_like(terms), self.mask))
+        return (sums / counts.clamp(min=1)).index_select(0, self.rows).to(values.dtype)
 
 
 def masked(values: Tensor, mask: Tensor | None) -> Tensor:
@@ -99,4 +104,9 @@ def masked(values: Tensor, mask: Tensor | None) -> Tensor:
 
 def send(values: Tensor, device: torch.device) -> Tensor:
     """Copy from the host without waiting for the work that a GPU has queued."""
-    return values.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else values.to(device)
+    if values.is_cpu and device.type == "cuda":
+        # A private copy, as the caller may change its own before the transfer runs.
+        return (
+            torch.empty(values.shape, dtype=values.dtype, pin_memory=True).copy_(values).to(device, non_blocking=True)
+        )
+    return values.to(device)

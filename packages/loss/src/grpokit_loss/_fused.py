@@ -55,7 +55,7 @@ class _Gradients:
 
     def _grow_unit(self, largest: Tensor) -> Tensor:
         """Count in multiples of the largest scalar so far, so that fp16 operands neither underflow nor overflow."""
-        unit = largest.clamp(min=1e-30 if self.unit is None else self.unit)  # type: ignore[arg-type]
+        unit = largest.clamp(min=1e-30) if self.unit is None else torch.maximum(largest, self.unit)
         for total in (self.weight, self.bias):
             if total is not None:
                 total.mul_(self.unit / unit)

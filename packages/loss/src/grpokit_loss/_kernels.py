@@ -96,9 +96,13 @@ def sweep_kernel(
     tl.store(entropy + token, (log_total - mean_gap) * LN2)
     tl.store(logsumexp + token, (shift + log_total) * LN2)
     if WRITE:
-        tl.store(factor + token, -slope / total)
+        # The chosen entry usually dominates the gradient, so the factor makes up for its rounding.
+        exact = rest * chosen_bend
+        rounded = exact.to(logits.dtype.element_ty).to(tl.float32)
+        repair = tl.where(exact > 1e-30, exact / tl.maximum(rounded, 1e-31), 1.0)
+        tl.store(factor + token, -slope * repair / total)
         tl.debug_barrier()  # another thread wrote this column in the loop
-        tl.store(row + target, (-rest * chosen_bend).to(logits.dtype.element_ty), mask=valid)
+        tl.store(row + target, (-rounded).to(logits.dtype.element_ty), mask=valid)
 
 
 @triton.jit(do_not_specialize_on_alignment=["ids", "entropy", "logsumexp", "by_logprob", "by_entropy"])

@@ -44,7 +44,9 @@ def gradient(
         by_entropy = upstream[1][:, None] * transform.slope
         unused &= by_entropy == 0
         result = logprobs.exp()
-        result.mul_(_finite_(logprobs).add_(statistics.entropy[:, None]).mul_(-by_entropy).sub_(by_logprob))
+        # Dividing out the rounding in the probabilities' sum keeps each row's gradient summing to 0.
+        entropy = statistics.entropy[:, None] / result.sum(1, keepdim=True)
+        result.mul_(_finite_(logprobs).add_(entropy).mul_(-by_entropy).sub_(by_logprob))
     result.scatter_add_(1, ids[:, None], by_logprob)
     if bend is not None:
         result.mul_(bend)

@@ -1,0 +1,90 @@
+import pytest
+import torch
+from loss_cases import assert_all_close, scores_of
+from torch import nn
+from transformers import AutoConfig, AutoModelForCausalLM
+
+import grpokit_loss as gl
+
+TINY = {
+    "vocab_size": 50,
+    "hidden_size": 16,
+    "intermediate_size": 32,
+    "num_hidden_layers": 1,
+    "num_attention_heads": 2,
+    "num_key_value_heads": 2,
+    "pad_token_id": 0,
+    "bos_token_id": 1,
+    "eos_token_id": 2,
+}
+MAMBA = {"mamba_d_ssm": 16, "mamba_n_heads": 2, "mamba_d_state": 4, "mamba_chunk_size": 4}
+FAMILIES = {
+    "llama": {},
+    "phi": {},
+    "gemma2": {"final_logit_softcapping": 2.0, "head_dim": 8},
+    "gemma3_text": {"final_logit_softcapping": 1.0, "head_dim": 8},
+    "nanochat": {"final_logit_softcapping": 2.0},
+    "cohere": {"logit_scale": 0.3},
+    "cohere2": {"logit_scale": 0.3},
+    "granite": {"logits_scaling": 4.0},
+    "hyperclovax": {"logits_scaling": 0.5},
+    "minicpm3": {"dim_model_base": 4, "q_lora_rank": 8, "kv_lora_rank": 8},
+    "falcon_h1": {"lm_head_multiplier": 0.4, **MAMBA},
+    "recurrent_gemma": {"logits_soft_cap": 2.0, "num_hidden_layers": 3, "lru_width": 16},
+}
+
+
+def tiny(model_type="llama", **settings):
+    torch.manual_seed(0)
+    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(model_type, **{**TINY, **settings})).eval()
+    for parameter in model.get_output_embeddings().parameters():
+        nn.init.normal_(parameter, std=2.0)
+    return model
+
+
+def assert_head_reproduces_the_logits(model):
+    head, ids, seen = gl.head_of(model), torch.arange(3, 12), []
+    with model.get_output_embeddings().register_forward_pre_hook(lambda module, args: seen.append(args[0])):
+        logits = model(input_ids=ids[None], use_cache=False).logits[0]
+    assert_all_close(gl.token_logprobs(seen[0][0], head, ids, temperature=0.7), scores_of(logits, ids, 0.7))
+
+
+@pytest.mark.parametrize("model_type", FAMILIES)
+def test_logprobs_equal_those_of_the_models_own_logits(model_type):
+    assert_head_reproduces_the_logits(tiny(model_type, **FAMILIES[model_type]))
+
+
+@pytest.mark.parametrize("setting", [{"logit_scale": 0.5}, {"my_logit_softcap": 1.0}, {"unpadded_vocab_size": 40}])
+def test_unknown_post_processing_is_refused(setting):
+    with pytest.raises(gl.UnsupportedError, match=next(iter(setting))):
+        gl.head_of(tiny(**setting))
+
+
+@pytest.mark.parametrize(
+    ("change", "reason"),
+    [
+        (lambda model: model.lm_head.register_forward_hook(print), "hooks"),
+        (lambda model: model.lm_head.register_forward_pre_hook(print), "hooks"),
+        (lambda model: setattr(model.lm_head, "forward", print), "replaced forward"),
+        (lambda model: setattr(model, "lm_head", nn.LazyLinear(50)), "not a plain Linear"),
+        (lambda model: setattr(model.lm_head, "weight", nn.Parameter(torch.ones(50, 16).char(), False)), "quantised"),
+    ],
+)
+def test_a_head_that_is_more_than_a_linear_is_refused(change, reason):
+    model = tiny()
+    change(model)
+    with pytest.raises(gl.UnsupportedError, match=reason):
+        gl.head_of(model)
+
+
+def test_peft_heads():
+    peft = pytest.importorskip("peft")
+    with pytest.raises(gl.UnsupportedError, match="lora"):
+        gl.head_of(peft.get_peft_model(tiny(), peft.LoraConfig(target_modules=["lm_head"])))
+
+    model = peft.get_peft_model(tiny(), peft.LoraConfig(target_modules=["q_proj"], modules_to_save=["lm_head"]))
+    assert gl.head_of(model).weight.requires_grad
+    nn.init.normal_(gl.head_of(model).weight)
+    assert_head_reproduces_the_logits(model)
+    with model.disable_adapter():
+        assert_head_reproduces_the_logits(model)
