@@ -5,9 +5,12 @@ import re
 import pytest
 import torch
 from peft import PromptTuningConfig, get_peft_model
-from tiny_models import PROMPTS, SEEDS, assert_greedy, assert_logprobs, build, token_ids, with_lora
+from tiny_models import PROMPTS, SEEDS, VOCAB, assert_greedy, assert_logprobs, build, token_ids, with_lora
 
 from grpokit_generation import Sampler, SamplingConfig, attention, engine
+from grpokit_generation.cache import Cache, CacheShape
+from grpokit_generation.decoder import Decoder
+from grpokit_generation.rows import Rows
 from grpokit_generation.support import FAMILIES
 
 GREEDY = SamplingConfig(max_new_tokens=10, top_k=1)
@@ -31,20 +34,28 @@ def test_the_engine_matches_the_plain_forward(family):
     check(build(family))
 
 
-def test_the_soft_cap_follows_the_models_attention():
-    model = build("gemma2", attention="eager")
-    check(model)
-    capped = Sampler(model, GREEDY).sample(PROMPTS, 1, seeds=SEEDS)
-    model.config._attn_implementation = "sdpa"  # transformers' SDPA ignores the cap.
-    check(model)
-    assert token_ids(Sampler(model, GREEDY).sample(PROMPTS, 1, seeds=SEEDS)) != token_ids(capped)
+@pytest.mark.parametrize("family", FAMILIES)
+def test_a_decode_step_asks_the_host_for_nothing(family):
+    """On the meta device, reading a value raises. A CUDA graph could not capture it either."""
+    model, meta = build(family, "meta"), torch.device("meta")
+    cache = Cache(CacheShape.of(model.config.get_text_config()), torch.float32, meta)
+    decoder = Decoder(model, cache, lambda cache, rows: lambda layer, query, key, value: query.transpose(1, 2), None)
+    with torch.no_grad(), decoder.installed():
+        assert decoder.decode(Rows(*torch.zeros(8, 3, dtype=torch.int64, device=meta))).shape == (3, VOCAB)
+
+
+def test_the_soft_cap_holds_even_where_sdpa_would_drop_it():
+    model = build("gemma2")
+    model.config._attn_implementation = "sdpa"
+    groups = Sampler(model, SAMPLED).sample(PROMPTS, 2, seeds=SEEDS)
+    assert_logprobs(build("gemma2"), PROMPTS, groups, 1.3)
 
 
 @pytest.mark.parametrize("family", ["gemma2", "mistral"])
 def test_prefill_in_blocks_and_batches(monkeypatch, family):
     monkeypatch.setattr(attention, "_QUERY_BLOCK", 4)
     monkeypatch.setattr(engine, "PREFILL_TOKENS", 8)
-    check(build(family, attention="eager"))
+    check(build(family))
 
 
 @pytest.mark.parametrize(

@@ -18,6 +18,8 @@ _SIZES = {
     "max_position_embeddings": 128,
     # Large enough that attention is sharp and a wrong key changes the tokens.
     "initializer_range": 0.2,
+    # A random model with a tied head only repeats its last token.
+    "tie_word_embeddings": False,
     "pad_token_id": 0,
     "bos_token_id": 1,
     "eos_token_id": 2,
@@ -39,13 +41,16 @@ _EXTRAS = {
 }
 
 
-def build(family="llama", device="cpu", dtype=torch.float32, attention=None, **overrides):
+def build(family="llama", device="cpu", dtype=torch.float32, **overrides):
     torch.manual_seed(0)
     if family == "gemma3":
         text = {**_SIZES, **_EXTRAS["gemma3_text"]}
-        config = AutoConfig.for_model(family, text_config=text, vision_config=_VISION, initializer_range=0.2)
+        config = AutoConfig.for_model(
+            family, text_config=text, vision_config=_VISION, tie_word_embeddings=False, initializer_range=0.2
+        )
     else:
         config = AutoConfig.for_model(family, **{**_SIZES, **_EXTRAS.get(family, {}), **overrides})
+    attention = "eager" if family == "gemma2" else None
     return AutoModelForCausalLM.from_config(config, dtype=dtype, attn_implementation=attention).to(device).eval()
 
 

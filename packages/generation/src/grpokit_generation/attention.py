@@ -130,8 +130,11 @@ class DecodeAttention:
         stored.index_copy_(2, self._new_slots, torch.stack([key, value])[:, :, :, 0].transpose(1, 2).to(stored.dtype))
         prompt_key, prompt_value = stored.index_select(2, self._prompt_slots).unflatten(2, (self._grid[0], -1))
         own_key, own_value = stored.index_select(2, self._own_slots).unflatten(2, (rows, -1))
-        query = query.to(stored.dtype).reshape(rows, kv_heads, -1, head_dim).transpose(0, 1)
-        scores = torch.cat([self._per_prompt(query, prompt_key.mT), query @ own_key.mT], -1)
+        # Trained keys can be large enough that their scores overflow float16 and lose their differences in bfloat16.
+        wide = torch.promote_types(stored.dtype, torch.float32)
+        query = query.to(stored.dtype).to(wide).reshape(rows, kv_heads, -1, head_dim).transpose(0, 1)
+        with torch.autocast(query.device.type, enabled=False):
+            scores = torch.cat([self._per_prompt(query, prompt_key.to(wide).mT), query @ own_key.to(wide).mT], -1)
         hidden = self._padding | (self._distance >= layer.window) if layer.window else self._padding
         on_prompt, on_own = _weights(scores, hidden, layer).to(stored.dtype).split(self._widths, -1)
         output = self._per_prompt(on_prompt, prompt_value) + on_own @ own_value

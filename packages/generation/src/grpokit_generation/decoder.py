@@ -6,11 +6,11 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers import AttentionInterface, PreTrainedConfig
+from transformers import AttentionInterface
 
 from grpokit_generation.attention import Layer, PrefillAttention
 from grpokit_generation.cache import Cache
-from grpokit_generation.model_state import replace
+from grpokit_generation.model_state import attention_set_to
 from grpokit_generation.rows import Rows, upload
 from grpokit_generation.support import Unsupported
 from grpokit_generation.weights import LowPrecisionWeights, fingerprint, swap_in_lean_lora
@@ -25,10 +25,9 @@ _HARMLESS_ARGUMENTS = {"position_ids", "cache_position", "use_cache", "return_di
 class _Pass:
     """One forward's attention. It reaches the layers as a keyword argument and checks what they ask for."""
 
-    def __init__(self, attention: Attention, cache: Cache, keeps_softcap: bool) -> None:
+    def __init__(self, attention: Attention, cache: Cache) -> None:
         self._attention = attention
         self._shape = cache.shape
-        self._keeps_softcap = keeps_softcap
         self.layers_seen = 0
 
     def __call__(self, query: Tensor, key: Tensor, value: Tensor, options: dict[str, Any]) -> Tensor:
@@ -41,7 +40,7 @@ class _Pass:
         if self.layers_seen == layers or key.shape != value.shape or key.shape[1::2] != (kv_heads, head_dim):
             raise Unsupported("the model's keys and values do not have the shape that its config gives")
         scale = head_dim**-0.5 if scale is None else float(scale)
-        layer = Layer(self.layers_seen, scale, window, softcap if self._keeps_softcap else None)
+        layer = Layer(self.layers_seen, scale, window, softcap)
         self.layers_seen += 1
         return self._attention(layer, query, key, value)
 
@@ -69,22 +68,16 @@ class Decoder:
         self._cache = cache
         self._decode_attention = decode_attention
         self._low_precision = None if autocast_dtype is None else LowPrecisionWeights(autocast_dtype)
-        self._keeps_softcap = True
 
     @contextmanager
     def installed(self) -> Iterator[Hashable]:
         """Take the model over, with its present weights. Yields what changes when graphs must be captured again."""
         AttentionInterface.register(_IMPLEMENTATION, _attend)
-        # transformers' SDPA drops the soft-cap, and samples must follow the model as its owner runs it.
-        self._keeps_softcap = self._model.config.get_text_config()._attn_implementation != "sdpa"
-        with ExitStack() as stack:
-            configs = (vars(module).get("config") for module in self._model.modules())
-            for config in {id(config): config for config in configs if isinstance(config, PreTrainedConfig)}.values():
-                replace(stack, vars(config), "_attn_implementation_internal", _IMPLEMENTATION)
+        with attention_set_to(self._model, _IMPLEMENTATION), ExitStack() as stack:
             if self._low_precision:
                 self._low_precision.swap_in(stack, self._model)
             swap_in_lean_lora(stack, self._model, self._cache.dtype)
-            yield (self._keeps_softcap, *fingerprint(self._model))
+            yield fingerprint(self._model)
 
     def prefill(self, prompts: Sequence[Sequence[int]], starts: Sequence[int]) -> Tensor:
         """Fill each prompt's slots from its start, and return the logits after it: [prompts, vocabulary]."""
@@ -101,7 +94,7 @@ class Decoder:
         return self._forward(rows.token[:, None], rows.position[:, None], attention, 0)[:, 0]
 
     def _forward(self, tokens: Tensor, positions: Tensor, attention: Attention, keep: Tensor | int) -> Tensor:
-        current = _Pass(attention, self._cache, self._keeps_softcap)
+        current = _Pass(attention, self._cache)
         output = self._model(
             input_ids=tokens,
             position_ids=positions,

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 from torch import nn
-from transformers import GenerationConfig, PreTrainedModel
+from transformers import GenerationConfig, PreTrainedConfig, PreTrainedModel
 
 
 def language_model(model: nn.Module) -> Any:
@@ -46,6 +46,15 @@ def sampling_mode(model: nn.Module, device: torch.device, autocast_dtype: torch.
             stack.enter_context(torch.cuda.device(device))
         enabled = autocast_dtype is not None
         stack.enter_context(torch.autocast(device.type, autocast_dtype, enabled=enabled, cache_enabled=False))
+        yield
+
+
+@contextmanager
+def attention_set_to(model: nn.Module, implementation: str) -> Iterator[None]:
+    configs = (vars(module).get("config") for module in model.modules())
+    with ExitStack() as stack:
+        for config in {id(config): config for config in configs if isinstance(config, PreTrainedConfig)}.values():
+            replace(stack, vars(config), "_attn_implementation_internal", implementation)
         yield
 
 

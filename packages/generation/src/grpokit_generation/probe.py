@@ -1,5 +1,6 @@
 """Tiny comparisons of a shortcut with the model's own forward."""
 
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -8,7 +9,7 @@ from transformers import GenerationConfig
 
 from grpokit_generation.engine import Engine
 from grpokit_generation.fallback import Batching, left_padded
-from grpokit_generation.model_state import language_model, without_generation_defaults
+from grpokit_generation.model_state import attention_set_to, language_model, without_generation_defaults
 from grpokit_generation.rows import upload
 from grpokit_generation.support import Unsupported
 
@@ -35,11 +36,18 @@ def _tokens(model: Any, rows: int, length: int) -> Tensor:
     return torch.randint(vocab, (rows, length), generator=generator, device="cpu").to(model.device)
 
 
+def _own_logits(model: Any, tokens: Tensor) -> Tensor:
+    return model(input_ids=tokens, attention_mask=torch.ones_like(tokens), use_cache=False, return_dict=True).logits
+
+
 def check_engine(engine: Engine, model: Any) -> None:
     """Prefill two prompts, decode given tokens and capture a graph. Raises `Unsupported` if anything is off."""
     width = max(_PROMPT_LENGTHS) + _DECODED
     tokens = _tokens(language_model(model), len(_PROMPT_LENGTHS), width)
-    own = model(input_ids=tokens, attention_mask=torch.ones_like(tokens), use_cache=False, return_dict=True).logits
+    # SDPA drops the soft-cap in some transformers releases. Without a cap it is the more exact of the two.
+    capped = getattr(language_model(model).config.get_text_config(), "attn_logit_softcapping", None)
+    with attention_set_to(model, "eager") if capped else nullcontext():
+        own = _own_logits(model, tokens)
     expected = torch.stack([own[row, length - 1 : length + _DECODED] for row, length in enumerate(_PROMPT_LENGTHS)])
     if expected.shape[-1] != len(engine.table.is_stop):
         raise Unsupported("the model's logits do not have the size that its config gives")
@@ -79,7 +87,7 @@ def safe_batching(model: Any, dtype: torch.dtype) -> Batching:
         with without_generation_defaults(model):
             output = model.generate(**left_padded([first, prompt], inner.device), generation_config=settings)
         alone = output.sequences[1:, -len(prompt) - 2 : -1]
-        own = model(input_ids=alone, attention_mask=torch.ones_like(alone), use_cache=False, return_dict=True).logits
+        own = _own_logits(model, alone)
         if _relative_error(torch.stack(output.logits)[:, 1], own[0, -2:]) <= _tolerance(dtype, inner.device):
             return batching
     return Batching.ONE_ROW

@@ -15,7 +15,7 @@ EMPTY_SEAT = MAX_ROWS  # Always done. It pads a batch to the size of a graph.
 
 def upload(values: Sequence[Any], device: torch.device) -> Tensor:
     """Integers to the device, without waiting for the work queued there."""
-    host = torch.tensor(values, dtype=torch.int64)
+    host = torch.tensor(values, dtype=torch.int64, device="cpu")
     return host.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else host.to(device)
 
 

@@ -59,7 +59,7 @@ def swap_in_lean_lora(stack: ExitStack, model: nn.Module, dtype: torch.dtype) ->
             replace(stack, vars(module), "forward", forward)
 
 
-def fingerprint(model: nn.Module) -> list[Hashable]:
+def fingerprint(model: nn.Module) -> Hashable:
     """What a captured graph has baked in. Values written in place do not change it."""
     marks: list[Hashable] = []
     module: Any
@@ -71,4 +71,4 @@ def fingerprint(model: nn.Module) -> list[Hashable]:
         if hasattr(type(module), "disable_adapters") and not callable(module.disable_adapters):
             state = ("active_adapters", "disable_adapters", "merged_adapters", "scaling")
             marks.append(repr([getattr(module, name, None) for name in state]))
-    return marks
+    return tuple(marks)

@@ -165,7 +165,7 @@ def _draw_and_append(
     chunks = tl.arange(0, BLOCK_CHUNKS)
     plain = tl.load(masses_ptr + 2 * (row * CHUNKS + chunks), chunks < CHUNKS, float("-inf"))
     kept = tl.load(masses_ptr + 2 * (row * CHUNKS + chunks) + 1, chunks < CHUNKS, float("-inf"))
-    start = tl.argmax(kept + _gumbel(state, _CHUNK + chunks), 0) * _CHUNK
+    start = tl.argmax(kept + _gumbel(state, chunks + _CHUNK), 0) * _CHUNK
     inside = tl.arange(0, _CHUNK)
     penalised = _load(logits_ptr, seen_ptr, seat, start + inside, VOCAB, PENALTY)[1]
     scores = _kept_scores(penalised, thresholds_ptr, row, temperature)

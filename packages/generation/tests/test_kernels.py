@@ -1,0 +1,186 @@
+"""The Triton kernels against their torch twins."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from tiny_models import DEVICE, PROMPTS, SEEDS, assert_logprobs, build, token_ids
+
+from grpokit_generation import Sampler, SamplingConfig, attention, engine
+from grpokit_generation.cache import Cache, CacheShape
+from grpokit_generation.rows import EMPTY_SEAT, Rows, RowTable, advance
+
+pytestmark = pytest.mark.usefixtures("kernels")
+
+# (prompt_start, prompt_length, own_start, earlier tokens of its own). The first two rows share a prompt.
+ROWS = [(3, 70, 80, 0), (3, 70, 90, 67), (160, 1, 170, 0), (175, 5, 181, 2)]
+
+
+def attend(implementation, dtype, heads, kv_heads, dim, layer, rounding, done=0, **options):
+    """The output and the whole cache after one call. Every slot that the rows do not own holds NaN."""
+    generator = torch.Generator().manual_seed(0)
+
+    def random(*shape):
+        return torch.randn(shape, generator=generator).to(rounding).to(DEVICE, dtype)
+
+    start, length, own, earlier = torch.tensor(ROWS, device=DEVICE).T.contiguous()
+    zeros = torch.zeros_like(start)
+    rows = Rows(zeros, length + earlier, start, length, own, earlier + 1, zeros + done, zeros)
+    cache = Cache(CacheShape(2, kv_heads, dim), dtype, torch.device(DEVICE))
+    with cache.allocated(187):
+        cache.data.fill_(torch.nan)
+        for slots in [slice(first, first + size) for row in ROWS for first, size in (row[:2], row[2:])]:
+            cache.data[1, :, :, slots] = random(*cache.data[1, :, :, slots].shape)
+        # Views of one projection, as some models hand them over.
+        merged = random(len(ROWS), 1, heads + 2 * kv_heads, dim).transpose(1, 2)
+        output = implementation(cache, rows, **options)(layer, *merged.split([heads, kv_heads, kv_heads], 1))
+        return output.double(), cache.data.double()
+
+
+@pytest.mark.parametrize(
+    ("heads", "kv_heads", "dim", "window", "softcap", "splits"),
+    [
+        (6, 2, 24, None, None, 1),
+        (6, 2, 24, None, None, 3),
+        (2, 2, 8, 69, 1.5, 2),
+        (17, 1, 80, 1, None, 1),
+        (2, 1, 256, 40, 30.0, 5),
+    ],
+)
+def test_attention_matches_its_twin(heads, kv_heads, dim, window, softcap, splits):
+    from grpokit_generation.kernels.attention import DecodeAttention
+
+    case = heads, kv_heads, dim, attention.Layer(1, 0.2, window, softcap), torch.float32
+    actual = attend(DecodeAttention, torch.float32, *case, splits=splits)
+    expected = attend(attention.DecodeAttention, torch.float64, *case)
+    assert expected[0].isfinite().all()
+    torch.testing.assert_close(actual, expected, atol=2e-5, rtol=0, equal_nan=True)
+
+
+@pytest.mark.parametrize("splits", [1, 4])
+@pytest.mark.parametrize("dtype", [torch.float16, pytest.param(torch.bfloat16, marks=pytest.mark.gpu)])
+def test_attention_in_low_precision_is_no_worse_than_torch(dtype, splits):
+    from grpokit_generation.kernels.attention import DecodeAttention
+
+    case = 12, 2, 128, attention.Layer(1, 0.09, None, None), dtype
+    exact = attend(attention.DecodeAttention, torch.float64, *case)[0]
+    ours = (attend(DecodeAttention, dtype, *case, splits=splits)[0] - exact).norm()
+    eager = (attend(attention.DecodeAttention, dtype, *case)[0] - exact).norm()
+    print("RATIO", ours / eager)
+    assert ours <= eager, f"the kernel's error is {ours:.3g} and torch's {eager:.3g}"
+
+
+def test_rows_that_are_done_write_nothing():
+    from grpokit_generation.kernels.attention import DecodeAttention
+
+    case = torch.float32, 6, 2, 24, attention.Layer(0, 0.2, None, None), torch.float32
+    output, cache = attend(DecodeAttention, *case, done=1, splits=3)
+    assert output.isfinite().all()
+    assert cache[0].isnan().all()
+
+
+@pytest.mark.parametrize(
+    ("vocab", "dtype", "options"),
+    [
+        (4099, torch.float32, {}),
+        (4099, torch.bfloat16, {"top_k": 300, "top_p": 0.9}),
+        (8200, torch.float32, {"top_p": 0.5, "temperature": 2.0}),
+        (2048, torch.float16, {"top_k": 5, "repetition_penalty": 3.0}),
+        (2049, torch.float32, {"min_p": 0.2, "temperature": 1.7, "top_k": 5000}),
+        (3, torch.float32, {"repetition_penalty": 0.5, "temperature": 0.7}),
+        pytest.param(151936, torch.bfloat16, {"top_k": 50, "top_p": 0.95, "min_p": 0.01}, marks=pytest.mark.gpu),
+    ],
+)
+def test_sampling_matches_its_twin(vocab, dtype, options):
+    from grpokit_generation.kernels import sampling
+
+    config = SamplingConfig(max_new_tokens=2, stop_token_ids=range(0, vocab, 3), **options)
+    seats = torch.tensor([4, 0, 7, 2, EMPTY_SEAT], device=DEVICE)
+    logits = 2 * torch.randn(3, len(seats), vocab + 5, generator=torch.Generator().manual_seed(0))
+    logits[:, 1] -= 20  # A threshold among negative numbers.
+    logits[:, 2, : vocab // 2] = -torch.inf
+    logits[:, 3, vocab - 1] = 9
+    logits = logits.to(DEVICE, dtype)[..., :vocab]
+    prompts = logits[0, :4].topk(2).indices.tolist()
+    results = []
+    for implementation in (sampling.advance, advance):
+        table = RowTable(config, vocab, torch.device(DEVICE))
+        table.tokens.zero_()
+        table.logprobs.zero_()
+        table.seat(seats[:4], prompts, [(0, 0)] * 4, [1, -(2**63), 2**63 - 1, 12345678901234])
+        for step in logits:
+            implementation(table, seats, step)
+        results.append([*table.rows, table.tokens, table.logprobs, table.seen])
+    torch.testing.assert_close(*results, atol=2e-5, rtol=0)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "options"),
+    [
+        (torch.float32, {"top_k": 1}),
+        (torch.bfloat16, {"top_k": 700}),
+        (torch.float32, {"top_k": 8000, "top_p": 0.6, "temperature": 0.8}),
+        (torch.bfloat16, {"top_p": 0.9, "min_p": 0.003}),
+    ],
+)
+def test_thresholds_keep_exactly_the_twins_tokens(monkeypatch, dtype, options):
+    from grpokit_generation.draws import filtered_scores
+    from grpokit_generation.kernels import sampling
+
+    launches = []
+
+    class Recorder:
+        def __getitem__(self, grid):
+            return lambda *args, **kwargs: launches.append(args)
+
+    monkeypatch.setattr(sampling, "_weigh_chunks", Recorder())
+    monkeypatch.setattr(sampling, "_draw_and_append", Recorder())
+    config = SamplingConfig(max_new_tokens=1, **options)
+    logits = 2 * torch.randn(3, 8300, generator=torch.Generator().manual_seed(1)) + torch.tensor([[0], [-30], [-3]])
+    logits, seats = logits.to(DEVICE, dtype), torch.arange(3, device=DEVICE)
+    table = RowTable(config, 8300, torch.device(DEVICE))
+    table.seat(seats, [[0]] * 3, [(0, 0)] * 3, [0] * 3)
+    sampling.advance(table, seats, logits)
+    kept = logits.float() >= launches[0][5][:, None]
+    expected = filtered_scores(logits.double(), None, config).isfinite()
+    assert torch.equal(kept, expected), f"kept {kept.sum(1).tolist()}, expected {expected.sum(1).tolist()}"
+
+
+@pytest.mark.filterwarnings("ignore:All-NaN")
+def test_nan_logits_give_a_valid_token_and_a_nan_logprob():
+    from grpokit_generation.kernels import sampling
+
+    table = RowTable(SamplingConfig(max_new_tokens=2), 4099, torch.device(DEVICE))
+    seats = torch.arange(1, device=DEVICE)
+    table.seat(seats, [[0]], [(0, 0)], [0])
+    sampling.advance(table, seats, torch.full((1, 4099), torch.nan, device=DEVICE))
+    assert 0 <= table.tokens[0, 0] < 4099
+    assert table.logprobs[0, 0].isnan()
+
+
+def test_a_whole_rollout_through_the_kernels(monkeypatch):
+    """Padded batches, bursts of steps and flags read late, with rows waiting for a seat."""
+    model = build("gemma2", DEVICE, num_key_value_heads=1)
+    config = SamplingConfig(max_new_tokens=10, temperature=1.5, stop_token_ids=range(80, 97), repetition_penalty=1.2)
+    results = []
+    for kernels in (False, True):
+        monkeypatch.setattr(engine, "kernels_serve", lambda *_, kernels=kernels: kernels)
+        sampler = Sampler(model, config, max_rows=4)
+        assert sampler.fallback_reason is None
+        results.append(sampler.sample(PROMPTS[:2], 3, seeds=SEEDS[:2]))
+    assert token_ids(results[0]) == token_ids(results[1])
+    assert len({len(completion.token_ids) for group in results[1] for completion in group}) > 2
+    assert_logprobs(model, PROMPTS[:2], results[1], 1.5)
+
+
+def test_kernels_compile_for_ampere_and_hopper():
+    env = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
+    script = Path(__file__).with_name("compile_kernels.py")
+    result = subprocess.run([sys.executable, script], env=env, capture_output=True, text=True)
+    assert result.returncode == 0, result.stdout + result.stderr
+    for kernel in ("_attend", "_merge", "_find_thresholds", "_weigh_chunks", "_draw_and_append"):
+        assert f"{kernel} sm_80" in result.stdout
+        assert f"{kernel} sm_90" in result.stdout
