@@ -53,7 +53,7 @@ def test_65537_tokens_in_one_row(path, level):
 def test_the_last_rows_of_more_than_2_to_the_31_logits(path):
     case = make_case((16256,) + (1,) * 128, vocab=VOCAB, width=64, dtype=torch.bfloat16, off_policy=False)
     case.batch.advantages[0] = 0
-    slopes = -case.batch.advantages[1:] / 16384
+    slopes = -case.batch.advantages[1:] / len(case.hidden)
     ids = case.batch.token_ids
     if path == "general":
         logprobs = gl.token_logprobs(case.hidden, case.head, ids, chunk_size=16384).logprobs

@@ -1,7 +1,8 @@
 """What goes into a loss and what comes out."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from operator import index
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -83,7 +84,8 @@ class Tokens:
         )
 
     def __getitem__(self, span: slice) -> "Tokens":
-        return Tokens(**{name: v[span] if isinstance(v, Tensor) else v for name, v in vars(self).items()})
+        cut: dict[str, Any] = {name: value[span] for name, value in vars(self).items() if isinstance(value, Tensor)}
+        return replace(self, **cut)
 
     def row_mean(self, values: Tensor) -> Tensor:
         """For each token, the mean of `values` over its row's trained tokens. The rows must be whole."""

@@ -6,6 +6,7 @@ vocabulary is swept once, and a token's tiny weight never meets the buffer's low
 """
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -28,7 +29,7 @@ def fused_loss(
         columns: list[Any] = [None if parts[0] is None else torch.cat(parts) for parts in zip(*chunks, strict=True)]
         output = summarise(Terms(*columns[2:]), columns[0], columns[1], tokens)
     loss = _Deliver.apply(hidden, head.weight, head.bias, output.loss, gradients)
-    return LossOutput(**{**vars(output), "loss": loss})
+    return replace(output, loss=loss)
 
 
 class _Gradients:
@@ -57,7 +58,7 @@ class _Gradients:
         """Count in multiples of the largest scalar so far, so that fp16 operands neither underflow nor overflow."""
         unit = largest.clamp(min=1e-30) if self.unit is None else torch.maximum(largest, self.unit)
         for total in (self.weight, self.bias):
-            if total is not None:
+            if total is not None and self.unit is not None:
                 total.mul_(self.unit / unit)
         self.unit = unit
         return unit

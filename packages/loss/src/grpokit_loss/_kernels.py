@@ -12,7 +12,7 @@ HEADROOM = tl.constexpr(32.0)
 
 
 @triton.jit
-def _scores(logits, gain, squash, CAPPED: tl.constexpr):
+def _scores(logits: tl.tensor, gain: tl.tensor, squash: tl.tensor, CAPPED: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
     """The scores and the derivative of the cap's tanh."""
     values = logits.to(tl.float32)
     bend = 1.0
@@ -23,28 +23,28 @@ def _scores(logits, gain, squash, CAPPED: tl.constexpr):
 
 
 @triton.jit
-def _fold(values, BLOCK: tl.constexpr):
+def _fold(values: tl.tensor, BLOCK: tl.constexpr) -> tl.tensor:
     """Sum the eight neighbours that one thread holds, which keeps running sums in few registers."""
     return tl.sum(tl.reshape(values, (BLOCK // 8, 8)), 1)
 
 
 @triton.jit(do_not_specialize_on_alignment=["ids"])
 def sweep_kernel(
-    logits,
-    stride,
-    ids,
-    logprobs,
-    entropy,
-    logsumexp,
-    factor,
-    gain,
-    squash,
-    slope,
+    logits: tl.tensor,
+    stride: tl.tensor,
+    ids: tl.tensor,
+    logprobs: tl.tensor,
+    entropy: tl.tensor,
+    logsumexp: tl.tensor,
+    factor: tl.tensor,
+    gain: tl.tensor,
+    squash: tl.tensor,
+    slope: tl.tensor,
     VOCAB: tl.constexpr,
     BLOCK: tl.constexpr,
     CAPPED: tl.constexpr,
     WRITE: tl.constexpr,
-):
+) -> None:
     """Reduce a row in one read. With WRITE, the same pass leaves the log-prob's gradient there, up to `factor`.
 
     Writing needs the softmax's shift before the row's maximum is known. The chosen token's score serves, as it is
@@ -107,23 +107,23 @@ def sweep_kernel(
 
 @triton.jit(do_not_specialize_on_alignment=["ids", "entropy", "logsumexp", "by_logprob", "by_entropy"])
 def gradient_kernel(
-    logits,
-    stride,
-    out,
-    out_stride,
-    ids,
-    entropy,
-    logsumexp,
-    by_logprob,
-    by_entropy,
-    gain,
-    squash,
-    slope,
+    logits: tl.tensor,
+    stride: tl.tensor,
+    out: tl.tensor,
+    out_stride: tl.tensor,
+    ids: tl.tensor,
+    entropy: tl.tensor,
+    logsumexp: tl.tensor,
+    by_logprob: tl.tensor,
+    by_entropy: tl.tensor,
+    gain: tl.tensor,
+    squash: tl.tensor,
+    slope: tl.tensor,
     VOCAB: tl.constexpr,
     BLOCK: tl.constexpr,
     CAPPED: tl.constexpr,
     ENTROPY: tl.constexpr,
-):
+) -> None:
     """One block of one token's gradient, from its statistics and the gradients of its log-prob and entropy."""
     blocks: tl.constexpr = (VOCAB + BLOCK - 1) // BLOCK
     token = (tl.program_id(0) // blocks).to(tl.int64)
@@ -145,7 +145,7 @@ def gradient_kernel(
 
 
 @triton.jit
-def rescale_kernel(values, factor, out, count, BLOCK: tl.constexpr):
+def rescale_kernel(values: tl.tensor, factor: tl.tensor, out: tl.tensor, count: tl.tensor, BLOCK: tl.constexpr) -> None:
     offsets = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
     scaled = tl.load(values + offsets, mask=offsets < count).to(tl.float32) * tl.load(factor)
     tl.store(out + offsets, scaled.to(out.dtype.element_ty), mask=offsets < count)
