@@ -22,7 +22,7 @@ HIDDEN, HEAD, BATCH = torch.ones(3, 4), gl.Head(torch.ones(5, 4)), gl.LossBatch(
         (lambda: gl.Objective(delta=0), "delta=0"),
         (lambda: gl.row_weights([-1], gl.Objective()), "token_counts holds -1"),
         (lambda: gl.group_advantages(torch.ones(5), 2), "5 rewards.*group_size=2"),
-        (lambda: gl.group_advantages(torch.ones(4), 1), "group_size=1"),
+        (lambda: gl.group_advantages(torch.ones(4), 0), "group_size=0"),
         (lambda: gl.group_advantages(torch.ones(4, 2), 2, weights=[1]), r"weights has shape \[1\]"),
         (lambda: gl.group_advantages(torch.ones(4), 2, scale=True), "scale=True"),
         (lambda: gl.LossBatch(IDS, (2,), ONE, ONE), r"token_ids has shape \[3\]"),

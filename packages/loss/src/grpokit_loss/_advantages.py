@@ -26,7 +26,7 @@ def group_advantages(
     `rewards` is [R], or [R, K] for K reward functions, which are summed with `weights`. NaN means "not scored".
     `scale` divides by the standard deviation of the "group" or of the whole "batch", or by nothing ("none").
     """
-    check_count("group_size", group_size, minimum=2)
+    check_count("group_size", group_size, minimum=1)
     check_choice("scale", scale, ("group", "batch", "none"))
     rewards = torch.as_tensor(rewards).detach()
     dtype = torch.promote_types(rewards.dtype, torch.float32)

@@ -74,7 +74,7 @@ def _adapter_reason(model: nn.Module) -> str | None:
 
 def _dropout_reason(model: Any) -> str | None:
     # The modules hold the rates in force; the config keeps its values when a trainer turns dropout off.
-    for module in model.get_decoder().modules():
+    for module in (module for module in model.get_decoder().modules() if module.training):
         for name in ("attention_dropout", "attn_dropout"):
             dropout = getattr(module, name, None)
             if rate := getattr(dropout, "p", dropout):
