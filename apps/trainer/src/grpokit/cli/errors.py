@@ -1,0 +1,32 @@
+"""Mistakes in what the user asked for, reported as one message."""
+
+import difflib
+import os
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+
+
+class UsageError(Exception):
+    """Its message names the cause and the fix."""
+
+
+@contextmanager
+def as_usage_errors() -> Iterator[None]:
+    """Until training starts, a failure comes from a setting, whichever library finds it and whatever it raises."""
+    try:
+        yield
+    except Exception as error:
+        if os.environ.get("GRPOKIT_DEBUG"):
+            raise RuntimeError("grpokit could not start") from error
+        if isinstance(error, UsageError):
+            raise
+        message = " ".join(str(error).split())
+        if not isinstance(error, ValueError | OSError | ImportError):
+            message = f"{type(error).__name__}: {message} (GRPOKIT_DEBUG=1 shows the traceback.)"
+        raise UsageError(message) from error
+
+
+def did_you_mean(name: str, known: Iterable[str], prefix: str = "") -> str:
+    """A sentence that suggests the closest known name, with a leading space, or nothing."""
+    close = difflib.get_close_matches(name, list(known), n=1, cutoff=0.7)
+    return f" Did you mean {prefix}{close[0]}?" if close else ""

@@ -1,0 +1,53 @@
+"""`log_completions`: a rollout as a table, in the terminal, a Parquet file and wandb."""
+
+import json
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+from tqdm.auto import tqdm
+
+from grpokit.config import GRPOConfig
+from grpokit.console import one_line
+from grpokit.records import ScoredGroup
+
+
+def log_completions(
+    groups: Sequence[ScoredGroup], reward_names: Sequence[str], args: GRPOConfig, step: int, prefix: str
+) -> None:
+    rows = [
+        {
+            "step": step,
+            "prompt": scored.group.prompt.content,
+            "completion": scored.texts[member],
+            **dict(zip(reward_names, scored.scores[member], strict=True)),
+            **{column: values[member] for column, values in scored.extras.items()},
+            "advantage": scored.advantages[member],
+        }
+        for scored in groups
+        for member in range(len(scored.texts))
+    ]
+    for row in rows[: args.num_completions_to_print]:
+        numbers = " ".join(f"{name}={row[name]:.3g}" for name in (*reward_names, "advantage"))
+        tqdm.write(f"{one_line(row['prompt'])}\n  -> {one_line(row['completion'])}\n     {numbers}")
+
+    names = list(dict.fromkeys(name for row in rows for name in row))
+    table = pa.table({name: _column([row.get(name) for row in rows]) for name in names})
+    folder = Path(args.output_dir or ".") / "completions"
+    folder.mkdir(parents=True, exist_ok=True)
+    pq.write_table(table, folder / f"{prefix}completions_{step:05d}.parquet")
+
+    wandb = sys.modules.get("wandb")
+    if "wandb" in (args.report_to or ()) and wandb is not None and wandb.run is not None:
+        shown = rows[:: len(groups[0].texts)] if args.log_unique_prompts else rows
+        wandb.log({f"{prefix}completions": wandb.Table(names, [[row.get(name) for name in names] for row in shown])})
+
+
+def _column(values: list[Any]) -> pa.Array:
+    try:
+        return pa.array(values)
+    except pa.ArrowException:  # Mixed types, which Parquet has no column for.
+        return pa.array([json.dumps(value, default=str) for value in values])

@@ -1,0 +1,151 @@
+"""`GRPOConfig`: every setting of a run, flat and under TRL's names."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from transformers import TrainingArguments
+
+from grpokit import settings
+
+
+def option(default: Any, text: str) -> Any:
+    return field(default=default, metadata={"help": text})
+
+
+@dataclass
+class GRPOConfig(TrainingArguments):
+    """`transformers.TrainingArguments` plus the settings of GRPO. Batch sizes count completions, not prompts."""
+
+    _VALID_DICT_FIELDS = [  # noqa: RUF012 - the base class parses JSON text in the fields that this names
+        *TrainingArguments._VALID_DICT_FIELDS,
+        "activation_checkpointing_kwargs",
+        "chat_template_kwargs",
+        "generation_kwargs",
+        "model_init_kwargs",
+    ]
+
+    # Inherited fields with other defaults
+    learning_rate: float = option(1e-6, "The optimizer's initial learning rate.")
+    logging_steps: float = option(10, "Log every this many steps, or every this share of the run if below 1.")
+    remove_unused_columns: bool = option(False, "Keep the dataset's other columns from the reward functions.")
+    bf16: bool | None = option(None, "Compute in bfloat16. Default: on a GPU that has it, unless fp16 is set.")  # type: ignore[assignment]
+    use_liger_kernel: bool | None = option(None, "Liger's layer kernels. Default: on a GPU, if the model has them.")  # type: ignore[assignment]
+    activation_checkpointing: bool | None = option(None, "Recompute activations. Default: where memory needs it.")
+    activation_checkpointing_kwargs: dict[str, Any] | str | None = option(
+        None, "use_reentrant, every_n_layers, offload, and other options of torch's checkpoint function."
+    )
+    gradient_checkpointing: bool | None = option(None, "The older name of activation_checkpointing.")
+    gradient_checkpointing_kwargs: dict[str, Any] | str | None = option(
+        None, "The older name of activation_checkpointing_kwargs."
+    )
+
+    # Model
+    model_init_kwargs: dict[str, Any] | str | None = option(None, "Passed to from_pretrained for a model id or path.")
+    trust_remote_code: bool = option(False, "Allow the model's repository to run its own code.")
+    disable_dropout: bool = option(False, "No effect: dropout is always off, so that the scored policy is the sampled.")
+    master_weights: bool = option(
+        True, "Step bf16 weights through fp32 copies. Without them, most small updates round to nothing."
+    )
+
+    # Batches
+    num_generations: int = option(8, "Completions per prompt.")
+    num_generations_eval: int | None = option(None, "Completions per prompt in evaluation. Default: num_generations.")
+    max_completion_length: int = option(512, "The most tokens in a completion.")
+    generation_batch_size: int | None = option(None, "Completions per rollout. Default: those of one optimizer step.")
+    steps_per_generation: int | None = option(None, "The same, counted in batches of per_device_train_batch_size.")
+    num_iterations: int = option(1, "Passes over each rollout.")
+    shuffle_dataset: bool = option(True, "Shuffle the prompts anew each epoch.")
+
+    # Memory. None of these changes a completion or a gradient.
+    max_memory_gib: float | None = option(None, "The most device memory to use. Default: all that is free.")
+    token_budget: int | None = option(None, "The most tokens in one forward pass. Default: as memory allows.")
+    checkpointed_layers: str | int | None = option(
+        None, "A number, all, or auto for as few as memory needs. Default: auto, or all if checkpointing was asked for."
+    )
+    max_cache_gib: float | None = option(
+        None, "The most memory for a rollout's keys and values. Default: what is free."
+    )
+
+    # Sampling
+    temperature: float = option(1.0, "Temperature of sampling and of the log-probs in the loss.")
+    top_p: float = option(1.0, "Sample among the likeliest tokens that reach this total probability.")
+    top_k: int = option(0, "Sample among this many likeliest tokens; 0 means all.")
+    min_p: float | None = option(None, "Drop tokens less likely than this share of the likeliest.")
+    repetition_penalty: float = option(1.0, "Above 1, discourages tokens that the prompt or completion has used.")
+    generation_kwargs: dict[str, Any] | str | None = option(None, "Further fields of a transformers GenerationConfig.")
+    chat_template_kwargs: dict[str, Any] | str | None = option(None, "Passed to the tokenizer's chat template.")
+    cache_implementation: str | None = option(
+        None, "Unset or 'static' selects grpokit's engine; any other cache of transformers selects `generate`."
+    )
+
+    # Objective
+    loss_type: str = option("dapo", "dapo, grpo, dr_grpo or bnpo.")
+    loss_backend: str = option("auto", "auto, triton or torch for the fused head, or liger for Liger's GRPO loss.")
+    beta: float = option(0.0, "Weight of the KL penalty against the initial model; 0 needs no reference pass.")
+    use_bias_correction_kl: bool = option(True, "Multiply the KL estimate by the importance ratio.")
+    epsilon: float = option(0.2, "The ratio is clipped below at 1 - epsilon.")
+    epsilon_high: float | None = option(None, "The ratio is clipped above at 1 + epsilon_high. Default: epsilon.")
+    delta: float | None = option(None, "Upper bound on the unclipped ratio.")
+    importance_sampling_level: str = option("token", "token or sequence.")
+    reward_weights: list[float] | None = option(None, "One weight per reward function. Default: all 1.")
+    scale_rewards: str = option("group", "Divide advantages by the standard deviation of the group, the batch or none.")
+    mask_truncated_completions: bool = option(False, "Leave completions that hit the length cap out of the loss.")
+
+    # Logging
+    log_completions: bool = option(False, "At each log, print the last rollout and save it as Parquet.")
+    num_completions_to_print: int | None = option(None, "How many of them to print. Default: all.")
+    log_unique_prompts: bool = option(False, "Keep one completion per prompt in the table sent to wandb.")
+
+    def __post_init__(self) -> None:
+        settings.check_json(self)
+        self._settle_precision()
+        self._settle_checkpointing()
+        super().__post_init__()
+        aliases: dict[Any, str] = {True: "group", "true": "group", False: "none", "false": "none"}
+        self.scale_rewards = aliases.get(self.scale_rewards, self.scale_rewards)
+        settings.check_values(self)
+        self._settle_rollout_size()
+
+    def _settle_precision(self) -> None:
+        if not torch.accelerator.is_available():
+            self.use_cpu = True
+        if self.bf16 is None:
+            # Half precision is about ten times slower than fp32 on most CPUs, and older GPUs only emulate bf16.
+            on_gpu = torch.cuda.is_available() and not self.use_cpu
+            self.bf16 = on_gpu and not self.fp16 and torch.cuda.is_bf16_supported(including_emulation=False)
+
+    def _settle_checkpointing(self) -> None:
+        """Give both names one value. The newer wins, as in transformers, which reads one or the other by version."""
+        for suffix in ("", "_kwargs"):
+            newer, older = f"activation_checkpointing{suffix}", f"gradient_checkpointing{suffix}"
+            value = getattr(self, older if getattr(self, newer) is None else newer)
+            setattr(self, newer, value)
+            setattr(self, older, value)
+        if self.checkpointed_layers is None:
+            asked = self.activation_checkpointing or self.activation_checkpointing_kwargs
+            self.checkpointed_layers = "all" if asked else "auto"
+        elif str(self.checkpointed_layers).isdecimal():
+            self.checkpointed_layers = int(self.checkpointed_layers)
+        if self.activation_checkpointing is None:
+            self.activation_checkpointing = self.gradient_checkpointing = True
+
+    def _settle_rollout_size(self) -> None:
+        batch = self.per_device_train_batch_size * self.world_size
+        size, slots = self.generation_batch_size, self.steps_per_generation
+        if size is None:
+            size = batch * (slots or self.gradient_accumulation_steps)
+        elif slots is not None and size != batch * slots:
+            raise ValueError(f"generation_batch_size={size} contradicts steps_per_generation={slots}. Set one of them.")
+        if size % batch:
+            raise ValueError(
+                f"generation_batch_size={size} is not a whole number of batches. Use a multiple of {batch}, "
+                "which is per_device_train_batch_size times the number of processes."
+            )
+        if size % self.num_generations:
+            raise ValueError(
+                f"A rollout of {size} completions does not split into groups of num_generations="
+                f"{self.num_generations}. Make per_device_train_batch_size x gradient_accumulation_steps (or "
+                f"generation_batch_size, if you set it) a multiple of {self.num_generations}."
+            )
+        self.generation_batch_size, self.steps_per_generation = size, size // batch

@@ -1,0 +1,91 @@
+"""How much memory a training step of this model takes, as a function of its plan. All sizes are in bytes."""
+
+import weakref
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from grpokit.batching import Batcher
+from grpokit.forward import at_head, completion_logits
+from grpokit.policy import Policy
+from grpokit.records import Row
+from grpokit_checkpointing import autocast, checkpointable_layers
+from grpokit_generation import Completion
+
+# While one layer runs backward it holds its activations, recomputed if need be, and about as much again in gradients.
+_WORKING_LAYERS = 2
+# The fused head holds the logits of at most this many tokens at once.
+_HEAD_CHUNK = 4096
+
+
+@dataclass(frozen=True, kw_only=True)
+class Footprint:
+    layers: int
+    gradients: int
+    activations_per_token: float  # of all layers, when none is checkpointed
+    weight_casts: int  # low-precision copies that autocast saves for the backward pass, of all layers
+    layer_input_per_token: int  # all that a checkpointed layer keeps
+    head_per_token: int
+    head_fixed: int
+
+    def fixed(self, checkpointed: int) -> float:
+        return self.gradients + self.head_fixed + self.weight_casts * self._share_held(checkpointed)
+
+    def per_token(self, checkpointed: int) -> float:
+        activations = self.activations_per_token * self._share_held(checkpointed)
+        return activations + checkpointed * self.layer_input_per_token + self.head_per_token
+
+    def tokens_within(self, room: float, checkpointed: int) -> int:
+        return int((room - self.fixed(checkpointed)) // self.per_token(checkpointed))
+
+    def _share_held(self, checkpointed: int) -> float:
+        return (self.layers - checkpointed + _WORKING_LAYERS) / self.layers
+
+
+def measure_footprint(policy: Policy, batcher: Batcher) -> Footprint:
+    """Count what two short forward passes save for backward. Checkpointing must be off."""
+    model = policy.model
+    short, long = (_saved_bytes(policy, batcher, tokens) for tokens in (16, 32))
+    per_token = max(long - short, 16) / 16
+    embedding = model.get_input_embeddings().weight
+    vocabulary, width = embedding.shape
+    compute = (policy.autocast_dtype or embedding.dtype).itemsize
+    if policy.head is None or policy.backend == "liger":
+        head_per_token, head_fixed = vocabulary * (compute + 8), vocabulary * width * compute
+    else:
+        weight = policy.head.weight
+        # A trained head has an fp32 accumulator and the gradient that it hands over.
+        per_entry = (4 + weight.element_size()) * weight.requires_grad + compute * (weight.element_size() != compute)
+        head_per_token, head_fixed = 8 * width, weight.numel() * per_entry + _HEAD_CHUNK * vocabulary * compute
+    return Footprint(
+        layers=max(1, len(checkpointable_layers(model))),
+        gradients=sum(parameter.nbytes for parameter in model.parameters() if parameter.requires_grad),
+        activations_per_token=per_token,
+        weight_casts=max(0, int(short - 16 * per_token)),
+        layer_input_per_token=width * embedding.element_size(),
+        head_per_token=head_per_token,
+        head_fixed=head_fixed,
+    )
+
+
+def _saved_bytes(policy: Policy, batcher: Batcher, tokens: int) -> int:
+    model, half = policy.model, (0,) * (tokens // 2)
+    [micro] = batcher.step_batch([Row(half, Completion(half, half, True), 1.0)], tokens).micro_batches
+    seen = weakref.WeakSet(tensor.untyped_storage() for tensor in (*model.parameters(), *model.buffers()))
+    total = 0
+
+    def count(tensor: Tensor) -> None:
+        nonlocal total
+        if (storage := tensor.untyped_storage()) not in seen:
+            seen.add(storage)
+            total += storage.nbytes()
+
+    # The hook keeps nothing, so the probe itself needs no more memory than inference does.
+    counting = torch.autograd.graph.saved_tensors_hooks(count, lambda _: torch.empty(0))
+    with torch.enable_grad(), policy.active(), autocast(model.device, policy.autocast_dtype), counting:
+        if policy.head is None:
+            completion_logits(model, micro.inputs)
+        else:
+            at_head(model, micro.inputs, lambda hidden: None)
+    return total

@@ -1,0 +1,70 @@
+"""Gather step reports and timings between one log and the next."""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
+import numpy as np
+from transformers import TrainerState
+
+from grpokit.completions import log_completions
+from grpokit.config import GRPOConfig
+from grpokit.metrics import Averages, rollout_metrics, token_count
+from grpokit.records import Metrics, ScoredGroup, StepReport
+from grpokit_profiling import Profiler
+
+TIMING_PREFIX = "profiling/Time taken: "
+
+
+class Journal:
+    def __init__(self, args: GRPOConfig, reward_names: Sequence[str], profiler: Profiler) -> None:
+        self._args, self._reward_names, self._profiler = args, reward_names, profiler
+        self._averages = Averages()
+        self._seconds: Counter[str] = Counter()
+        self._steps = 0
+        self._groups: Sequence[ScoredGroup] = ()
+        self.latest: Metrics = {}
+
+    def add_step(self, report: StepReport, state: TrainerState) -> None:
+        metrics = dict(report.metrics)
+        if report.groups:
+            self._groups = report.groups
+            sampled = sum(len(member.token_ids) for scored in report.groups for member in scored.group.completions)
+            metrics["tokens_per_second"] = sampled / metrics["step_time"]
+        state.num_input_tokens_seen += token_count(report.groups)
+        self._averages.update(metrics)
+        self.latest.update(metrics)
+        self._steps += 1
+
+    def take(self, state: TrainerState) -> Metrics:
+        """Means per step since the last call."""
+        if not self._steps:
+            return {}
+        self._seconds.update(self._profiler.collect())
+        timings = {TIMING_PREFIX + name: seconds / self._steps for name, seconds in self._seconds.items()}
+        self._seconds, self._steps = Counter(), 0
+        if self._args.log_completions and self._groups:
+            log_completions(self._groups, self._reward_names, self._args, state.global_step, prefix="")
+        return {"num_tokens": state.num_input_tokens_seen, **self._averages.take(), **timings}
+
+    @contextmanager
+    def timings_apart(self) -> Iterator[None]:
+        """Keep the spans of this block out of the training steps' timings."""
+        self._seconds.update(self._profiler.collect())
+        try:
+            yield
+        finally:
+            self._profiler.collect()
+
+    def evaluation(self, reports: Sequence[StepReport], prefix: str, state: TrainerState) -> Metrics:
+        """Reward and length statistics over all groups, and the other metrics as means weighted by batch size."""
+        groups = [scored for report in reports for scored in report.groups]
+        batches = [({**report.metrics, "loss": report.loss}, len(report.groups)) for report in reports]
+        metrics = {}
+        for name in dict.fromkeys(name for values, _ in batches for name in values):
+            known, sizes = zip(*((values[name], size) for values, size in batches if name in values), strict=True)
+            metrics[name] = float(np.average(known, weights=sizes))
+        metrics.update(rollout_metrics(groups, self._reward_names))
+        if self._args.log_completions:
+            log_completions(groups, self._reward_names, self._args, state.global_step, prefix=f"{prefix}_")
+        return {f"{prefix}_{name}": value for name, value in metrics.items() if not np.isnan(value)}

@@ -1,0 +1,51 @@
+"""Padded micro-batches, for models that cannot be packed."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
+
+
+@dataclass(frozen=True, slots=True)
+class Padded:
+    """B rows of width L with N completion tokens in all.
+
+    Padding goes on the right, where no causal model can see it, whatever its positions or recurrent state.
+    """
+
+    input_ids: Tensor  # [B, L]
+    attention_mask: Tensor  # [B, L]
+    row_index: Tensor  # [N]
+    predictors: Tensor  # [N] the position that predicts each token, counted from the end, so negative
+    tail: int  # how many of the last positions hold all predictors
+
+    def to(self, device: torch.device) -> "Padded":
+        names = ("input_ids", "attention_mask", "row_index", "predictors")
+        return replace(self, **{name: getattr(self, name).to(device) for name in names})
+
+
+def pad(prompts: Sequence[Sequence[int]], completions: Sequence[Sequence[int]]) -> Padded:
+    """Lay out one completion per prompt. A completion's last token predicts nothing, so it is left out."""
+    rows = [torch.tensor([*prompt, *completion[:-1]]) for prompt, completion in zip(prompts, completions, strict=True)]
+    width = max(map(len, rows))
+    positions = [torch.arange(len(prompt) - 1, len(row)) for prompt, row in zip(prompts, rows, strict=True)]
+    return Padded(
+        input_ids=pad_sequence(rows, batch_first=True),
+        attention_mask=pad_sequence([torch.ones_like(row) for row in rows], batch_first=True),
+        row_index=torch.repeat_interleave(torch.tensor([len(completion) for completion in completions])),
+        predictors=torch.cat(positions) - width,
+        tail=width - min(map(len, prompts)) + 1,
+    )
+
+
+def split_by_length(lengths: Sequence[int], token_budget: int) -> list[list[int]]:
+    """Indices of rows of like length, in batches that fit the budget with their padding. A longer row goes alone."""
+    batches: list[list[int]] = []
+    for index in sorted(range(len(lengths)), key=lambda i: -lengths[i]):
+        if batches and (len(batches[-1]) + 1) * lengths[batches[-1][0]] <= token_budget:
+            batches[-1].append(index)
+        else:
+            batches.append([index])
+    return batches

@@ -1,0 +1,198 @@
+"""Fit each step into memory: tokens per forward pass, layers to checkpoint, and the size of the rollout's cache.
+
+No choice made here changes a completion or a gradient.
+"""
+
+import gc
+import logging
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import TypeVar
+
+import psutil
+import torch
+from tqdm.auto import tqdm
+
+from grpokit import settings
+from grpokit.config import GRPOConfig
+from grpokit.footprint import Footprint
+from grpokit.loading import Model
+from grpokit.records import Row
+from grpokit_checkpointing import enable_checkpointing
+from grpokit_generation import Sampler
+
+logger = logging.getLogger("grpokit")
+Choice = TypeVar("Choice")
+Result = TypeVar("Result")
+
+GIB = 2**30
+# Below the first size a pass is bound by launches, so checkpointing pays; above the second a GPU gains nothing more.
+_EFFICIENT_TOKENS, _AMPLE_TOKENS = 4096, 16384
+_USABLE = 0.9  # of the free memory; the rest goes to fragmentation and short-lived tensors
+_BACK_OFF = 0.6
+_CPU_SHARE = 0.6  # of the machine's memory
+
+
+@dataclass(frozen=True, slots=True)
+class Plan:
+    token_budget: int
+    checkpointed_layers: int
+
+
+def choose_plan(footprint: Footprint, room: float, longest_row: int, total: int, ample: int, args: GRPOConfig) -> Plan:
+    """Checkpoint as few layers as leave room for an efficient pass, then fill the room with tokens."""
+    wanted = max(longest_row, min(total, args.token_budget or _EFFICIENT_TOKENS))
+    layers = settings.checkpointed_layers(args, footprint.layers)
+    if layers is None:
+        fitting = (n for n in range(footprint.layers) if footprint.tokens_within(room, n) >= wanted)
+        layers = next(fitting, footprint.layers)
+    return Plan(args.token_budget or max(longest_row, min(ample, footprint.tokens_within(room, layers))), layers)
+
+
+class Planner:
+    def __init__(self, model: Model, sampler: Sampler, footprint: Footprint, args: GRPOConfig, one_row: bool) -> None:
+        """With `one_row`, every pass holds a single row."""
+        self._model, self._sampler, self._footprint, self._args, self._one_row = (
+            model,
+            sampler,
+            footprint,
+            args,
+            one_row,
+        )
+        self._on_gpu = model.device.type == "cuda"
+        self._lasting = sum(parameter.nbytes for parameter in model.parameters()) + _lasting_extras(model, args)
+        self._trust = {"rollout": _USABLE, "update": _USABLE}  # the share of the free memory that each may plan for
+        self._announced = False
+        self._checkpointed: int | None = None
+        self._checkpoint(settings.checkpointed_layers(args, footprint.layers) or 0)
+
+    def check_fit(self) -> None:
+        """Refuse a job in which even one longest completion, with every layer checkpointed, cannot fit."""
+        footprint, length, capacity = self._footprint, self._args.max_completion_length, self._capacity()
+        if not self._on_gpu and self._args.max_memory_gib is None:
+            return  # A CPU may have swap.
+        need = self._lasting + footprint.gradients + length * footprint.per_token(footprint.layers)
+        if need > capacity:
+            fits = int((capacity - self._lasting - footprint.gradients) // footprint.per_token(footprint.layers))
+            verdict = (
+                f"Rows of up to {fits} tokens would fit: lower max_completion_length, or use"
+                if fits > 0
+                else "Weights, gradients and optimizer state alone exceed that: use"
+            )
+            raise ValueError(
+                f"This job needs at least {need / GIB:.3g} GiB, and {capacity / GIB:.3g} GiB are available. "
+                f"{verdict} LoRA, bfloat16 weights, master_weights=False or a smaller model."
+            )
+
+    @contextmanager
+    def capped(self) -> Iterator[None]:
+        """Hold torch's allocator to `max_memory_gib`, so that its cached blocks count too."""
+        if not self._on_gpu or self._args.max_memory_gib is None:
+            yield
+            return
+        device = self._model.device
+        before, total = torch.cuda.get_per_process_memory_fraction(device), torch.cuda.mem_get_info(device)[1]
+        torch.cuda.set_per_process_memory_fraction(min(before, self._args.max_memory_gib * GIB / total), device)
+        try:
+            yield
+        finally:
+            torch.cuda.set_per_process_memory_fraction(before, device)
+
+    def rollout(self, longest_prompt: int, work: Callable[[], Result]) -> Result:
+        least = (longest_prompt + self._args.max_completion_length) * self._sampler.cache_bytes_per_token
+
+        def cache_bytes() -> int:
+            asked = self._args.max_cache_gib
+            return max(least, int(asked * GIB if asked else 0.8 * self._room("rollout")))
+
+        def attempt(size: int) -> Result:
+            self._sampler.max_cache_bytes = size
+            return work()
+
+        return self._retrying("rollout", cache_bytes, attempt)
+
+    def update(self, rows: Sequence[Row], work: Callable[[int], Result]) -> Result:
+        """Run `work(token_budget)`, which must start from no gradients and is run again if memory runs out."""
+        lengths = [len(row.prompt_ids) + len(row.completion.token_ids) for row in rows]
+        ample = _AMPLE_TOKENS if self._on_gpu else _EFFICIENT_TOKENS
+
+        def plan() -> Plan:
+            return choose_plan(self._footprint, self._room("update"), max(lengths), sum(lengths), ample, self._args)
+
+        def attempt(plan: Plan) -> Result:
+            self._checkpoint(plan.checkpointed_layers)
+            if torch.is_grad_enabled():
+                self._announce(plan)
+                self._model.zero_grad()
+            return work(1 if self._one_row else plan.token_budget)
+
+        return self._retrying("update", plan, attempt)
+
+    def _retrying(self, stage: str, choose: Callable[[], Choice], attempt: Callable[[Choice], Result]) -> Result:
+        choice = choose()
+        while True:
+            try:
+                return attempt(choice)
+            except torch.OutOfMemoryError as error:
+                cause = str(error)
+            # Only now has the traceback let go of the failed attempt's tensors.
+            self._model.zero_grad()
+            gc.collect()
+            torch.cuda.empty_cache()
+            failed, trust = choice, self._trust[stage]
+            while choice == failed and self._trust[stage] > 1e-6:
+                self._trust[stage] *= _BACK_OFF
+                choice = choose()
+            if choice == failed:
+                self._trust[stage] = trust
+                raise torch.OutOfMemoryError(
+                    f"The {stage} ran out of memory on its smallest plan. Unset token_budget, checkpointed_layers and "
+                    f"max_cache_gib and leave checkpointing on, shorten the rows, or use LoRA. {cause}"
+                )
+            logger.warning("The %s ran out of memory, and runs again with a smaller plan and the same result.", stage)
+            self._announced = False
+
+    def _capacity(self) -> float:
+        if self._on_gpu:
+            device = self._model.device
+            free, total = torch.cuda.mem_get_info(device)
+            allowed = total * torch.cuda.get_per_process_memory_fraction(device)
+            capacity = min(free + torch.cuda.memory_reserved(device), allowed)
+        else:
+            # Not what happens to be free: that would make the rounding, and so a resumed run, depend on other programs.
+            capacity = _CPU_SHARE * psutil.virtual_memory().total
+        return min(capacity, (self._args.max_memory_gib or float("inf")) * GIB)
+
+    def _room(self, stage: str) -> float:
+        used = torch.cuda.memory_allocated(self._model.device) if self._on_gpu else self._lasting
+        return self._trust[stage] * max(0, self._capacity() - used)
+
+    def _checkpoint(self, layers: int) -> None:
+        if layers != self._checkpointed:
+            options = settings.mapping(self._args.activation_checkpointing_kwargs)
+            every = options.pop("every_n_layers", 1)
+            enable_checkpointing(self._model, layers=range(0, layers * every, every), **options)
+            self._checkpointed = layers
+
+    def _announce(self, plan: Plan) -> None:
+        if not self._announced:
+            self._announced = True
+            tqdm.write(
+                f"Memory plan for {self._capacity() / GIB:.1f} GiB: up to {plan.token_budget:,} tokens a pass, "
+                f"{plan.checkpointed_layers} of {self._footprint.layers} layers checkpointed, "
+                f"a rollout cache of up to {(self._sampler.max_cache_bytes or 0) / GIB:.1f} GiB.",
+                file=sys.stderr,
+            )
+
+
+def _lasting_extras(model: Model, args: GRPOConfig) -> int:
+    """The reference weights and the optimizer's state, counting only the state that is certain."""
+    moments = 2 if args.optim in ("adamw_torch", "adamw_torch_fused") else 0
+    total = 0
+    for parameter in (parameter for parameter in model.parameters() if parameter.requires_grad):
+        mastered = args.master_weights and parameter.element_size() == 2
+        state = 4 * (moments + 1) if mastered else moments * parameter.element_size()
+        total += parameter.numel() * state + parameter.nbytes * bool(args.beta)
+    return total

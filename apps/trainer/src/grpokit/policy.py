@@ -1,0 +1,70 @@
+"""The model as a policy: log-probs and the loss of a micro-batch, on whichever paths are on."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from grpokit.forward import at_head, completion_logits
+from grpokit.layer_kernels import LayerKernels
+from grpokit.loading import Model
+from grpokit.records import MicroBatch
+from grpokit_checkpointing import autocast
+from grpokit_loss import (
+    Head,
+    LossOutput,
+    Objective,
+    grpo_loss,
+    liger_grpo_loss,
+    logprobs_from_logits,
+    loss_from_logits,
+    token_logprobs,
+)
+from grpokit_packing import packed_attention
+
+
+@dataclass(frozen=True, kw_only=True)
+class Policy:
+    model: Model
+    objective: Objective
+    temperature: float
+    autocast_dtype: torch.dtype | None
+    backend: str
+    head: Head | None  # None: use the model's own logits
+    packed: bool
+    kernels: LayerKernels
+
+    @contextmanager
+    def active(self) -> Iterator[None]:
+        """Hold this around forward and backward both, because checkpointed layers run again in the backward pass."""
+        with self.kernels.active(), packed_attention(self.model) if self.packed else nullcontext():
+            yield
+
+    def loss(self, micro: MicroBatch) -> LossOutput:
+        head, targets, objective, temperature = self.head, micro.targets, self.objective, self.temperature
+        with autocast(self.model.device, self.autocast_dtype):
+            if self.backend == "liger":
+                logits = completion_logits(self.model, micro.inputs)
+                # Behind a plain head no backward pass reads the logits again, so their gradient may replace them.
+                spare = head is not None and head.softcap is None
+                return liger_grpo_loss(logits, targets, objective, temperature=temperature, overwrite_logits=spare)
+            if head is None:
+                logits = completion_logits(self.model, micro.inputs)
+                return loss_from_logits(logits, targets, objective, temperature=temperature)
+            return at_head(self.model, micro.inputs, lambda h: grpo_loss(h, head, targets, objective, **self._options))
+
+    @torch.no_grad()
+    def logprobs(self, micro: MicroBatch) -> Tensor:
+        head, token_ids = self.head, micro.targets.token_ids
+        with autocast(self.model.device, self.autocast_dtype):
+            if head is None:
+                logits = completion_logits(self.model, micro.inputs)
+                return logprobs_from_logits(logits, token_ids, temperature=self.temperature).logprobs
+            return at_head(self.model, micro.inputs, lambda h: token_logprobs(h, head, token_ids, **self._options))[0]
+
+    @property
+    def _options(self) -> dict[str, Any]:
+        return {"temperature": self.temperature, "backend": "auto" if self.backend == "liger" else self.backend}

@@ -1,0 +1,81 @@
+"""What passes from stage to stage.
+
+    Prompt -> Group -> ScoredGroup -> StepBatch[MicroBatch] -> LossOutput -> StepReport
+
+Shapes: G completions of one prompt, K reward functions, N completion tokens of a micro-batch laid end to end.
+"""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from grpokit.padding import Padded
+from grpokit_generation import Completion
+from grpokit_loss import LossBatch
+from grpokit_packing import Pack
+
+Messages = list[dict[str, Any]]
+Metrics = dict[str, float]
+
+
+@dataclass(frozen=True, slots=True)
+class Prompt:
+    index: int  # row of the dataset
+    content: str | Messages
+    token_ids: tuple[int, ...]
+    columns: Mapping[str, Any]  # the rest of the dataset row
+    seed: int
+
+
+@dataclass(frozen=True, slots=True)
+class Group:
+    prompt: Prompt
+    completions: tuple[Completion, ...]  # [G]
+
+
+@dataclass(frozen=True, slots=True)
+class Row:
+    """One completion with all that an update needs. A group's rows may go to different optimizer steps."""
+
+    prompt_ids: tuple[int, ...]
+    completion: Completion
+    advantage: float
+    old_logprobs: tuple[float, ...] | None = None  # None while the weights that sampled the row are still current
+
+
+@dataclass(frozen=True, slots=True)
+class ScoredGroup:
+    group: Group
+    texts: tuple[str | Messages, ...]  # [G], as the reward functions saw them
+    scores: tuple[tuple[float, ...], ...]  # [G, K], NaN where a function does not apply
+    rewards: tuple[float, ...]  # [G], the weighted totals
+    advantages: tuple[float, ...]  # [G]
+    zero_variance: bool
+    extras: Mapping[str, list[Any]]  # [G] each, from `log_extra`
+
+    def rows(self) -> list[Row]:
+        members = zip(self.group.completions, self.advantages, strict=True)
+        return [Row(self.group.prompt.token_ids, completion, advantage) for completion, advantage in members]
+
+
+@dataclass(frozen=True, slots=True)
+class MicroBatch:
+    rows: tuple[int, ...]  # positions in `StepBatch.rows`
+    inputs: Pack | Padded
+    targets: LossBatch
+
+
+@dataclass(frozen=True, slots=True)
+class StepBatch:
+    """One optimizer step. Its loss is the plain sum of its micro-batches' losses."""
+
+    rows: tuple[Row, ...]
+    trained: tuple[bool, ...]  # per row: whether its tokens count in the loss
+    micro_batches: tuple[MicroBatch, ...]  # they leave out the rows that add nothing to the gradient
+
+
+@dataclass(frozen=True, slots=True)
+class StepReport:
+    loss: float
+    groups: tuple[ScoredGroup, ...]  # sampled in this step; none when it reused a rollout
+    metrics: Metrics

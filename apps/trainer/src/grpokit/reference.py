@@ -1,0 +1,29 @@
+"""The reference policy of the KL penalty."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from torch import nn
+
+
+class Reference:
+    """The trainable weights as they were at the start, swapped into the model for the reference pass.
+
+    Frozen weights are not copied, so under LoRA this costs only the adapter, whatever its initial values. The pass
+    runs the same kernels on the same batch as the policy's, so the KL starts at exactly zero.
+    """
+
+    def __init__(self, model: nn.Module) -> None:
+        self._parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]
+        self._weights = [parameter.detach().clone() for parameter in self._parameters]
+
+    @contextmanager
+    def active(self) -> Iterator[None]:
+        current = [parameter.data for parameter in self._parameters]
+        try:
+            for parameter, weight in zip(self._parameters, self._weights, strict=True):
+                parameter.data = weight
+            yield
+        finally:
+            for parameter, weight in zip(self._parameters, current, strict=True):
+                parameter.data = weight

@@ -1,0 +1,92 @@
+"""Which prompts and rows each optimizer step trains on.
+
+All of it follows from the step number and the seed, with no running generator, so a resumed run sees what an unbroken
+one would.
+"""
+
+from dataclasses import dataclass
+from functools import lru_cache
+from itertools import groupby
+
+import numpy as np
+import torch
+
+
+@dataclass(frozen=True, slots=True)
+class Share:
+    """The rows of one rollout that one optimizer step trains on."""
+
+    epoch: int
+    rollout: int  # counted within the epoch
+    rows: tuple[int, ...]  # positions in the rollout, in group order; repeated when a step holds several iterations
+    outlives_step: bool  # whether a later step also trains on this rollout
+
+
+@dataclass(frozen=True, kw_only=True)
+class Schedule:
+    """A slot is `rows_per_slot` completions: what TRL runs as one micro-batch, and the Trainer counts as one batch.
+
+    A rollout fills `slots_per_rollout` slots, `iterations` times over, and a step takes `slots_per_step` of them.
+    An epoch's last rollout and last step may be short, so that no prompt is dropped.
+    """
+
+    prompts: int
+    group_size: int
+    rows_per_slot: int
+    slots_per_rollout: int
+    slots_per_step: int
+    iterations: int
+    seed: int
+    data_seed: int
+    shuffle: bool
+
+    @property
+    def prompts_per_rollout(self) -> int:
+        return self.rows_per_slot * self.slots_per_rollout // self.group_size
+
+    @property
+    def slots_per_epoch(self) -> int:
+        return _ceil_div(self.prompts * self.group_size, self.rows_per_slot) * self.iterations
+
+    def shares(self, step: int) -> list[Share]:
+        epoch, step_in_epoch = divmod(step, _ceil_div(self.slots_per_epoch, self.slots_per_step))
+        first = step_in_epoch * self.slots_per_step
+        end = min(first + self.slots_per_step, self.slots_per_epoch)
+        span = self.slots_per_rollout * self.iterations
+        return [
+            Share(
+                epoch,
+                rollout,
+                rows=tuple(row for slot in slots for row in self._rows(rollout, slot - rollout * span)),
+                outlives_step=min((rollout + 1) * span, self.slots_per_epoch) > end,
+            )
+            for rollout, slots in groupby(range(first, end), key=lambda slot: slot // span)
+        ]
+
+    def draw(self, epoch: int, rollout: int) -> list[tuple[int, int]]:
+        """The dataset row and the sampling seed of each of a rollout's prompts."""
+        positions = self._positions(rollout)
+        order = _shuffled(self.prompts, self.data_seed + epoch) if self.shuffle else range(self.prompts)
+        return [(int(order[i]), derive_seed(self.seed, epoch + 1, i)) for i in positions]
+
+    def _positions(self, rollout: int) -> range:
+        return range(rollout * self.prompts_per_rollout, min((rollout + 1) * self.prompts_per_rollout, self.prompts))
+
+    def _rows(self, rollout: int, slot: int) -> range:
+        total = len(self._positions(rollout)) * self.group_size
+        first = slot % _ceil_div(total, self.rows_per_slot) * self.rows_per_slot
+        return range(first, min(first + self.rows_per_slot, total))
+
+
+def derive_seed(seed: int, stream: int, position: int) -> int:
+    """An independent 63-bit seed. Stream 0 is evaluation, and stream e + 1 is epoch e."""
+    return int(np.random.SeedSequence([seed, stream, position]).generate_state(1, np.uint64)[0]) >> 1
+
+
+@lru_cache(maxsize=1)
+def _shuffled(size: int, seed: int) -> torch.Tensor:
+    return torch.randperm(size, generator=torch.Generator().manual_seed(seed))
+
+
+def _ceil_div(a: int, b: int) -> int:
+    return -(-a // b)

@@ -1,0 +1,191 @@
+"""Call the reward functions on a rollout, and turn their scores into advantages."""
+
+import asyncio
+import copy
+import functools
+import inspect
+import math
+import threading
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from transformers import PreTrainedTokenizerBase, TrainerState
+
+from grpokit.records import Group, Messages, Prompt, ScoredGroup
+from grpokit.spans import Span
+from grpokit_loss import group_advantages
+
+RewardFunc = Callable[..., Any]
+
+_ALWAYS_PASSED = ("prompts", "completions", "completion_ids", "trainer_state", "log_extra", "log_metric")
+
+
+@dataclass(frozen=True, slots=True)
+class Reward:
+    name: str
+    func: RewardFunc
+    weight: float
+
+    def call(self, arguments: dict[str, Any]) -> Any:
+        parameters = inspect.signature(self.func).parameters
+        if not any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values()):
+            arguments = {name: value for name, value in arguments.items() if name in parameters}
+        return self.func(**arguments)
+
+    def check_columns(self, columns: Collection[str]) -> None:
+        offered = [*_ALWAYS_PASSED, *(column for column in columns if column != "prompt")]
+        for name, parameter in inspect.signature(self.func).parameters.items():
+            variadic = parameter.kind in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD)
+            if parameter.default is parameter.empty and not variadic and name not in offered:
+                raise ValueError(
+                    f"The reward function {self.name!r} needs {name!r}, which is not a column of the dataset. "
+                    f"Rename the column or the parameter. Available: {', '.join(offered)}."
+                )
+
+    def check_scores(self, result: Any, rows: int) -> list[float]:
+        if isinstance(result, torch.Tensor | np.ndarray):
+            result = result.tolist()
+        if not isinstance(result, list | tuple) or len(result) != rows:
+            got = f"{len(result)} values" if isinstance(result, list | tuple) else f"one {type(result).__name__}"
+            raise ValueError(
+                f"The reward function {self.name!r} returned {got} for {rows} completions. "
+                "Return a list with one number, or None, per completion."
+            )
+        return [self._check_score(value, row) for row, value in enumerate(result)]
+
+    def _check_score(self, value: Any, row: int) -> float:
+        if value is None:
+            return math.nan
+        if not hasattr(value, "__float__") or isinstance(value, str) or np.ndim(value) or math.isinf(value):
+            raise ValueError(
+                f"The reward function {self.name!r} returned {value!r:.60} for completion {row}. "
+                "Return a finite number, or None where the function does not apply."
+            )
+        return float(value)
+
+
+def name_rewards(funcs: RewardFunc | Sequence[RewardFunc] | None, weights: Sequence[float] | None) -> list[Reward]:
+    listed: list[Any] = list(funcs) if isinstance(funcs, list | tuple) else [] if funcs is None else [funcs]
+    if not listed:
+        raise ValueError("reward_funcs is empty. Pass a function that returns one number per completion.")
+    if weights is not None and len(weights) != len(listed):
+        raise ValueError(f"reward_weights has {len(weights)} values for {len(listed)} reward functions. Give one each.")
+    rewards: list[Reward] = []
+    for func, weight in zip(listed, weights or [1.0] * len(listed), strict=True):
+        if isinstance(func, torch.nn.Module) or not callable(func):
+            raise TypeError(
+                f"reward_funcs holds a {type(func).__name__}, where a function belongs. "
+                "To use a reward model, call it inside a function that returns one number per completion."
+            )
+        name = _name(func)
+        if any(reward.name == name for reward in rewards):
+            name = f"{name}_{len(rewards) + 1}"
+        rewards.append(Reward(name, func, weight))
+    return rewards
+
+
+@dataclass(frozen=True, kw_only=True)
+class Scorer:
+    rewards: Sequence[Reward]
+    scale: str
+    tokenizer: PreTrainedTokenizerBase
+    span: Span
+
+    def score(
+        self, groups: Sequence[Group], state: TrainerState, log_metric: Callable[[str, float], None]
+    ) -> list[ScoredGroup]:
+        size = len(groups[0].completions)
+        rows = size * len(groups)
+        extras: dict[str, list[Any]] = {}
+
+        def log_extra(column: str, values: Sequence[Any]) -> None:
+            if len(values) != rows:
+                raise ValueError(f"log_extra({column!r}) got {len(values)} values for {rows} completions.")
+            extras[column] = list(values)
+
+        hooks = {"trainer_state": state, "log_extra": log_extra, "log_metric": log_metric}
+        arguments = {**self._arguments(groups), **hooks}
+        texts = tuple(arguments["completions"])
+        scores = torch.tensor(self._call_all(arguments, rows), dtype=torch.float64).T
+        result = group_advantages(scores, size, weights=[reward.weight for reward in self.rewards], scale=self.scale)
+        spans = [slice(first, first + size) for first in range(0, rows, size)]
+        return [
+            ScoredGroup(
+                group,
+                texts=texts[members],
+                scores=tuple(map(tuple, scores[members].tolist())),
+                rewards=tuple(result.rewards[members].tolist()),
+                advantages=tuple(result.values[members].tolist()),
+                zero_variance=zero_variance,
+                extras={column: values[members] for column, values in extras.items()},
+            )
+            for group, members, zero_variance in zip(groups, spans, result.zero_variance.tolist(), strict=True)
+        ]
+
+    def _arguments(self, groups: Sequence[Group]) -> dict[str, Any]:
+        rows = [(group.prompt, list(completion.token_ids)) for group in groups for completion in group.completions]
+        columns = {name: None for group in groups for name in group.prompt.columns if name != "completion"}
+        return {
+            **{name: [prompt.columns.get(name) for prompt, _ in rows] for name in columns},
+            "prompts": [copy.deepcopy(prompt.content) for prompt, _ in rows],
+            "completions": [self._decode(prompt, ids) for prompt, ids in rows],
+            "completion_ids": [ids for _, ids in rows],
+        }
+
+    def _decode(self, prompt: Prompt, ids: list[int]) -> str | Messages:
+        text = str(self.tokenizer.decode(ids, skip_special_tokens=True))
+        if isinstance(prompt.content, str):
+            return text
+        if getattr(self.tokenizer, "response_template", None) is not None:
+            try:
+                message = self.tokenizer.parse_response(ids, prefix=list(prompt.token_ids))
+            except (ValueError, TypeError):  # A model in training may write what its template cannot parse.
+                message = None
+            if message:
+                content = (message.get("content") or "").removesuffix(self.tokenizer.eos_token or "")
+                return [{**message, "content": content}]
+        return [{"role": "assistant", "content": text}]
+
+    def _call_all(self, arguments: dict[str, Any], rows: int) -> list[list[float]]:
+        """Scores as [K, rows]. Plain functions run in turn, then the async ones together."""
+        results, waiting = {}, []
+        for reward in self.rewards:
+            if _is_async(reward.func):
+                waiting.append(reward)
+                continue
+            with self.span(reward.name):
+                results[reward.name] = reward.call(arguments)
+
+        async def call(reward: Reward) -> None:
+            with self.span(reward.name):
+                results[reward.name] = await reward.call(arguments)
+
+        async def call_together() -> None:
+            await asyncio.gather(*map(call, waiting))
+
+        if waiting:
+            asyncio.run_coroutine_threadsafe(call_together(), _event_loop()).result()
+        return [reward.check_scores(results[reward.name], rows) for reward in self.rewards]
+
+
+@functools.cache
+def _event_loop() -> asyncio.AbstractEventLoop:
+    """One lasting loop on a thread of its own: clients stay bound to it, and a notebook's own loop is no obstacle."""
+    loop = asyncio.new_event_loop()
+    threading.Thread(target=loop.run_forever, name="grpokit-rewards", daemon=True).start()
+    return loop
+
+
+def _unwrap(func: RewardFunc) -> RewardFunc:
+    return _unwrap(func.func) if isinstance(func, functools.partial) else func
+
+
+def _name(func: RewardFunc) -> str:
+    return getattr(_unwrap(func), "__name__", type(_unwrap(func)).__name__)
+
+
+def _is_async(func: RewardFunc) -> bool:
+    return any(map(inspect.iscoroutinefunction, (_unwrap(func), type(_unwrap(func)).__call__)))

@@ -1,0 +1,193 @@
+"""`GRPOTrainer`: a shell that plugs the pipeline into `transformers.Trainer`. The algorithm is in `pipeline.py`."""
+
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager
+from pathlib import Path
+from typing import Any
+
+import torch
+from accelerate.optimizer import AcceleratedOptimizer
+from peft import PeftConfig
+from torch.utils.data import DataLoader
+from transformers import PrinterCallback, ProgressCallback, Trainer, TrainerCallback, set_seed
+from transformers.trainer_utils import EvalLoopOutput, TrainOutput
+
+from grpokit import loading, settings, upstream
+from grpokit.assembly import assemble
+from grpokit.config import GRPOConfig
+from grpokit.console import LogPrinter, ProgressBar
+from grpokit.journal import Journal
+from grpokit.prompts import PromptReader, Rows, check_dataset, prompt_limit
+from grpokit.schedule import derive_seed
+from grpokit.scoring import RewardFunc, name_rewards
+from grpokit.stored import load_state, save_state
+from grpokit_checkpointing import keep_master_weights
+from grpokit_profiling import Profiler, profiling_context
+
+
+class GRPOTrainer(Trainer):
+    """Train a causal language model with Group Relative Policy Optimization.
+
+    Args:
+        model: A Hub id, a folder, a transformers model or a PEFT model.
+        reward_funcs: A function, sync or async, or a list of them. Each is called by keyword with `prompts`,
+            `completions`, `completion_ids`, `trainer_state`, `log_metric`, `log_extra` and the dataset's other columns,
+            and returns one number, or None, per completion.
+        args: The settings.
+        train_dataset: A `datasets.Dataset` or a list of dicts. Its `prompt` is text or a list of chat messages.
+        eval_dataset: The same, or a dict of them by name.
+        processing_class: The tokenizer. Default: the one stored with the model.
+        callbacks, optimizers: As for `transformers.Trainer`.
+        peft_config: Trains an adapter, such as LoRA, in place of the model's weights.
+
+    The other arguments keep TRL's positions and are refused when given.
+    """
+
+    args: GRPOConfig
+    train_dataset: Any
+    eval_dataset: Any
+
+    def __init__(
+        self,
+        model: loading.Model | str,
+        reward_funcs: RewardFunc | Sequence[RewardFunc] | None = None,
+        args: GRPOConfig | None = None,
+        train_dataset: Rows | None = None,
+        eval_dataset: Rows | Mapping[str, Rows] | None = None,
+        processing_class: Any = None,
+        reward_processing_classes: Any = None,
+        callbacks: list[TrainerCallback] | None = None,
+        optimizers: tuple[Any, Any] = (None, None),
+        quantization_config: Any = None,
+        peft_config: PeftConfig | None = None,
+        tools: Sequence[Callable[..., Any]] | None = None,
+        rollout_func: Callable[..., Any] | None = None,
+        environment_factory: Any = None,
+    ) -> None:
+        settings.refuse_given(
+            reward_processing_classes=reward_processing_classes,
+            quantization_config=quantization_config,
+            tools=tools or None,
+            rollout_func=rollout_func,
+            environment_factory=environment_factory,
+        )
+        model = str(model) if isinstance(model, Path) else model
+        args = _config_for(model, args)
+        upstream.use_one_device(args)
+        self._rewards = name_rewards(reward_funcs, args.reward_weights)
+        evaluation = eval_dataset.values() if isinstance(eval_dataset, Mapping) else [eval_dataset]
+        datasets = [("train_dataset", train_dataset), *(("eval_dataset", rows) for rows in evaluation)]
+        for name, rows in datasets:
+            if rows is not None:
+                self._check_rows(rows, name, args)
+
+        set_seed(args.seed)
+        config = loading.load_config(model, args)
+        tokenizer = loading.load_tokenizer(model, args, processing_class)
+        reader = PromptReader(
+            tokenizer=tokenizer,
+            template_kwargs=settings.mapping(args.chat_template_kwargs),
+            keep_columns=not args.remove_unused_columns,
+            max_tokens=prompt_limit(config, args.max_completion_length),
+        )
+        for _, rows in datasets:
+            if rows is not None:
+                reader.check_lengths(rows)
+        model = loading.load_model(model, args, peft_config)
+
+        with upstream.keeping_use_cache(model):
+            super().__init__(
+                model,
+                args,
+                train_dataset=train_dataset,
+                eval_dataset=eval_dataset,
+                processing_class=tokenizer,
+                callbacks=callbacks,
+                optimizers=optimizers,
+            )
+        upstream.scale_fp16_on_cpu(self.accelerator, args)
+        self.profiler = Profiler()
+        self._pipeline = assemble(model, tokenizer, reader, self._rewards, args, self._span)
+        self._journal = Journal(args, [reward.name for reward in self._rewards], self.profiler)
+        self._hooks = upstream.Hooks(self.accelerator, self._span, lambda to: save_state(to, self._pipeline.kept))
+        self.callback_handler.callbacks.insert(0, self._hooks)
+        self.remove_callback(PrinterCallback if args.disable_tqdm else ProgressCallback)
+        self.add_callback(LogPrinter() if args.disable_tqdm else ProgressBar(self._journal.latest))
+
+    def train(self, resume_from_checkpoint: str | Path | bool | None = None, *args: Any, **kwargs: Any) -> TrainOutput:
+        """Train. `resume_from_checkpoint` is a checkpoint folder, or True for the newest in `output_dir`."""
+        folder = upstream.find_checkpoint(resume_from_checkpoint, self.args)
+        self._pipeline.kept = load_state(folder) if folder else None
+        with self._hooks.training(self.args), self.profiler.activate(), self._pipeline.planner.capped():
+            return super().train(str(folder) if folder else None, *args, **kwargs)
+
+    def get_train_dataloader(self) -> DataLoader[Any]:
+        if self.train_dataset is None:
+            raise ValueError("There is nothing to train on. Pass train_dataset to GRPOTrainer.")
+        self._schedule = settings.schedule(self.args, len(self.train_dataset))
+        return upstream.ticks(self._schedule.slots_per_epoch)
+
+    def create_optimizer(self, *args: Any, **kwargs: Any) -> torch.optim.Optimizer:
+        optimizer = super().create_optimizer(*args, **kwargs)
+        if self.args.master_weights and not isinstance(optimizer, AcceleratedOptimizer):  # as after an earlier train()
+            self.optimizer = optimizer = keep_master_weights(optimizer)
+        return optimizer
+
+    def training_step(self, model: torch.nn.Module, inputs: Any, num_items_in_batch: Any = None) -> torch.Tensor:
+        """Wait for the last batch of an optimizer step, then do the whole step's work."""
+        if not self.accelerator.sync_gradients:
+            return torch.zeros((), device=self.args.device)
+        if callable(resume := getattr(self.optimizer, "train", None)):
+            resume()  # Schedule-free optimizers hold other weights outside training.
+        report = self._pipeline.step(self.train_dataset, self._schedule, self.state, self.accelerator.backward)
+        self._journal.add_step(report, self.state)
+        return torch.tensor(report.loss, device=self.args.device)
+
+    def get_eval_dataloader(self, eval_dataset: Any = None) -> DataLoader[Any]:
+        """Batches of prompts, each as large as a training rollout at least, and with the same seeds every time."""
+        if eval_dataset is None or isinstance(eval_dataset, str):
+            eval_dataset = self.eval_dataset if eval_dataset is None else self.eval_dataset[eval_dataset]
+        if eval_dataset is None:
+            raise ValueError("There is nothing to evaluate on. Pass eval_dataset to GRPOTrainer or to evaluate.")
+        self._check_rows(eval_dataset, "eval_dataset", self.args)
+        draws: Any = [(index, derive_seed(self.args.seed, 0, index)) for index in range(len(eval_dataset))]
+        rows = max(self.args.per_device_eval_batch_size, self.args.generation_batch_size or 0)
+        size = max(1, rows // settings.eval_group_size(self.args))
+        return DataLoader(draws, size, collate_fn=lambda batch: self._pipeline.reader.read(eval_dataset, batch))
+
+    def evaluation_loop(
+        self, dataloader: DataLoader[Any], *args: Any, metric_key_prefix: str = "eval", **kwargs: Any
+    ) -> EvalLoopOutput:
+        if callable(pause := getattr(self.optimizer, "eval", None)):
+            pause()
+        self.callback_handler.eval_dataloader = dataloader
+        reports = []
+        with self._journal.timings_apart(), self._span("evaluate"):
+            for prompts in dataloader:
+                reports.append(self._pipeline.evaluate(prompts, settings.eval_group_size(self.args), self.state))
+                self.control = self.callback_handler.on_prediction_step(self.args, self.state, self.control)
+        metrics = self._journal.evaluation(reports, metric_key_prefix, self.state)
+        return EvalLoopOutput(None, None, metrics, num_samples=sum(len(report.groups) for report in reports))  # type: ignore[arg-type]
+
+    def log(self, logs: dict[str, float], start_time: float | None = None) -> None:
+        if "loss" in logs or "train_loss" in logs:
+            logs.update(self._journal.take(self.state))
+        super().log(logs, start_time)
+
+    def _span(self, name: str) -> AbstractContextManager[Any]:
+        return profiling_context(self, name)
+
+    def _check_rows(self, rows: Rows, name: str, args: GRPOConfig) -> None:
+        check_dataset(rows, name)
+        for reward in self._rewards:
+            reward.check_columns(() if args.remove_unused_columns else list(rows[0]))
+
+
+def _config_for(model: loading.Model | str, args: GRPOConfig | None) -> GRPOConfig:
+    if args is None:
+        name = model if isinstance(model, str) else model.config.name_or_path
+        return GRPOConfig(f"{Path(name).name or 'model'}-GRPO")
+    if not isinstance(args, GRPOConfig):
+        kind = f"{type(args).__module__}.{type(args).__name__}"
+        raise TypeError(f"args is a {kind}. Build it with `from grpokit import GRPOConfig`.")
+    return args

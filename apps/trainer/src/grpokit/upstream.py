@@ -1,0 +1,103 @@
+"""The places where `transformers.Trainer` would do a job that grpokit does itself."""
+
+import logging
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+from accelerate import Accelerator
+from torch.utils.data import DataLoader
+from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
+from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR, get_last_checkpoint
+
+from grpokit.config import GRPOConfig
+from grpokit.spans import Span
+
+logger = logging.getLogger("grpokit")
+
+# On seeing these, `Trainer.train` installs transformers' checkpointing and Liger's forward over ours.
+_OUR_SWITCHES = ("activation_checkpointing", "gradient_checkpointing", "use_liger_kernel")
+
+
+class Hooks(TrainerCallback):
+    """Runs ahead of every other callback."""
+
+    def __init__(self, accelerator: Accelerator, span: Span, on_checkpoint: Callable[[Path], None]) -> None:
+        self._accelerator, self._span, self._on_checkpoint = accelerator, span, on_checkpoint
+        self._until_train_begin, self._optimizer_span = ExitStack(), ExitStack()
+
+    @contextmanager
+    def training(self, args: GRPOConfig) -> Iterator[None]:
+        """Hide our switches while `Trainer.train` sets up. They are back before a tracker or checkpoint reads them."""
+        with self._until_train_begin, self._optimizer_span:
+            for name in _OUR_SWITCHES:
+                self._until_train_begin.callback(setattr, args, name, getattr(args, name))
+                setattr(args, name, False)
+            yield
+
+    def on_train_begin(
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
+    ) -> None:
+        self._until_train_begin.close()
+        # accelerate wraps the forward in an autocast that caches casts, and widens all logits to fp32.
+        self._accelerator.unwrap_model(kwargs["model"], keep_fp32_wrapper=False)
+
+    def on_pre_optimizer_step(self, *args: Any, **kwargs: Any) -> None:
+        self._optimizer_span.enter_context(self._span("optimizer"))
+
+    def on_optimizer_step(self, *args: Any, **kwargs: Any) -> None:
+        self._optimizer_span.close()
+
+    def on_save(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any) -> None:
+        self._on_checkpoint(Path(args.output_dir or ".") / f"{PREFIX_CHECKPOINT_DIR}-{state.global_step}")
+
+
+@contextmanager
+def keeping_use_cache(model: Any) -> Iterator[None]:
+    """`Trainer.__init__` switches the cache off in the config, and the saved model would inherit that."""
+    use_cache = getattr(model.config, "use_cache", None)
+    yield
+    if use_cache is not None:
+        model.config.use_cache = use_cache
+
+
+def ticks(count: int) -> DataLoader[Any]:
+    """Empty batches that only drive the Trainer's loop. The schedule says what a step trains on."""
+    return DataLoader(range(count), collate_fn=lambda _: {})  # type: ignore[arg-type]
+
+
+def use_one_device(args: GRPOConfig) -> None:
+    if args.world_size > 1:
+        raise ValueError(f"grpokit trains in one process, and {args.world_size} were launched. Start it with python.")
+    if args.n_gpu > 1:
+        logger.warning(
+            "%d GPUs are visible, and training uses the first. CUDA_VISIBLE_DEVICES picks another.", args.n_gpu
+        )
+        args._n_gpu = 1  # Otherwise the Trainer wraps the model in DataParallel and multiplies the batch size.
+
+
+def scale_fp16_on_cpu(accelerator: Accelerator, args: GRPOConfig) -> None:
+    """accelerate scales the loss on a GPU only, and fp16 gradients underflow just as well on a CPU."""
+    if args.fp16 and accelerator.scaler is None:
+        accelerator.scaler, accelerator.native_amp = torch.amp.GradScaler(args.device.type), True
+
+
+def find_checkpoint(resume: str | Path | bool | None, args: GRPOConfig) -> Path | None:
+    """The folder to resume from: the one named, or for True the newest in the output folder."""
+    if not resume:
+        return None
+    if resume is True:
+        newest = get_last_checkpoint(args.output_dir) if Path(args.output_dir or ".").is_dir() else None
+        if newest is None:
+            raise ValueError(
+                f"{args.output_dir!r} holds no checkpoint to resume from. Set output_dir to the run's folder."
+            )
+        resume = str(newest)
+    if not (Path(resume) / "trainer_state.json").is_file():
+        raise ValueError(
+            f"resume_from_checkpoint={str(resume)!r} is not a whole checkpoint. "
+            "Name a checkpoint-N folder, or pass true for the newest in output_dir."
+        )
+    return Path(resume)

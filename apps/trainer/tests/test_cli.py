@@ -1,0 +1,169 @@
+import json
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from datasets import Dataset, DatasetDict
+from tiny import flat
+from transformers import AutoModelForCausalLM
+
+from grpokit.cli import main
+from grpokit.cli.arithmetic import problems
+from grpokit.cli.flags import read_flags
+
+REWARDS = """
+import json
+
+def digits(prompts, completions, solution=None, **_):
+    with open("seen.jsonl", "a") as file:
+        file.write(json.dumps([prompts[0], solution and solution[0]]) + "\\n")
+    return [sum(map(str.isdigit, str(text))) for text in completions]
+"""
+ROWS = [{"question": "1 + 1?", "result": "a b\n#### 2"}, {"question": "2 + 2?", "result": "#### 4"}]
+DATA = "--dataset_name sums.jsonl --prompt_column question --answer_column result"
+
+
+@pytest.fixture
+def grpokit(tmp_path, monkeypatch, model_folder, capsys):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    monkeypatch.setattr("datasets.config.HF_HUB_OFFLINE", True)
+    Path("sums.jsonl").write_text("".join(json.dumps(row) + "\n" for row in ROWS))
+    Path("rewards.py").write_text(REWARDS)
+
+    def run(flags):
+        base = f"--model_name_or_path {model_folder} --max_steps 2 --max_completion_length 6 --no_shuffle_dataset"
+        capsys.readouterr()
+        return main(["train", *f"{base} {flags}".split()]), *capsys.readouterr()
+
+    return run
+
+
+def first_seen():
+    return json.loads(Path("seen.jsonl").read_text().splitlines()[0])
+
+
+def test_a_file_and_a_reward_file_leave_a_trained_model(grpokit, model_folder):
+    status, out, err = grpokit(f"{DATA} --reward_funcs rewards.py:digits answer_reward --learning_rate 1e-2")
+    assert status == 0, err
+    assert first_seen() == ["1 + 1?", "a b\n#### 2"]
+    assert re.search(r"2/2.*reward=[\d.]+, tokens/s=[\d,]+", err)
+    assert "GRPOTrainer.rollout" in out
+    trained, start = (AutoModelForCausalLM.from_pretrained(name) for name in ("grpokit-output/run-1", model_folder))
+    assert not torch.equal(flat(trained), flat(start))
+    assert json.loads(Path("grpokit-output/run-1/trace.json").read_text())["traceEvents"]
+
+
+def test_with_no_dataset_it_reports_on_arithmetic_and_keeps_earlier_runs(grpokit):
+    Path("grpokit-output/run-1").mkdir(parents=True)
+    status, out, err = grpokit("")
+    assert status == 0, err
+    assert re.search(r"Held-out accuracy: [\d.]+% -> [\d.]+%", out)
+    assert out.count("What is ") == 8
+    assert Path("grpokit-output/run-2/model.safetensors").exists()
+
+
+def test_no_held_out_sum_is_trained_on():
+    training, held_out = ([sorted(map(int, re.findall(r"\d+", row["prompt"]))) for row in rows] for rows in problems())
+    assert len(held_out) == 100
+    assert not any(terms in training for terms in held_out)
+
+
+def test_lora_on_a_saved_dataset_with_evaluation_and_resume(grpokit):
+    DatasetDict(train=Dataset.from_list(ROWS), test=Dataset.from_list(ROWS[:1])).save_to_disk("saved")
+    flags = "--dataset_name saved --prompt_column Question --system_prompt b --reward_funcs rewards.digits --use_peft"
+    flags += " --lora_r 2 --lora_target_modules all-linear --eval_strategy epoch --save_steps 1 --learning_rate 1e-2"
+    status, out, err = grpokit(f"{flags} --output_dir out")
+    assert status == 0, err
+    assert "eval_reward=" in out
+    assert first_seen() == [[{"role": "system", "content": "b"}, {"role": "user", "content": "1 + 1?"}], None]
+    assert json.loads(Path("out/adapter_config.json").read_text())["r"] == 2
+    whole = flat(AutoModelForCausalLM.from_pretrained("out"))
+
+    Path("out/adapter_model.safetensors").unlink()
+    assert grpokit(f"{flags} --resume_from_checkpoint out/checkpoint-1")[0] == 0
+    torch.testing.assert_close(flat(AutoModelForCausalLM.from_pretrained("out")), whole, rtol=0, atol=1e-4)
+
+
+def test_yaml_values_get_their_types_and_flags_override_them(tmp_path, monkeypatch):
+    monkeypatch.setenv("GRPOKIT_TEST", "")
+    (tmp_path / "run.yaml").write_text(
+        "env: {GRPOKIT_TEST: 1}\nlearning_rate: 1e-6\nbeta: 0.5\nsave_strategy: no\nbf16: false\nmin_p: null\n"
+        "reward_weights: [1, -0.5]\nlr_scheduler_kwargs: {min_lr: 1e-7}\nreport_to: [none]\ndataset_name: a.csv\n"
+    )
+    job, values = read_flags(["--config", str(tmp_path / "run.yaml"), "--beta", "0.1", "--fp16"])
+    assert job.dataset_name == "a.csv"
+    assert json.loads(values.pop("lr_scheduler_kwargs")) == {"min_lr": 1e-7}
+    assert values == {
+        "learning_rate": 1e-6,
+        "beta": 0.1,
+        "save_strategy": "no",
+        "bf16": False,
+        "fp16": True,
+        "reward_weights": [1.0, -0.5],
+        "report_to": "none",
+    }
+    assert sys.modules["os"].environ["GRPOKIT_TEST"] == "1"
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ("--lerning_rate 1", "--lerning_rate is not a flag. Did you mean --learning_rate?"),
+        ("--bf16 true stray", "'stray' belongs to no flag"),
+        ("--learning_rate fast", "--learning_rate.*'fast'"),
+        ("--temperature -1", "temperature"),
+        ("--loss_type ppo", "ppo.*dapo"),
+        ("--generation_kwargs {oops", "generation_kwargs.*not valid JSON"),
+        ("--report_to tensorbord", "tensorbord"),
+        ("--lr_scheduler_type cosine_with_min_lr", "min_lr"),
+        ("--lora_r 4", "without --use_peft"),
+        ("--use_peft --lora_target_modules nothing", "nothing"),
+        ("--config absent.yaml", "Cannot read --config absent.yaml"),
+        ("--config typo.yaml", "typo.yaml: 'betta' is not a setting. Did you mean beta?"),
+        ("--config value.yaml", "value.yaml: .*num_generations.*'many'"),
+        ("--config broken.yaml", "broken.yaml is not valid YAML.*line 1"),
+        ("--model_name_or_path nobody/nothing", "Cannot load the model 'nobody/nothing'"),
+        ("--model_name_or_path ./no/such/folder", "Cannot load the model './no/such/folder'"),
+        ("--dataset_name absent.jsonl", "'absent.jsonl' does not exist"),
+        ("--dataset_name nobody/nothing", "Cannot load the dataset 'nobody/nothing'"),
+        ("--dataset_name sums.jsonl", "no column 'prompt'. Set --prompt_column to one of: question, result"),
+        ("--dataset_name sums.jsonl --prompt_column question", "--answer_column"),
+        (f"{DATA} --answer_column answr", "no column 'answr'"),
+        (f"{DATA} --eval_strategy epoch", "--eval_dataset_name"),
+        ("--reward_funcs answer_rewad", "Did you mean answer_reward?"),
+        ("--reward_funcs rewards.py", "file.py:function"),
+        ("--reward_funcs absent.py:f", "'absent.py' does not exist"),
+        ("--reward_funcs rewards.py:digit", "no function 'digit'. It defines: digits"),
+        ("--reward_funcs crash.py:f", "crash.py fails at line 2 with ZeroDivisionError"),
+        ("--resume_from_checkpoint true", "needs --output_dir"),
+        ("--resume_from_checkpoint nowhere", "not a whole checkpoint"),
+        ("--output_dir rewards.py", "is a file"),
+    ],
+)
+def test_a_mistake_gets_one_message(grpokit, flags, message):
+    files = {"typo.yaml": "betta: 1", "value.yaml": "num_generations: many", "broken.yaml": "a: [", "crash.py": "\n1/0"}
+    for name, text in files.items():
+        Path(name).write_text(text)
+    status, _, err = grpokit(flags)
+    assert status == 2
+    assert re.search(f"^grpokit train: error: .*{message}", err.splitlines()[-1]), err
+    assert not Path("grpokit-output").exists()
+
+
+def test_the_installed_command_exits_with_one_line(tmp_path):
+    result = subprocess.run([sys.executable, "-m", "grpokit", "train", "--nope"], capture_output=True, text=True)
+    assert (result.returncode, result.stdout) == (2, "")
+    assert result.stderr.splitlines() == ["grpokit train: error: --nope is not a flag. --help lists them all."]
+
+
+def test_help_lists_the_flags(capsys):
+    with pytest.raises(SystemExit, match="0"):
+        main(["train", "--help"])
+    assert {"--config", "--prompt_column", "--num_generations", "--learning_rate"} <= set(
+        capsys.readouterr().out.split()
+    )

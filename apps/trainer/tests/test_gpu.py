@@ -1,0 +1,66 @@
+"""The default GPU path as a whole: graphs, Liger's layers, packed flash attention and the Triton head."""
+
+import copy
+
+import pytest
+import torch
+from peft import LoraConfig, get_peft_model
+from tiny import Recorder, flat, make_model, sgd_step, update_error
+
+pytestmark = pytest.mark.gpu
+
+WIDER = {"hidden_size": 128, "intermediate_size": 256, "num_attention_heads": 4, "head_dim": 32}
+
+
+@pytest.mark.parametrize(("family", "lora"), [("qwen2", False), ("qwen3", True), ("gemma3_text", False)])
+def test_bf16_error_is_no_worse_than_eager_autocasts(make_trainer, caplog, family, lora):
+    model, reward = make_model(family, **WIDER, initializer_range=0.05), Recorder()
+    if lora:
+        model = get_peft_model(model, LoraConfig(task_type="CAUSAL_LM", init_lora_weights=False))
+    start = copy.deepcopy(model)
+    trainer = make_trainer(model, reward, bf16=None, per_device_train_batch_size=32)
+    trainer.train()
+    pipeline = trainer._pipeline
+    assert not [record for record in caplog.records if record.name == "grpokit"], caplog.text
+    assert trainer.args.bf16
+    assert pipeline.sampler.captures
+    assert pipeline.policy.kernels.patches
+
+    exact, eager = copy.deepcopy(start).double(), copy.deepcopy(start).cuda()
+    sgd_step(exact, reward.rows(0), trainer.args)
+    with torch.autocast("cuda", torch.bfloat16, cache_enabled=False):
+        sgd_step(eager, reward.rows(0), trainer.args)
+    ours, theirs = update_error(model, exact, start), update_error(eager, exact, start)
+    assert ours < 1.5 * theirs, f"ours {ours:.3g}, eager {theirs:.3g}"
+
+
+@pytest.mark.parametrize(
+    ("dtype", "settings"),
+    [
+        (torch.float32, {"bf16": True}),
+        (torch.bfloat16, {"bf16": True, "beta": 0.01}),
+        (torch.float16, {"fp16": True}),
+        (torch.bfloat16, {"bf16": True, "loss_backend": "liger"}),
+        (torch.bfloat16, {"bf16": True, "cache_implementation": "dynamic"}),
+    ],
+)
+def test_reward_rises_and_the_sampler_follows_the_weights(make_trainer, dtype, settings):
+    reward = Recorder(lambda _, ids: sum(token > 17 for token in ids) / len(ids))
+    model = make_model(**WIDER, initializer_range=0.02).to(dtype)
+    run = {"optim": "adamw_torch_fused", "learning_rate": 1e-3, "max_steps": 20, "per_device_train_batch_size": 32}
+    trainer = make_trainer(model, reward, **run, **settings)
+    trainer.train()
+    logs = trainer.state.log_history[:20]
+    assert logs[-1]["reward"] > logs[0]["reward"] + 0.25, [log["reward"] for log in logs]
+    assert max(log["sampling/sampling_logp_difference/mean"] for log in logs) < 0.03
+    assert trainer._pipeline.sampler.captures <= 6
+
+
+def test_the_model_runs_on_a_cpu_again_after_training(make_trainer):
+    trainer = make_trainer(make_model(**WIDER), bf16=True)
+    trainer.train()
+    fresh = make_model(**WIDER)
+    fresh.load_state_dict(trainer.model.state_dict())
+    ids = torch.tensor([[5, 6, 7]])
+    assert torch.equal(trainer.model.cpu()(ids).logits, fresh(ids).logits)
+    assert flat(fresh).isfinite().all()

@@ -1,0 +1,97 @@
+import pytest
+import torch
+from tiny import Recorder, flat, make_model
+
+from grpokit import GRPOConfig
+from grpokit.footprint import Footprint
+from grpokit.planner import Plan, choose_plan
+from grpokit.policy import Policy
+from grpokit_generation import Sampler
+
+# Per token: 100 bytes a layer, or 1 if it is checkpointed, and two layers' worth to work in.
+FOOTPRINT = Footprint(
+    layers=10,
+    gradients=1000,
+    activations_per_token=1000,
+    weight_casts=0,
+    layer_input_per_token=1,
+    head_per_token=0,
+    head_fixed=0,
+)
+
+
+@pytest.mark.parametrize(
+    ("room", "longest", "settings", "plan"),
+    [
+        (10**9, 100, {}, Plan(16384, 0)),
+        (1000 + 5000 * 1200, 100, {}, Plan(5000, 0)),
+        (1000 + 4096 * 903, 100, {}, Plan(4096, 3)),
+        (1000 + 5000 * 1200, 20_000, {}, Plan(20_000, 10)),
+        (1000 + 1000 * 210, 100, {}, Plan(1000, 10)),
+        (0, 100, {}, Plan(100, 10)),
+        (10**9, 100, {"gradient_checkpointing": True}, Plan(16384, 10)),
+        (1000 + 1000 * 1200, 100, {"gradient_checkpointing": False}, Plan(1000, 0)),
+        (10**9, 100, {"checkpointed_layers": "4", "token_budget": 50}, Plan(50, 4)),
+        (1000 + 10_000 * 705, 100, {"token_budget": 10_000}, Plan(10_000, 5)),
+    ],
+)
+def test_layers_are_checkpointed_only_as_memory_needs(tmp_path, room, longest, settings, plan):
+    assert choose_plan(FOOTPRINT, room, longest, 10**6, 16384, GRPOConfig(str(tmp_path), **settings)) == plan
+
+
+def test_the_footprint_is_near_what_autograd_holds(make_trainer):
+    model = make_model(num_hidden_layers=4)
+    footprint = make_trainer(model, use_cpu=True)._pipeline.planner._footprint
+    with torch.profiler.profile(profile_memory=True) as profile:
+        output = model.model(torch.zeros(4, 64, dtype=torch.long), use_cache=False)
+    held = sum(event.self_cpu_memory_usage for event in profile.events())
+    assert output.last_hidden_state.requires_grad
+    assert footprint.activations_per_token * 256 == pytest.approx(held, rel=0.15)
+
+
+def test_running_out_of_memory_repeats_the_step_with_the_same_result(make_trainer, monkeypatch, caplog, capsys):
+    settings = {"per_device_train_batch_size": 32, "max_steps": 2}
+    rewards = Recorder(), Recorder()
+    plain = make_trainer(reward=rewards[0], **settings)
+    plain.train()
+    loss, sample, passes = Policy.loss, Sampler.sample, []
+
+    def tight_loss(self, micro):
+        if micro.inputs.input_ids.numel() > 100:
+            raise torch.OutOfMemoryError("no room")
+        passes.append(micro)
+        if len(passes) == 2:  # This time the first pass has already left its gradients.
+            raise torch.OutOfMemoryError("no room")
+        return loss(self, micro)
+
+    def tight_sample(self, *args, **kwargs):
+        if self.max_cache_bytes > 100 * self.cache_bytes_per_token:
+            raise torch.OutOfMemoryError("no room")
+        return sample(self, *args, **kwargs)
+
+    tight = make_trainer(reward=rewards[1], max_memory_gib=0.25, **settings)
+    monkeypatch.setattr(Policy, "loss", tight_loss)
+    monkeypatch.setattr(Sampler, "sample", tight_sample)
+    tight.train()
+    assert [call["completion_ids"] for call in rewards[0].calls] == [
+        call["completion_ids"] for call in rewards[1].calls
+    ]
+    torch.testing.assert_close(flat(tight.model), flat(plain.model), rtol=0, atol=1e-6)
+    assert "rollout ran out of memory" in caplog.text
+    assert "update ran out of memory" in caplog.text
+    assert "2 of 2 layers checkpointed" in capsys.readouterr().err
+
+
+def test_when_no_plan_fits_the_error_says_what_to_change(make_trainer, monkeypatch):
+    def never(self, micro):
+        raise torch.OutOfMemoryError("no room")
+
+    monkeypatch.setattr(Policy, "loss", never)
+    with pytest.raises(torch.OutOfMemoryError, match=r"smallest plan.*token_budget.*no room"):
+        make_trainer().train()
+
+
+@pytest.mark.parametrize(("cap", "message"), [(1e-5, "state alone exceed"), (1e-3, r"Rows of up to \d+ tokens would")])
+def test_a_job_that_cannot_fit_is_refused_at_the_start(make_trainer, cap, message):
+    with pytest.raises(ValueError, match=message):
+        make_trainer(max_memory_gib=cap, max_completion_length=1000)

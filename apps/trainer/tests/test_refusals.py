@@ -1,0 +1,95 @@
+"""A mistake stops the run at construction, with its cause and its fix."""
+
+import dataclasses
+
+import pytest
+from datasets import Dataset, DatasetDict
+from peft import LoraConfig, PeftModel, get_peft_model
+from tiny import Recorder, make_model
+from transformers import TrainingArguments
+
+from grpokit import GRPOConfig, GRPOTrainer
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"num_generations": 1}, "num_generations=1.*at least 2"),
+        ({"num_generations": 3}, "8 completions.*multiple of 3"),
+        ({"generation_batch_size": 12}, "generation_batch_size=12.*multiple of 8"),
+        ({"generation_batch_size": 16, "steps_per_generation": 3}, "Set one of them"),
+        ({"max_completion_length": 0}, "max_completion_length=0"),
+        ({"learning_rate": "1e-6"}, "learning_rate='1e-6'"),
+        ({"max_steps": 0}, "nothing to train"),
+        ({"loss_type": "ppo"}, "ppo.*dapo"),
+        ({"loss_backend": "fast"}, "loss_backend='fast'.*liger"),
+        ({"scale_rewards": "std"}, "scale_rewards='std'.*batch"),
+        ({"beta": -1.0}, "beta"),
+        ({"temperature": 0.0}, "temperature"),
+        ({"temperature": 0.5, "generation_kwargs": {"temperature": 0.3}}, "temperature"),
+        ({"cache_implementation": "statik"}, "statik.*static"),
+        ({"generation_kwargs": "top_k=3"}, "generation_kwargs.*mapping"),
+        ({"neftune_noise_alpha": 5.0}, "neftune_noise_alpha is not supported"),
+    ],
+)
+def test_bad_settings(tmp_path, settings, message):
+    with pytest.raises(ValueError, match=message):
+        GRPOConfig(str(tmp_path), **settings)
+
+
+def test_defaults_survive_a_copy(tmp_path):
+    args = dataclasses.replace(GRPOConfig(str(tmp_path), gradient_accumulation_steps=2, scale_rewards=False), beta=0.1)
+    assert (args.generation_batch_size, args.steps_per_generation, args.scale_rewards) == (16, 2, "none")
+    assert args.gradient_checkpointing is args.activation_checkpointing is True
+
+
+@pytest.mark.parametrize(
+    ("rows", "message"),
+    [
+        ([], "has no rows"),
+        (["a"], "is a str"),
+        ([{"question": "a"}], "no 'prompt' column.*question"),
+        (Dataset.from_dict({"prompt": ["a", "b", None]}), "row 2.*is empty"),
+        ([{"prompt": "a"}, {"prompt": 7}], "row 1.*int"),
+        ([{"prompt": ["a"]}], "not of messages"),
+        ([{"prompt": [{"role": "user", "text": "a"}]}], "without 'content'"),
+        ([{"prompt": "a", "image": None}], "only text models"),
+        (DatasetDict(train=Dataset.from_dict({"prompt": ["a"]})), "Pass one split"),
+        (Dataset.from_dict({"prompt": ["a"]}).to_iterable_dataset(), "streaming"),
+        ([{"prompt": "a"}] * 50 + [{"prompt": "a" * 53}], "row 50.*53 tokens.*room for 52"),
+    ],
+)
+def test_bad_data(make_trainer, rows, message):
+    with pytest.raises((ValueError, TypeError), match=message):
+        make_trainer(make_model("gpt2"), rows=rows)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ({"reward": []}, "reward_funcs is empty"),
+        ({"reward": "some/reward-model"}, "where a function belongs"),
+        ({"reward_weights": [1.0, 2.0]}, "2 values for 1 reward"),
+        ({"model_init_kwargs": {"dtype": "bfloat16"}}, "already loaded"),
+        ({"gradient_checkpointing_kwargs": {"use_reentrent": True}}, "use_reentrent"),
+    ],
+)
+def test_bad_arguments(make_trainer, arguments, message):
+    with pytest.raises((ValueError, TypeError), match=message):
+        make_trainer(**arguments)
+
+
+def test_an_adapter_loaded_frozen(make_trainer, tmp_path):
+    get_peft_model(make_model(), LoraConfig(task_type="CAUSAL_LM")).save_pretrained(tmp_path)
+    with pytest.raises(ValueError, match="is_trainable=True"):
+        make_trainer(PeftModel.from_pretrained(make_model(), tmp_path))
+
+
+def test_another_librarys_config(model_folder, tmp_path):
+    with pytest.raises(TypeError, match="from grpokit import GRPOConfig"):
+        GRPOTrainer(model_folder, Recorder(), TrainingArguments(str(tmp_path)))
+
+
+def test_a_feature_that_is_missing_is_not_ignored(model_folder):
+    with pytest.raises(NotImplementedError, match="tools"):
+        GRPOTrainer(model_folder, Recorder(), tools=[len])
