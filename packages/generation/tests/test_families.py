@@ -109,8 +109,10 @@ def test_prompt_tuning_falls_back():
     check(get_peft_model(build(), PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=3)), "LoRA")
 
 
-def test_the_probe_catches_a_layer_that_mixes_tokens():
-    model = build()
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_the_probe_catches_a_layer_that_mixes_tokens(dtype):
+    model = build(dtype=dtype)
+    assert Sampler(model, GREEDY).fallback_reason is None
     model.model.layers[0].mlp.register_forward_hook(lambda module, inputs, output: output.cumsum(1))
     assert "differ from the model's own" in Sampler(model, GREEDY).fallback_reason
 

@@ -69,7 +69,6 @@ def test_attention_in_low_precision_is_no_worse_than_torch(dtype, splits):
     exact = attend(attention.DecodeAttention, torch.float64, *case)[0]
     ours = (attend(DecodeAttention, dtype, *case, splits=splits)[0] - exact).norm()
     eager = (attend(attention.DecodeAttention, dtype, *case)[0] - exact).norm()
-    print("RATIO", ours / eager)
     assert ours <= eager, f"the kernel's error is {ours:.3g} and torch's {eager:.3g}"
 
 
@@ -149,14 +148,17 @@ def test_thresholds_keep_exactly_the_twins_tokens(monkeypatch, dtype, options):
     assert torch.equal(kept, expected), f"kept {kept.sum(1).tolist()}, expected {expected.sum(1).tolist()}"
 
 
+@pytest.mark.parametrize("broken", [1, pytest.param(4099, marks=pytest.mark.gpu)])
 @pytest.mark.filterwarnings("ignore:All-NaN")
-def test_nan_logits_give_a_valid_token_and_a_nan_logprob():
+def test_nan_logits_give_a_valid_token_and_a_nan_logprob(broken):
     from grpokit_generation.kernels import sampling
 
     table = RowTable(SamplingConfig(max_new_tokens=2), 4099, torch.device(DEVICE))
     seats = torch.arange(1, device=DEVICE)
     table.seat(seats, [[0]], [(0, 0)], [0])
-    sampling.advance(table, seats, torch.full((1, 4099), torch.nan, device=DEVICE))
+    logits = torch.zeros(1, 4099, device=DEVICE)
+    logits[0, -broken:] = torch.nan
+    sampling.advance(table, seats, logits)
     assert 0 <= table.tokens[0, 0] < 4099
     assert table.logprobs[0, 0].isnan()
 

@@ -170,6 +170,7 @@ def state_of(model):
     )
 
 
+@pytest.mark.filterwarnings("ignore:.*gradient_checkpointing:FutureWarning")
 def test_a_model_in_training_is_restored_even_after_an_error(make):
     model = with_lora(build(attention_dropout=0.5, use_cache=False), lora_dropout=0.5)
     options = {"autocast_dtype": torch.bfloat16}

@@ -6,11 +6,11 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers import AttentionInterface
+from transformers import AttentionInterface, PreTrainedModel
 
 from grpokit_generation.attention import Layer, PrefillAttention
 from grpokit_generation.cache import Cache
-from grpokit_generation.model_state import attention_set_to
+from grpokit_generation.model_state import attention_set_to, replace
 from grpokit_generation.rows import Rows, upload
 from grpokit_generation.support import Unsupported
 from grpokit_generation.weights import LowPrecisionWeights, fingerprint, swap_in_lean_lora
@@ -74,6 +74,9 @@ class Decoder:
         """Take the model over, with its present weights. Yields what changes when graphs must be captured again."""
         AttentionInterface.register(_IMPLEMENTATION, _attend)
         with attention_set_to(self._model, _IMPLEMENTATION), ExitStack() as stack:
+            for module in self._model.modules():
+                if isinstance(module, PreTrainedModel):  # This check reads the tokens on the host.
+                    replace(stack, vars(module), "warn_if_padding_and_no_attention_mask", lambda *_: None)
             if self._low_precision:
                 self._low_precision.swap_in(stack, self._model)
             swap_in_lean_lora(stack, self._model, self._cache.dtype)

@@ -15,18 +15,17 @@ from grpokit_generation.support import Unsupported
 
 _PROMPT_LENGTHS = (6, 3)
 _DECODED = 2
-# Bounds on the relative error of the logits. They allow for each type's rounding through a deep model.
-_TOLERANCE = {torch.bfloat16: 0.1, torch.float16: 0.02}
-_FLOAT32_TOLERANCE = {"cpu": 1e-3, "cuda": 0.01}  # A GPU may be set to multiply in TF32.
-
-
-def _tolerance(dtype: torch.dtype, device: torch.device) -> float:
-    return _TOLERANCE.get(dtype, _FLOAT32_TOLERANCE.get(device.type, 0.01))
+_NOISE_MARGIN = 3
+_MOST_TOLERANCE = 0.5
+_LEAST_TOLERANCE = 1e-3
+_LEAST_GPU_TOLERANCE = 0.01  # A GPU may be set to multiply float32 in TF32.
 
 
 def _relative_error(logits: Tensor, expected: Tensor) -> float:
+    """The largest over all positions, in units of the logits' spread there."""
     logits, expected = logits.float(), expected.float()
-    return float((logits - expected).norm() / (expected - expected.mean(-1, keepdim=True)).norm().clamp(min=1e-12))
+    spread = (expected - expected.mean(-1, keepdim=True)).norm(dim=-1).clamp(min=1e-12)
+    return float(((logits - expected).norm(dim=-1) / spread).max())
 
 
 def _tokens(model: Any, rows: int, length: int) -> Tensor:
@@ -36,8 +35,25 @@ def _tokens(model: Any, rows: int, length: int) -> Tensor:
     return torch.randint(vocab, (rows, length), generator=generator, device="cpu").to(model.device)
 
 
-def _own_logits(model: Any, tokens: Tensor) -> Tensor:
-    return model(input_ids=tokens, attention_mask=torch.ones_like(tokens), use_cache=False, return_dict=True).logits
+def _own_logits(model: Any, tokens: Tensor, dtype: torch.dtype) -> tuple[Tensor, float]:
+    """The model's logits, and how far from them a right answer may lie.
+
+    Rounding alone moves a trained model's bfloat16 logits by up to a tenth of their spread, and other models' by far
+    less. So the noise is measured, by changing the embeddings in their last bit.
+    """
+
+    def run() -> Tensor:
+        return model(input_ids=tokens, attention_mask=torch.ones_like(tokens), use_cache=False, return_dict=True).logits
+
+    def jitter(module: Any, inputs: Any, embeddings: Tensor) -> Tensor:
+        signs = 1 - 2 * (torch.arange(embeddings.shape[-1], device=embeddings.device) % 2)
+        return embeddings + embeddings * signs * torch.finfo(dtype).eps
+
+    logits = run()
+    with language_model(model).get_input_embeddings().register_forward_hook(jitter):
+        noise = _relative_error(run(), logits)
+    least = _LEAST_TOLERANCE if tokens.is_cpu else _LEAST_GPU_TOLERANCE
+    return logits, max(least, min(_NOISE_MARGIN * noise, _MOST_TOLERANCE))
 
 
 def check_engine(engine: Engine, model: Any) -> None:
@@ -47,16 +63,16 @@ def check_engine(engine: Engine, model: Any) -> None:
     # SDPA drops the soft-cap in some transformers releases. Without a cap it is the more exact of the two.
     capped = getattr(language_model(model).config.get_text_config(), "attn_logit_softcapping", None)
     with attention_set_to(model, "eager") if capped else nullcontext():
-        own = _own_logits(model, tokens)
+        own, tolerance = _own_logits(model, tokens, engine.cache.dtype)
     expected = torch.stack([own[row, length - 1 : length + _DECODED] for row, length in enumerate(_PROMPT_LENGTHS)])
     if expected.shape[-1] != len(engine.table.is_stop):
         raise Unsupported("the model's logits do not have the size that its config gives")
     with engine.decoder.installed() as fingerprint:
         with engine.cache.allocated(tokens.numel()):
             logits = _forced_logits(engine, tokens)
-        error = max(_relative_error(logits[:, step], expected[:, step]) for step in range(_DECODED + 1))
-        if not (error <= _tolerance(engine.cache.dtype, engine.device) and logits.isfinite().all()):
-            raise Unsupported(f"the engine's logits differ from the model's own (relative error {error:.2g})")
+        error = _relative_error(logits, expected)
+        if not error <= tolerance:
+            raise Unsupported(f"the engine's logits differ from the model's own by {error:.2g}, above {tolerance:.2g}")
         engine.prepare_graphs(1, fingerprint)
 
 
@@ -87,7 +103,7 @@ def safe_batching(model: Any, dtype: torch.dtype) -> Batching:
         with without_generation_defaults(model):
             output = model.generate(**left_padded([first, prompt], inner.device), generation_config=settings)
         alone = output.sequences[1:, -len(prompt) - 2 : -1]
-        own = _own_logits(model, alone)
-        if _relative_error(torch.stack(output.logits)[:, 1], own[0, -2:]) <= _tolerance(dtype, inner.device):
+        own, tolerance = _own_logits(model, alone, dtype)
+        if _relative_error(torch.stack(output.logits)[:, 1], own[0, -2:]) <= tolerance:
             return batching
     return Batching.ONE_ROW

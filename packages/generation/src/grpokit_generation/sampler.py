@@ -53,6 +53,7 @@ class Sampler:
         self._checked_caps()
         self._engine: Engine | None = None
         self._fallback_reason: str | None = None
+        self._batching: Batching | None = None
         self._earlier_captures = 0
         with sampling_mode(model, self._inner.device, autocast_dtype):
             self._choose_path()
@@ -126,7 +127,7 @@ class Sampler:
         placement = self._present_placement()
         if (largest := max(self._config.stop_token_ids, default=0)) >= placement[2]:
             raise ValueError(f"stop_token_ids holds {largest}, but the model's token ids end at {placement[2] - 1}.")
-        self._batching: Batching | None = None
+        self._batching = None
         self._leave_engine(reason_against_engine(self._model, self._config))
         if self._fallback_reason is None:
             try:

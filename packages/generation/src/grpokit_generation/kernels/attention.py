@@ -1,5 +1,8 @@
 """Decode attention in Triton. A program serves one row's query heads that share a key head, over a span of keys."""
 
+# Triton reads annotations as instructions to its compiler, so kernels carry only those.
+# mypy: allow-untyped-defs, allow-incomplete-defs
+
 from functools import cache
 
 import torch
@@ -57,8 +60,9 @@ def _attend(
 
     # The first split stores the new token and starts from it, so no program reads a slot that this launch writes.
     first = split == 0
-    tl.store(keys_ptr + (own_offset + position) * DIM + dims, new_key, in_dim & live & first)
-    tl.store(values_ptr + (own_offset + position) * DIM + dims, new_value, in_dim & live & first)
+    if live & first:
+        tl.store(keys_ptr + (own_offset + position) * DIM + dims, new_key, in_dim)
+        tl.store(values_ptr + (own_offset + position) * DIM + dims, new_value, in_dim)
     own_score = _scaled(tl.sum(query.to(tl.float32) * new_key.to(tl.float32)[None, :], 1), scale, SOFTCAP)
     peak = tl.where(first, own_score, float("-inf"))
     total = tl.zeros([BLOCK_GROUP], tl.float32) + tl.where(first, 1.0, 0.0)

@@ -3,6 +3,9 @@
 Every filter keeps the logits above some threshold, so one number a row stands for all of them and nothing is sorted.
 """
 
+# Triton reads annotations as instructions to its compiler, so kernels carry only those.
+# mypy: allow-untyped-defs, allow-incomplete-defs
+
 import math
 
 import torch
