@@ -183,6 +183,7 @@ def test_kernels_compile_for_ampere_and_hopper():
     script = Path(__file__).with_name("compile_kernels.py")
     result = subprocess.run([sys.executable, script], env=env, capture_output=True, text=True)
     assert result.returncode == 0, result.stdout + result.stderr
-    for kernel in ("_attend", "_merge", "_find_thresholds", "_weigh_chunks", "_draw_and_append"):
+    sampling = "_find_thresholds", "_weigh_chunks", "_draw_and_append"
+    for kernel in ("_attend", "_merge", "_project", "_add_and_normalise", "_finish_heads", *sampling):
         assert f"{kernel} sm_80" in result.stdout
         assert f"{kernel} sm_90" in result.stdout

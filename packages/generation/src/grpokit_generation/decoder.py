@@ -10,6 +10,7 @@ from transformers import AttentionInterface, PreTrainedModel
 
 from grpokit_generation.attention import Layer, PrefillAttention
 from grpokit_generation.cache import Cache
+from grpokit_generation.fused import MOST_ROWS, can_fuse, fused_step
 from grpokit_generation.model_state import attention_set_to, replace
 from grpokit_generation.rows import Rows, upload
 from grpokit_generation.support import Unsupported
@@ -28,7 +29,7 @@ class _Pass:
     def __init__(self, attention: Attention, cache: Cache) -> None:
         self._attention = attention
         self._shape = cache.shape
-        self.layers_seen = 0
+        self.layers: list[Layer] = []
 
     def __call__(self, query: Tensor, key: Tensor, value: Tensor, options: dict[str, Any]) -> Tensor:
         scale, window, softcap = (options.pop(name, None) for name in ("scaling", "sliding_window", "softcap"))
@@ -37,12 +38,11 @@ class _Pass:
             if not (unset or name in _HARMLESS_ARGUMENTS or (name == "is_causal" and option is True)):
                 raise Unsupported(f"the model's attention takes {name!r}, which the engine does not implement")
         layers, kv_heads, head_dim = self._shape
-        if self.layers_seen == layers or key.shape != value.shape or key.shape[1::2] != (kv_heads, head_dim):
+        if len(self.layers) == layers or key.shape != value.shape or key.shape[1::2] != (kv_heads, head_dim):
             raise Unsupported("the model's keys and values do not have the shape that its config gives")
         scale = head_dim**-0.5 if scale is None else float(scale)
-        layer = Layer(self.layers_seen, scale, window, softcap)
-        self.layers_seen += 1
-        return self._attention(layer, query, key, value)
+        self.layers.append(Layer(len(self.layers), scale, window, softcap))
+        return self._attention(self.layers[-1], query, key, value)
 
 
 def _attend(
@@ -63,7 +63,11 @@ class Decoder:
         cache: Cache,
         decode_attention: Callable[[Cache, Rows], Attention],
         autocast_dtype: torch.dtype | None,
+        fuse: bool = False,
     ) -> None:
+        """With `fuse`, a model that allows it decodes through `fused_step` in place of its modules."""
+        self._fuse, self.fused = fuse, False
+        self._layers: list[Layer] = []  # What each layer asked of its attention in the last forward.
         self._model = model
         self._cache = cache
         self._decode_attention = decode_attention
@@ -80,7 +84,8 @@ class Decoder:
             if self._low_precision:
                 self._low_precision.swap_in(stack, self._model)
             swap_in_lean_lora(stack, self._model, self._cache.dtype)
-            yield fingerprint(self._model)
+            self.fused = self._fuse and can_fuse(self._model, self._cache.dtype)
+            yield self.fused, fingerprint(self._model)
 
     def prefill(self, prompts: Sequence[Sequence[int]], starts: Sequence[int]) -> Tensor:
         """Fill each prompt's slots from its start, and return the logits after it: [prompts, vocabulary]."""
@@ -94,6 +99,8 @@ class Decoder:
         CUDA graphs capture this, so it may read nothing on the host.
         """
         attention = self._decode_attention(self._cache, rows)
+        if self.fused and self._layers and len(rows.token) <= MOST_ROWS:
+            return fused_step(self._model, rows, self._layers, attention, self._cache.dtype)
         return self._forward(rows.token[:, None], rows.position[:, None], attention, 0)[:, 0]
 
     def _forward(self, tokens: Tensor, positions: Tensor, attention: Attention, keep: Tensor | int) -> Tensor:
@@ -106,6 +113,7 @@ class Decoder:
             return_dict=True,
             grpokit_pass=current,
         )
-        if current.layers_seen != self._cache.shape.layers:
+        if len(current.layers) != self._cache.shape.layers:
             raise Unsupported("not every layer of the model uses transformers' attention interface")
+        self._layers = current.layers
         return output.logits

@@ -66,7 +66,12 @@ class Engine:
     """Must be built and called inside `sampling_mode`."""
 
     def __init__(
-        self, model: Any, config: SamplingConfig, dtype: torch.dtype, autocast_dtype: torch.dtype | None
+        self,
+        model: Any,
+        config: SamplingConfig,
+        dtype: torch.dtype,
+        autocast_dtype: torch.dtype | None,
+        fuse: bool = True,
     ) -> None:
         text_config = model.config.get_text_config()
         self.device: torch.device = model.device
@@ -76,7 +81,7 @@ class Engine:
         if self._kernels:
             from grpokit_generation.kernels import attention, sampling
 
-            self.decoder = Decoder(model, self.cache, attention.DecodeAttention, autocast_dtype)
+            self.decoder = Decoder(model, self.cache, attention.DecodeAttention, autocast_dtype, fuse)
             self._advance = sampling.advance
         else:
             self.decoder = Decoder(model, self.cache, DecodeAttention, autocast_dtype)

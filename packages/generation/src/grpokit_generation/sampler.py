@@ -2,6 +2,7 @@
 
 import math
 import operator
+import warnings
 from collections.abc import Sequence
 from typing import Any
 
@@ -130,17 +131,26 @@ class Sampler:
         self._batching = None
         self._leave_engine(reason_against_engine(self._model, self._config))
         if self._fallback_reason is None:
-            try:
-                engine = Engine(self._inner, self._config, self._dtype, self._autocast_dtype)
-                check_engine(engine, self._model)
-                self._engine = engine
-            except torch.OutOfMemoryError:
-                raise
-            except Unsupported as error:
-                self._fallback_reason = str(error)
-            except Exception as error:  # Patched models and Triton's compiler fail in any way they like.
-                self._fallback_reason = f"the engine failed on this model: {error!r:.300}"
+            self._engine, self._fallback_reason = self._proven_engine(fuse=True)
         self._placement = placement
+
+    def _proven_engine(self, fuse: bool) -> tuple[Engine | None, str | None]:
+        """An engine that has passed its probe, or the reason why there is none."""
+        engine = None
+        try:
+            engine = Engine(self._inner, self._config, self._dtype, self._autocast_dtype, fuse)
+            check_engine(engine, self._model)
+            return engine, None
+        except torch.OutOfMemoryError:
+            raise
+        except Unsupported as error:
+            reason = str(error)
+        except Exception as error:  # Patched models and Triton's compiler fail in any way they like.
+            reason = f"the engine failed on this model: {error!r:.300}"
+        if engine is None or not engine.decoder.fused:
+            return None, reason
+        warnings.warn(f"Decoding runs the model's own modules, not the faster fused step: {reason}", stacklevel=4)
+        return self._proven_engine(fuse=False)
 
     def _leave_engine(self, reason: str | None) -> None:
         self._earlier_captures = self.captures

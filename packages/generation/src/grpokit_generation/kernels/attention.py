@@ -12,6 +12,7 @@ from torch import Tensor
 
 from grpokit_generation.attention import Layer
 from grpokit_generation.cache import Cache
+from grpokit_generation.kernels.chaining import chaining, wait_for_inputs
 from grpokit_generation.rows import Rows
 
 MAX_SPLITS = 16
@@ -34,7 +35,7 @@ def _attend(
     query_row_stride, query_head_stride, key_row_stride, key_head_stride, value_row_stride, value_head_stride,
     layer, window, scale,
     DTYPE: tl.constexpr, SOFTCAP: tl.constexpr, GROUP: tl.constexpr, DIM: tl.constexpr, SPLIT: tl.constexpr,
-    BLOCK_GROUP: tl.constexpr, BLOCK_DIM: tl.constexpr, BLOCK_KEYS: tl.constexpr,
+    BLOCK_GROUP: tl.constexpr, BLOCK_DIM: tl.constexpr, BLOCK_KEYS: tl.constexpr, CHAINED: tl.constexpr,
 ):  # fmt: skip
     row, kv_head, split = tl.program_id(0), tl.program_id(1), tl.program_id(2)
     kv_heads, splits = tl.num_programs(1), tl.num_programs(2)
@@ -43,6 +44,7 @@ def _attend(
     in_dim = dims < DIM
     in_tile = (members < GROUP)[:, None] & in_dim[None, :]
 
+    wait_for_inputs(CHAINED)
     live = tl.load(done_ptr + row) == 0
     position = tl.load(position_ptr + row).to(tl.int32)
     prompt_length = tl.load(prompt_length_ptr + row).to(tl.int32)
@@ -98,7 +100,11 @@ def _attend(
 
 
 @triton.jit(do_not_specialize=["splits"])
-def _merge(parts_ptr, stats_ptr, out_ptr, splits, DIM: tl.constexpr, BLOCK_DIM: tl.constexpr, BLOCK: tl.constexpr):
+def _merge(
+    parts_ptr, stats_ptr, out_ptr, splits,
+    DIM: tl.constexpr, BLOCK_DIM: tl.constexpr, BLOCK: tl.constexpr, CHAINED: tl.constexpr,
+):  # fmt: skip
+    wait_for_inputs(CHAINED)
     head = tl.program_id(0)
     dims = tl.arange(0, BLOCK_DIM)
     parts = head * splits + tl.arange(0, BLOCK)
@@ -142,7 +148,10 @@ class DecodeAttention:
             BLOCK_GROUP=max(16, triton.next_power_of_2(heads // kv_heads)), BLOCK_DIM=block_dim,
             # Tiles of 16 KiB keep the pipeline inside the 99 KiB of shared memory that the smallest GPUs give.
             BLOCK_KEYS=max(16, min(64, 2**14 // (block_dim * dtype.itemsize))), num_warps=4, num_stages=3,
+            **chaining(query.device),
         )  # fmt: skip
         if splits > 1:
-            _merge[(size * heads,)](parts, stats, output, splits, DIM=dim, BLOCK_DIM=block_dim, BLOCK=MAX_SPLITS)
+            _merge[(size * heads,)](
+                parts, stats, output, splits, DIM=dim, BLOCK_DIM=block_dim, BLOCK=MAX_SPLITS, **chaining(query.device)
+            )
         return output
