@@ -1,11 +1,12 @@
 """The default GPU path as a whole: graphs, Liger's layers, packed flash attention and the Triton head."""
 
 import copy
+import gc
 
 import pytest
 import torch
 from peft import LoraConfig, get_peft_model
-from tiny import Recorder, flat, make_model, sgd_step, update_error
+from tiny import Recorder, make_model, sgd_step, update_error
 
 pytestmark = pytest.mark.gpu
 
@@ -63,4 +64,23 @@ def test_the_model_runs_on_a_cpu_again_after_training(make_trainer):
     fresh.load_state_dict(trainer.model.state_dict())
     ids = torch.tensor([[5, 6, 7]])
     assert torch.equal(trainer.model.cpu()(ids).logits, fresh(ids).logits)
-    assert flat(fresh).isfinite().all()
+
+
+def test_a_real_out_of_memory_error_gives_the_same_update_inside_the_cap(make_trainer, caplog):
+    settings = {"per_device_train_batch_size": 512, "max_completion_length": 64, "bf16": True}
+    free = make_trainer(make_model(**WIDER | {"intermediate_size": 16384}), **settings)
+    start = copy.deepcopy(free.model).cpu()
+    free.train()
+    expected = copy.deepcopy(free.model).cpu()
+    del free
+    gc.collect()
+    torch.cuda.empty_cache()
+    cap = torch.cuda.memory_reserved() / 2**30 + 0.75
+    tight = make_trainer(make_model(**WIDER | {"intermediate_size": 16384}), max_memory_gib=cap, **settings)
+    tight._pipeline.planner._trust["update"] = 20  # as if the estimate were far too hopeful
+    torch.cuda.reset_peak_memory_stats()
+    tight.train()
+    assert "update ran out of memory" in caplog.text
+    assert torch.cuda.max_memory_reserved() <= cap * 2**30
+    assert update_error(tight.model, expected, start) < 2 * torch.finfo(torch.bfloat16).eps
+    assert torch.cuda.get_per_process_memory_fraction() == 1

@@ -8,6 +8,8 @@ from peft import LoraConfig, get_peft_model
 from tiny import FAMILIES, PROMPTS, Recorder, flat, make_model, sgd_step, update_error
 from transformers import Qwen2ForCausalLM
 
+from grpokit.probes import proven_layer_kernels
+
 EXACT = 2e-5  # fp32 rounding of the weights, relative to one update
 
 
@@ -208,3 +210,18 @@ def test_bf16_weights_keep_small_updates_through_master_copies(make_trainer):
         return float((flat(model) != start).double().mean())
 
     assert share_moved(True) > 2 * share_moved(False)
+
+
+def test_layer_kernels_that_change_the_logits_are_refused_and_undone(monkeypatch):
+    liger = pytest.importorskip("liger_kernel.transformers")
+
+    def patch(model, factor, **_):
+        mlp = model.model.layers[0].mlp
+        mlp.forward = lambda x: factor * type(mlp).forward(mlp, x)
+
+    monkeypatch.setattr(liger, "_apply_liger_kernel_to_instance", patch)
+    model = make_model().eval()
+    assert len(proven_layer_kernels(model, {"factor": 1.0}).patches) == 1
+    with pytest.raises(ValueError, match="change this model's logits"):
+        proven_layer_kernels(model, {"factor": 1.1})
+    assert "forward" not in vars(model.model.layers[0].mlp)

@@ -44,18 +44,21 @@ def proven_layer_kernels(model: Model, options: Mapping[str, Any]) -> LayerKerne
     if gap := liger_gap(unwrapped(model).config.model_type):
         raise UnsupportedError(gap)
     inputs = _sample_inputs(model)
-    expected = _centred(completion_logits(model, inputs))
+    expected = completion_logits(model, inputs)
     try:
         kernels = record_liger(unwrapped(model), options)
         with kernels.active():
-            actual = _centred(completion_logits(model, inputs))
+            actual = completion_logits(model, inputs)
     except torch.OutOfMemoryError:
         raise
     except Exception as error:  # Liger follows transformers at a distance, and a mismatch can raise anything.
         raise UnsupportedError(f"they fail on this model ({type(error).__name__}: {error})") from error
-    error_size = float((actual - expected).norm() / expected.norm())
-    if not error_size <= 12 * _rounding(model):
-        raise UnsupportedError(f"they change this model's logits by {error_size:.1%}")
+    # In bf16, rounding alone moves some trained models' logits by a tenth and others' by far less. So it is measured,
+    # by changing the embeddings in their last bit.
+    with model.get_input_embeddings().register_forward_hook(lambda _, __, output: _jittered(output, _rounding(model))):
+        noise = _distance(completion_logits(model, inputs), expected)
+    if not (distance := _distance(actual, expected)) <= min(3 * noise + _rounding(model), 0.5):
+        raise UnsupportedError(f"they change this model's logits by {distance:.1%}")
     return kernels
 
 
@@ -65,8 +68,14 @@ def _sample_inputs(model: Model) -> Padded:
     return pad([row[:4] for row in rows], [row[4:] for row in rows]).to(model.device)
 
 
-def _centred(logits: Tensor) -> Tensor:
-    return logits.float() - logits.float().mean(-1, keepdim=True)
+def _jittered(values: Tensor, share: float) -> Tensor:
+    signs = 1 - 2 * (torch.arange(values.shape[-1], device=values.device) % 2)
+    return values + values * signs * share
+
+
+def _distance(logits: Tensor, expected: Tensor) -> float:
+    """In units of the expected logits' spread. A shift of all logits changes no probability, and does not count."""
+    return float((logits.float() - expected.float()).std(-1).norm() / expected.float().std(-1).norm())
 
 
 def _rounding(model: Model) -> float:

@@ -8,7 +8,7 @@ from grpokit.cli.files import Record
 HELD_OUT = 100
 
 _SETTINGS: dict[str, Any] = {
-    "max_steps": 20,
+    "max_steps": 25,
     "learning_rate": 2e-5,
     "per_device_train_batch_size": 32,
     "max_completion_length": 16,

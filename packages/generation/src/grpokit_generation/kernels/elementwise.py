@@ -45,10 +45,11 @@ def _finish_heads(
     dims = tl.arange(0, BLOCK)
     inside = dims < DIM // 2
     is_query, is_value = head < HEADS, head >= HEADS + KV_HEADS
+    rotated = dims < tl.where(is_value, 0, DIM // 2)
     offsets, stride = (row * tl.num_programs(1) + head) * DIM + dims, tl.num_programs(0) * tl.num_programs(1) * DIM
     wait_for_inputs(CHAINED)
-    cos = tl.load(cos_ptr + row * DIM + dims, inside & ~is_value, 1.0).to(tl.float32)
-    sin = tl.load(sin_ptr + row * DIM + dims, inside & ~is_value, 0.0).to(tl.float32)
+    cos = tl.load(cos_ptr + row * DIM + dims, rotated, 1.0).to(tl.float32)
+    sin = tl.load(sin_ptr + row * DIM + dims, rotated, 0.0).to(tl.float32)
     low = _sum_parts(parts_ptr + offsets, inside, stride, PARTS)
     high = _sum_parts(parts_ptr + offsets + DIM // 2, inside, stride, PARTS)
     if query_bias_ptr is not None:

@@ -1,0 +1,70 @@
+"""Test sessions. Each member runs in a venv that holds only what it declares, so a missing dependency shows."""
+
+from pathlib import Path
+
+import nox
+
+nox.options.default_venv_backend = "uv"
+nox.options.sessions = ["tests", "lint"]
+
+MEMBERS = {
+    "profiling": "packages/profiling",
+    "checkpointing": "packages/checkpointing",
+    "loss": "packages/loss",
+    "packing": "packages/packing",
+    "generation": "packages/generation",
+    "trainer": "apps/trainer",
+}
+
+
+def sync(session: nox.Session, *selection: str) -> None:
+    """Install from the lock. Members are rebuilt each time, as uv would reuse a wheel after its source has changed."""
+    rebuild = [f"--reinstall-package=grpokit-{member}" for member in MEMBERS]
+    command = ["uv", "sync", "--quiet", "--locked", "--no-editable", "--no-default-groups", *rebuild, *selection]
+    environment = {"UV_PROJECT_ENVIRONMENT": session.virtualenv.location, "VIRTUAL_ENV": session.virtualenv.location}
+    session.run_install(*command, env=environment, external=True)
+    # CI machines often switch bytecode off, and then every subprocess of a test compiles torch anew.
+    session.env["PYTHONDONTWRITEBYTECODE"] = None
+
+
+@nox.session
+@nox.parametrize("member", [*MEMBERS, "workspace"], ids=[*MEMBERS, "workspace"])
+def tests(session: nox.Session, member: str) -> None:
+    """Each member's tests in its own venv, then `tests/`."""
+    package = [] if member == "workspace" else [f"--package=grpokit-{member}"]
+    sync(session, *package, "--group=test")
+    session.run("pytest", "-q", "-m", "not slow", str(Path(MEMBERS.get(member, ".")) / "tests"), *session.posargs)
+
+
+@nox.session
+def lint(session: nox.Session) -> None:
+    """ruff on everything, and mypy on the source."""
+    sync(session, "--group=dev", "--group=lint")
+    session.run("ruff", "check", ".")
+    session.run("ruff", "format", "--check", ".")
+    session.run("mypy")
+
+
+@nox.session(python="3.11")
+def old_torch(session: nox.Session) -> None:
+    """grpokit-checkpointing on a torch whose autocast loses gradients: they must be lost without the helper."""
+    session.install("torch==2.1.2", "pytest", "--editable", MEMBERS["checkpointing"])
+    files = [f"{MEMBERS['checkpointing']}/tests/test_{name}.py" for name in ("autocast", "stacks", "readme")]
+    session.run("pytest", "-q", *files, *session.posargs, env={"GRPOKIT_REQUIRE_AUTOCAST_FAULT": "1"})
+
+
+@nox.session
+def slow(session: nox.Session) -> None:
+    """Installs from wheels and from git, and the README's first command on the real model."""
+    sync(session, "--group=test")
+    session.run("pytest", "-m", "slow", "--durations=0", "tests", *session.posargs)
+
+
+@nox.session
+def lowest(session: nox.Session) -> None:
+    """All tests on the oldest supported torch, transformers, triton and accelerate, outside the lock."""
+    floors = ["torch==2.11.*", "transformers==5.17.*", "triton==3.6.*", "accelerate==1.15.*", "datasets==4.8.*"]
+    groups = [f"--group={folder}/pyproject.toml:test" for folder in MEMBERS.values()]
+    session.install(*floors, *groups, "trl==1.20.0", *MEMBERS.values())
+    for folder in [*MEMBERS.values(), "."]:
+        session.run("pytest", "-q", "-m", "not slow", str(Path(folder) / "tests"), *session.posargs)
