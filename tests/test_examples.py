@@ -6,11 +6,10 @@ import sys
 from pathlib import Path
 
 import pytest
-import torch
-from transformers import AutoModelForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM
 
 from benchmarks.step_run import make_tokenizer
-from benchmarks.workloads import build_model
+from benchmarks.workloads import MODELS
 
 ROOT = Path(__file__).parent.parent
 
@@ -18,7 +17,9 @@ ROOT = Path(__file__).parent.parent
 @pytest.fixture
 def model_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    model, tokenizer = build_model("tiny", torch.float32, "cpu"), make_tokenizer(4096)
+    # Not Qwen2, whose folders always load with Qwen's own tokenizer class.
+    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(**MODELS["tiny"] | {"model_type": "llama"}))
+    tokenizer = make_tokenizer(4096)
     tokenizer.chat_template = "{% for message in messages %}{{ message.content }} {% endfor %}t1"
     model.generation_config.eos_token_id = list(range(3800, 4096))
     model.save_pretrained("tiny")

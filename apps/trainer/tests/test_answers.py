@@ -12,6 +12,8 @@ from grpokit.cli.answers import answer_reward
         ("She pays $1,200.00 in all", "2 * 600 = 1200\n#### 1,200", 1),
         ("\\boxed{72}, after 3 steps", "72", 1),
         ("<answer>\n-4\n</answer> or 5", "-4", 1),
+        ("0.00001", 1e-5, 1),
+        ("\\boxed{70{,}000}", "70\u00a0000", 1),
         ("It is 4", "-4", 0),
         ("9-4", "4", 1),
         ("\\boxed{\\frac{1}{2}}", "0.5", 1),

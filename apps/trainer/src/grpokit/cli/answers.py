@@ -7,7 +7,8 @@ from typing import Any
 
 # Every repetition is bounded, so that no text, however long, makes these slow.
 _DIGITS = r"(?:\d{1,3}(?:,\d{3}){1,12}(?!\d)|\d{1,60})(?:\.\d{1,60})?|\.\d{1,60}"
-_NUMBER = re.compile(rf"(?:(?<![\w)])-)?\$?(?<![\d.])(?:{_DIGITS})(?:/\d{{1,60}})?(?!\d)")
+_NUMBER = re.compile(rf"(?:(?<![\w)])-)?\$?(?<![\d.])(?:{_DIGITS})(?:[eE][-+]?\d{{1,3}}|/\d{{1,60}})?(?!\d)")
+_THOUSANDS_SPACE = re.compile(r"(?<=\d)(?:[\u00a0\u202f]|\{,\})(?=\d{3})")
 _MARKED = re.compile(
     r"####[ \t]{0,9}([^\n]{1,200})|\\boxed\{((?:[^{}]|\{[^{}]{0,200}\}){1,200})\}|<answer>(.{1,200}?)</answer>",
     re.DOTALL,
@@ -37,7 +38,7 @@ def _score(text: str, solution: Any) -> float | None:
 
 def _final_answer(text: str) -> str:
     marked = _MARKED.findall(text)
-    answer = "".join(marked[-1]) if marked else text
+    answer = _THOUSANDS_SPACE.sub(",", "".join(marked[-1]) if marked else text)
     return _LATEX_FRACTION.sub(r"\1/\2", answer).replace("\N{MINUS SIGN}", "-").strip().rstrip(".")
 
 
