@@ -14,6 +14,7 @@ from grpokit.cli.answers import answer_reward
         ("<answer>\n-4\n</answer> or 5", "-4", 1),
         ("0.00001", 1e-5, 1),
         ("\\boxed{70{,}000}", "70\u00a0000", 1),
+        ("#### Step 1\nso it is 42", "42", 1),
         ("It is 4", "-4", 0),
         ("9-4", "4", 1),
         ("\\boxed{\\frac{1}{2}}", "0.5", 1),

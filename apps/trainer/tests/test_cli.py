@@ -121,6 +121,8 @@ def test_yaml_values_get_their_types_and_flags_override_them(tmp_path, monkeypat
         ("--generation_kwargs {oops", "generation_kwargs.*not valid JSON"),
         ("--report_to tensorbord", "tensorbord"),
         ("--lr_scheduler_type cosine_with_min_lr", "min_lr"),
+        ("--use_vllm", "--use_vllm is not a flag. Remove it"),
+        ("--eval_strategy steps --metric_for_best_model accuracy", "accuracy is not a metric"),
         ("--lora_r 4", "without --use_peft"),
         ("--use_peft --lora_target_modules nothing", "nothing"),
         ("--config absent.yaml", "Cannot read --config absent.yaml"),

@@ -67,7 +67,7 @@ def test_the_model_runs_on_a_cpu_again_after_training(make_trainer):
 
 
 def test_a_real_out_of_memory_error_gives_the_same_update_inside_the_cap(make_trainer, caplog):
-    settings = {"per_device_train_batch_size": 512, "max_completion_length": 64, "bf16": True}
+    settings = {"per_device_train_batch_size": 512, "num_generations": 64, "max_completion_length": 64, "bf16": True}
     free = make_trainer(make_model(**WIDER | {"intermediate_size": 16384}), **settings)
     start = copy.deepcopy(free.model).cpu()
     free.train()
@@ -75,7 +75,7 @@ def test_a_real_out_of_memory_error_gives_the_same_update_inside_the_cap(make_tr
     del free
     gc.collect()
     torch.cuda.empty_cache()
-    cap = torch.cuda.memory_reserved() / 2**30 + 0.75
+    cap = torch.cuda.memory_reserved() / 2**30 + 0.4
     tight = make_trainer(make_model(**WIDER | {"intermediate_size": 16384}), max_memory_gib=cap, **settings)
     tight._pipeline.planner._trust["update"] = 20  # as if the estimate were far too hopeful
     torch.cuda.reset_peak_memory_stats()

@@ -3,9 +3,10 @@
 import dataclasses
 
 import pytest
+import torch
 from datasets import Dataset, DatasetDict
 from peft import LoraConfig, PeftModel, get_peft_model
-from tiny import Recorder, make_model
+from tiny import Recorder, flat, make_model
 from transformers import TrainingArguments
 
 from grpokit import GRPOConfig, GRPOTrainer
@@ -69,6 +70,7 @@ def test_bad_data(make_trainer, rows, message):
     [
         ({"reward": []}, "reward_funcs is empty"),
         ({"reward": "some/reward-model"}, "where a function belongs"),
+        ({"generation_kwargs": {"bad_words_ids": 3}}, "cannot generate.*bad_words_ids"),
         ({"reward_weights": [1.0, 2.0]}, "2 values for 1 reward"),
         ({"model_init_kwargs": {"dtype": "bfloat16"}}, "already loaded"),
         ({"gradient_checkpointing_kwargs": {"use_reentrent": True}}, "use_reentrent"),
@@ -93,3 +95,47 @@ def test_another_librarys_config(model_folder, tmp_path):
 def test_a_feature_that_is_missing_is_not_ignored(model_folder):
     with pytest.raises(NotImplementedError, match="tools"):
         GRPOTrainer(model_folder, Recorder(), tools=[len])
+
+
+def test_fields_assigned_after_construction_take_effect(model_folder, tmp_path):
+    args = GRPOConfig(str(tmp_path))
+    args.gradient_accumulation_steps, args.gradient_checkpointing = 4, False
+    GRPOTrainer(model_folder, Recorder(), args)
+    assert (args.generation_batch_size, args.activation_checkpointing) == (32, False)
+    args.num_generations = 5
+    with pytest.raises(ValueError, match="multiple of 5"):
+        GRPOTrainer(model_folder, Recorder(), args)
+
+
+def test_an_override_that_would_never_run(model_folder):
+    class Custom(GRPOTrainer):
+        def compute_loss(self, *args, **kwargs):
+            raise AssertionError
+
+    with pytest.raises(TypeError, match="Custom overrides compute_loss"):
+        Custom(model_folder, Recorder())
+
+
+def test_an_optimizer_built_before_the_adapter(make_trainer):
+    model = make_model()
+    optimizers = torch.optim.SGD(model.parameters(), lr=1), None
+    with pytest.raises(ValueError, match="none of the model's trainable"):
+        make_trainer(model, optimizers=optimizers, peft_config=LoraConfig(task_type="CAUSAL_LM")).train()
+
+
+def test_a_late_row_that_the_template_rejects(make_trainer):
+    template = "{% if messages[0].role != 'user' %}{{ raise_exception('no system') }}{% endif %}a"
+    rows = [{"prompt": [{"role": role, "content": "a"}]} for role in ["user"] * 7 + ["system"]]
+    with pytest.raises(ValueError, match=r"row 7.*no system"):
+        make_trainer(rows=rows, chat_template_kwargs={"chat_template": template})
+
+
+def test_a_gradient_that_is_not_finite_never_reaches_the_weights(make_trainer):
+    model = make_model()
+    start = flat(model)
+    model.model.norm.weight.register_hook(lambda gradient: gradient * torch.nan)
+    trainer = make_trainer(model, optim="adamw_torch", weight_decay=0.1, max_grad_norm=1.0, max_steps=9)
+    with pytest.raises(FloatingPointError, match="5 steps in a row"):
+        trainer.train()
+    assert torch.equal(flat(model), start)
+    assert [entry["frac_skipped_steps"] for entry in trainer.state.log_history] == [1] * 4

@@ -35,6 +35,58 @@ def test_a_resumed_run_ends_on_the_same_bits(make_trainer, tmp_path, settings, d
     assert resumed.state.num_input_tokens_seen == whole.state.num_input_tokens_seen
 
 
+@pytest.mark.parametrize("family", ["mixtral", "gpt_neox"])
+@pytest.mark.parametrize("lora", [False, True])
+def test_weights_that_transformers_renames_on_saving_come_back(make_trainer, tmp_path, family, lora):
+    def build(**settings):
+        adapter = LoraConfig(task_type="CAUSAL_LM", target_modules="all-linear") if lora else None
+        return make_trainer(make_model(family), rows=ROWS, peft_config=adapter, **RUN | settings)
+
+    whole, resumed = build(**SAVING), build(output_dir=str(tmp_path / "again"))
+    whole.train()
+    resumed.train(resume_from_checkpoint=tmp_path / "run" / "checkpoint-3")
+    assert torch.equal(flat(resumed.model), flat(whole.model))
+
+
+def test_the_best_model_comes_back_whole(make_trainer):
+    def falling(completion_ids, trainer_state):
+        return [sum(ids) % 3 - 10 * trainer_state.global_step for ids in completion_ids]
+
+    best = {
+        "load_best_model_at_end": True,
+        "metric_for_best_model": "reward",
+        "eval_strategy": "steps",
+        "eval_steps": 3,
+    }
+    trainer = make_trainer(make_model("gpt_neox"), falling, eval_dataset=ROWS, **RUN | SAVING | best)
+    trainer.train()
+    assert trainer.state.best_model_checkpoint.endswith("checkpoint-3")
+    assert torch.equal(
+        flat(trainer.model), flat(AutoModelForCausalLM.from_pretrained(trainer.state.best_model_checkpoint))
+    )
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"gradient_accumulation_steps": 2}, "gradient_accumulation_steps was 1 and is 2"),
+        ({"rows": ROWS}, "dataset_rows was 8 and is 4"),
+        ({"model": make_model(initializer_range=0.2)}, "another KL reference"),
+        ({"peft_config": LoraConfig(task_type="CAUSAL_LM")}, "holds a full model"),
+    ],
+)
+def test_a_change_that_breaks_the_run_is_named(make_trainer, change, message):
+    make_trainer(save_strategy="steps", save_steps=1, beta=0.1).train()
+    with pytest.raises(ValueError, match=message):
+        make_trainer(beta=0.1, **change).train(resume_from_checkpoint=True)
+
+
+def test_a_full_model_is_not_saved_beside_an_adapter(make_trainer):
+    make_trainer(peft_config=LoraConfig(task_type="CAUSAL_LM")).save_model()
+    with pytest.raises(ValueError, match=r"holds an adapter.*another output_dir"):
+        make_trainer()
+
+
 def test_true_resumes_from_the_newest_checkpoint(make_trainer):
     make_trainer(**SAVING, max_steps=3).train()
     reward = Recorder()

@@ -60,6 +60,18 @@ def test_several_rewards_are_named_weighted_and_averaged_without_their_nones(mak
     assert log["mine"] == 7
 
 
+def test_one_reward_cannot_edit_what_the_next_sees(make_trainer):
+    def meddle(prompts, completions, completion_ids):
+        completion_ids.sort()
+        prompts[0][0]["content"] = completions[0][0]["content"] = "!"
+        return [0.0] * len(prompts)
+
+    before, after = Recorder(), Recorder()
+    make_trainer(reward=[before, meddle, after], rows=[{"prompt": [{"role": "user", "content": "a"}]}]).train()
+    assert before.calls == after.calls
+    assert "!" not in str([after.calls[0]["prompts"], after.calls[0]["completions"]])
+
+
 def test_async_rewards_run_together(make_trainer):
     meeting = asyncio.Barrier(2)
 

@@ -25,6 +25,7 @@ FAMILIES = {
     "gemma3_text": {**_GQA, "sliding_window": 4},
     "granite": {**_ROTARY, "logits_scaling": 0.25},
     "gpt2": {"n_embd": 32, "n_layer": 2, "n_head": 2, "n_positions": 64},
+    "gpt_neox": _ROTARY,
     "bloom": {"hidden_size": 32, "n_layer": 2, "n_head": 2},
     "mamba": {"hidden_size": 32, "num_hidden_layers": 2, "state_size": 4},
     "lfm2": {**_GQA, "layer_types": ["conv", "full_attention"], "block_auto_adjust_ff_dim": False},

@@ -210,3 +210,21 @@ def test_a_step_never_waits_for_the_device():
     finally:
         torch.cuda.set_sync_debug_mode("default")
     assert not torch.equal(masters(model, optimizer), start)
+
+
+def test_stepping_in_buckets_changes_nothing(monkeypatch):
+    def train(bucket):
+        monkeypatch.setattr("grpokit_checkpointing.master_weights.BUCKET", bucket)
+        torch.manual_seed(0)
+        weights = [torch.randn(size).bfloat16().requires_grad_() for size in (5, 40, 7, 7)]
+        weights.append(torch.randn(3, requires_grad=True))
+        optimizer = keep_master_weights(
+            torch.optim.AdamW([{"params": weights[:1], "lr": 0.1}, {"params": weights[1:]}])
+        )
+        for _ in range(3):
+            for weight in weights:
+                weight.grad = torch.randn_like(weight)
+            optimizer.step()
+        return weights, optimizer.state_dict()["state"]
+
+    torch.testing.assert_close(train(bucket=10), train(bucket=1000), rtol=0, atol=0)

@@ -66,7 +66,9 @@ def test_a_layer_that_the_fused_step_gets_wrong_decodes_through_its_modules(samp
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
-@pytest.mark.parametrize(("rows", "depth", "sizes"), [(1, 16, (5,)), (19, 208, (70, 24, 24)), (131, 272, (65, 3))])
+@pytest.mark.parametrize(
+    ("rows", "depth", "sizes"), [(1, 16, (5,)), (19, 208, (70, 24, 24)), (131, 80, (65, 3)), (3, 1104, (9, 8))]
+)
 def test_products_on_awkward_shapes(dtype, rows, depth, sizes):
     from grpokit_generation.kernels.projection import project, project_gated
 

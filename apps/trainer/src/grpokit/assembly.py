@@ -2,7 +2,9 @@
 
 import logging
 from collections.abc import Sequence
+from dataclasses import replace
 
+import torch
 from transformers import PreTrainedTokenizerBase
 
 from grpokit import settings
@@ -21,7 +23,7 @@ from grpokit.reference import Reference
 from grpokit.scoring import Reward, Scorer
 from grpokit.spans import Span
 from grpokit_checkpointing import autocast, disable_checkpointing
-from grpokit_generation import Sampler
+from grpokit_generation import Sampler, SamplingConfig
 from grpokit_loss import Head, UnsupportedError, check_liger
 from grpokit_packing import unsupported_reason
 
@@ -50,6 +52,8 @@ def assemble(
             head, packed = _head(model, args.loss_backend), _can_pack(model)
     with kernels.active():
         sampler = Sampler(model, sampling, autocast_dtype=dtype)
+        if sampler.fallback_reason:
+            _try_generate(model, sampling, dtype)
     if sampler.fallback_reason and sampling.cache_implementation in (None, "static"):
         logger.warning("Rollouts go through transformers' generate, which is slower: %s", sampler.fallback_reason)
     policy = Policy(
@@ -91,6 +95,18 @@ def _layer_kernels(model: Model, args: GRPOConfig) -> LayerKernels:
     except UnsupportedError as reason:
         logger.warning("Liger's layer kernels are off: %s", reason)
         return LayerKernels()
+
+
+def _try_generate(model: Model, sampling: SamplingConfig, dtype: torch.dtype | None) -> None:
+    """transformers checks some of its options only when it generates."""
+    if sampling.generation_kwargs or sampling.cache_implementation not in (None, "static"):
+        try:
+            Sampler(model, replace(sampling, max_new_tokens=2), autocast_dtype=dtype).sample([[1, 1]], 1, seeds=[0])
+        except (ImportError, RuntimeError, TypeError, ValueError) as error:
+            raise ValueError(
+                f"transformers cannot generate with cache_implementation={sampling.cache_implementation!r} and "
+                f"generation_kwargs={dict(sampling.generation_kwargs or {})}. Change or drop them. Cause: {error}"
+            ) from error
 
 
 def _head(model: Model, backend: str) -> Head | None:

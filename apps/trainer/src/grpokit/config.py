@@ -8,6 +8,17 @@ from transformers import TrainingArguments
 
 from grpokit import settings
 
+# Fields that follow from others when they are left unset.
+_DERIVED = (
+    "activation_checkpointing",
+    "activation_checkpointing_kwargs",
+    "checkpointed_layers",
+    "generation_batch_size",
+    "gradient_checkpointing",
+    "gradient_checkpointing_kwargs",
+    "steps_per_generation",
+)
+
 
 def option(default: Any, text: str) -> Any:
     return field(default=default, metadata={"help": text})
@@ -99,13 +110,26 @@ class GRPOConfig(TrainingArguments):
 
     def __post_init__(self) -> None:
         settings.check_json(self)
+        unset = [name for name in _DERIVED if getattr(self, name) is None]
         self._settle_precision()
         self._settle_checkpointing()
         super().__post_init__()
+        self._settle_values(unset)
+
+    def _settle_again(self) -> None:
+        """Fields may have been assigned since construction: derive the others from them anew, and check them."""
+        unset = [name for name, value in self._derived.items() if getattr(self, name) == value]
+        for name in unset:
+            setattr(self, name, None)
+        self._settle_checkpointing()
+        self._settle_values(unset)
+
+    def _settle_values(self, unset: list[str]) -> None:
         aliases: dict[Any, str] = {True: "group", "true": "group", False: "none", "false": "none"}
         self.scale_rewards = aliases.get(self.scale_rewards, self.scale_rewards)
         settings.check_values(self)
         self._settle_rollout_size()
+        self._derived: dict[str, Any] = {name: getattr(self, name) for name in unset}
 
     def _settle_precision(self) -> None:
         if not torch.accelerator.is_available():

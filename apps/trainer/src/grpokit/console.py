@@ -10,7 +10,9 @@ from transformers import PrinterCallback, ProgressCallback, TrainerControl, Trai
 from grpokit.records import Messages
 
 # Logged, but too many to read as they scroll by.
-_UNPRINTED = re.compile(r"profiling/|clip_ratio/|sampling/|total_flos|rewards/.*/std|completions/(min|max|mean_term)")
+_UNPRINTED = re.compile(
+    r"profiling/|clip_ratio/|sampling/|total_flos|skipped|rewards/.*/std|completions/(min|max|mean_term)"
+)
 _CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
 
 

@@ -25,8 +25,8 @@ class Journal:
         self._groups: Sequence[ScoredGroup] = ()
         self.latest: Metrics = {}
 
-    def add_step(self, report: StepReport, state: TrainerState) -> None:
-        metrics = dict(report.metrics)
+    def add_step(self, report: StepReport, state: TrainerState, skipped: bool) -> None:
+        metrics = {**report.metrics, "frac_skipped_steps": float(skipped)}
         if report.groups:
             self._groups = report.groups
             sampled = sum(len(member.token_ids) for scored in report.groups for member in scored.group.completions)

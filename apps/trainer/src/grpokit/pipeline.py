@@ -37,6 +37,10 @@ class Pipeline:
     span: Span
     kept: KeptRollout | None = None  # the rollout that later steps still train on
 
+    @property
+    def reference_checksum(self) -> int | None:
+        return None if self.reference is None else self.reference.checksum
+
     def step(self, dataset: Rows, schedule: Schedule, state: TrainerState, backward: Backward) -> StepReport:
         """Leave the gradient of step `state.global_step` in the model."""
         started, metrics = time.perf_counter(), Averages()

@@ -188,9 +188,10 @@ class Planner:
 
 
 def _lasting_extras(model: Model, args: GRPOConfig) -> int:
-    """The reference weights and the optimizer's state, counting only the state that is certain."""
+    """The sampler's 16-bit weights, the reference weights, and as much of the optimizer's state as is certain."""
     moments = 2 if args.optim in ("adamw_torch", "adamw_torch_fused") else 0
-    total = 0
+    linears = [module.weight for module in model.modules() if type(module) is torch.nn.Linear]
+    total = sum(2 * weight.numel() for weight in linears if weight.element_size() == 4 and (args.bf16 or args.fp16))
     for parameter in (parameter for parameter in model.parameters() if parameter.requires_grad):
         mastered = args.master_weights and parameter.element_size() == 2
         state = 4 * (moments + 1) if mastered else moments * parameter.element_size()

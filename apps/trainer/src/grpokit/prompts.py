@@ -64,11 +64,12 @@ class PromptReader:
 
     def check_lengths(self, dataset: Rows) -> None:
         """Raise now for a row that the template rejects or the model has no room for, not hours into the run."""
+        shapes = set()
         for index, content in enumerate(_contents(dataset)):
-            could_overflow = (
-                self.max_tokens is not None and len(str(content).encode()) + _TEMPLATE_TOKENS > self.max_tokens
-            )
-            if index == 0 or could_overflow:
+            roles = () if isinstance(content, str) else tuple(message["role"] for message in content)
+            size = len(str(content).encode()) + _TEMPLATE_TOKENS
+            if roles not in shapes or (self.max_tokens is not None and size > self.max_tokens):
+                shapes.add(roles)
                 self._encode(content, index)
 
     def _encode(self, content: str | Messages, index: int) -> tuple[int, ...]:

@@ -3,7 +3,10 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+import torch
 from torch import nn
+
+_CHECKED = 65536  # entries of each weight
 
 
 class Reference:
@@ -16,6 +19,12 @@ class Reference:
     def __init__(self, model: nn.Module) -> None:
         self._parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]
         self._weights = [parameter.detach().clone() for parameter in self._parameters]
+        # Integer sums are the same on every device. A fresh LoRA's random half has no effect, and may differ by run.
+        self.checksum = sum(
+            int(parameter.detach().flatten()[:_CHECKED].contiguous().view(torch.uint8).sum())
+            for name, parameter in model.named_parameters()
+            if parameter.requires_grad and "lora_A" not in name and "lora_embedding_B" not in name
+        )
 
     @contextmanager
     def active(self) -> Iterator[None]:

@@ -1,7 +1,6 @@
 """Call the reward functions on a rollout, and turn their scores into advantages."""
 
 import asyncio
-import copy
 import functools
 import inspect
 import math
@@ -33,7 +32,8 @@ class Reward:
         parameters = inspect.signature(self.func).parameters
         if not any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values()):
             arguments = {name: value for name, value in arguments.items() if name in parameters}
-        return self.func(**arguments)
+        # Lists of its own, so that a function which sorts or edits them cannot move the next one's scores.
+        return self.func(**{name: _copied(value) for name, value in arguments.items()})
 
     def check_columns(self, columns: Collection[str]) -> None:
         offered = [*_ALWAYS_PASSED, *(column for column in columns if column != "prompt")]
@@ -130,7 +130,7 @@ class Scorer:
         columns = {name: None for group in groups for name in group.prompt.columns if name != "completion"}
         return {
             **{name: [prompt.columns.get(name) for prompt, _ in rows] for name in columns},
-            "prompts": [copy.deepcopy(prompt.content) for prompt, _ in rows],
+            "prompts": [prompt.content for prompt, _ in rows],
             "completions": [self._decode(prompt, ids) for prompt, ids in rows],
             "completion_ids": [ids for _, ids in rows],
         }
@@ -177,6 +177,15 @@ def _event_loop() -> asyncio.AbstractEventLoop:
     loop = asyncio.new_event_loop()
     threading.Thread(target=loop.run_forever, name="grpokit-rewards", daemon=True).start()
     return loop
+
+
+def _copied(value: Any) -> Any:
+    """Lists and dicts are copied at every depth, and the other objects in them are shared."""
+    if type(value) is dict:
+        return {key: _copied(item) for key, item in value.items()}
+    if type(value) is list:
+        return list(value) if value and type(value[0]) is int else [_copied(item) for item in value]
+    return value
 
 
 def _unwrap(func: RewardFunc) -> RewardFunc:

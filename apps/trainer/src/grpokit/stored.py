@@ -1,4 +1,4 @@
-"""grpokit's own file in a checkpoint: the format version, and the rollout that later steps still train on."""
+"""grpokit's own file in a checkpoint: what a resumed run needs, and what it must have in common with the first."""
 
 import json
 from collections.abc import Sequence
@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from grpokit.records import Row
+from grpokit.schedule import Schedule
 from grpokit_generation import Completion
 
 FORMAT = 1
@@ -20,26 +21,59 @@ class KeptRollout:
     rows: Sequence[Row]
 
 
-def save_state(folder: Path, kept: KeptRollout | None) -> None:
+def save_state(folder: Path, schedule: Schedule, reference: int | None, kept: KeptRollout | None) -> None:
+    """`reference` is the checksum of the KL reference, if there is one."""
     rollout = kept and {"epoch": kept.epoch, "index": kept.index, "rows": [_to_json(row) for row in kept.rows]}
+    state = {"format": FORMAT, "schedule": _as_settings(schedule), "reference": reference, "rollout": rollout}
     partial = folder / f"{FILE_NAME}.partial"
-    partial.write_text(json.dumps({"format": FORMAT, "rollout": rollout}))
+    partial.write_text(json.dumps(state))
     partial.replace(folder / FILE_NAME)
 
 
-def load_state(folder: Path) -> KeptRollout | None:
-    """The kept rollout. A checkpoint of TRL's has no such file, and so none."""
+def load_state(folder: Path, schedule: Schedule, reference: int | None) -> KeptRollout | None:
+    """The kept rollout, if this run can continue the saved one. A checkpoint of TRL's has no such file, and so none."""
     path = folder / FILE_NAME
     if not path.exists():
         return None
     try:
         state = json.loads(path.read_text())
-        version, rollout = state["format"], state.get("rollout")
-        if version == FORMAT:
-            return rollout and KeptRollout(rollout["epoch"], rollout["index"], [*map(_from_json, rollout["rows"])])
+        if (version := state["format"]) == FORMAT:
+            rollout, saved_reference = state["rollout"], state["reference"]
+            kept = rollout and KeptRollout(rollout["epoch"], rollout["index"], [*map(_from_json, rollout["rows"])])
+            changes = [
+                f"{name} was {state['schedule'][name]} and is {value}"
+                for name, value in _as_settings(schedule).items()
+                if state["schedule"][name] != value
+            ]
     except (ValueError, KeyError, TypeError) as error:
         raise ValueError(f"{path} is damaged ({error!r}). Resume from an earlier checkpoint.") from error
-    raise ValueError(f"{path} has format {version}, and this grpokit reads format {FORMAT}. Upgrade grpokit.")
+    if version != FORMAT:
+        raise ValueError(f"{path} has format {version}, and this grpokit reads format {FORMAT}. Upgrade grpokit.")
+    if changes:
+        raise ValueError(
+            f"{folder} cannot be resumed, because its steps would cover other prompts: {'; '.join(changes)}. "
+            "Restore that, or start a new run with the checkpoint as its model."
+        )
+    if None not in (reference, saved_reference) and reference != saved_reference:
+        raise ValueError(
+            f"{folder} was trained against another KL reference, which is the model that a trainer is built with. "
+            "Build it with the run's initial model, in the same dtype."
+        )
+    return kept
+
+
+def _as_settings(schedule: Schedule) -> dict[str, int]:
+    return {
+        "dataset_rows": schedule.prompts,
+        "num_generations": schedule.group_size,
+        "per_device_train_batch_size": schedule.rows_per_slot,
+        "gradient_accumulation_steps": schedule.slots_per_step,
+        "steps_per_generation": schedule.slots_per_rollout,
+        "num_iterations": schedule.iterations,
+        "seed": schedule.seed,
+        "data_seed": schedule.data_seed,
+        "shuffle_dataset": schedule.shuffle,
+    }
 
 
 def _to_json(row: Row) -> dict[str, Any]:

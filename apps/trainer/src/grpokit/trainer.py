@@ -3,22 +3,22 @@
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from accelerate.optimizer import AcceleratedOptimizer
-from peft import PeftConfig
+from peft import PeftConfig, PeftModel
 from torch.utils.data import DataLoader
 from transformers import PrinterCallback, ProgressCallback, Trainer, TrainerCallback, set_seed
 from transformers.trainer_utils import EvalLoopOutput, TrainOutput
 
-from grpokit import loading, settings, upstream
+from grpokit import guards, loading, resuming, settings, upstream
 from grpokit.assembly import assemble
 from grpokit.config import GRPOConfig
 from grpokit.console import LogPrinter, ProgressBar
 from grpokit.journal import Journal
 from grpokit.prompts import PromptReader, Rows, check_dataset, prompt_limit
-from grpokit.schedule import derive_seed
+from grpokit.schedule import Schedule, derive_seed
 from grpokit.scoring import RewardFunc, name_rewards
 from grpokit.stored import load_state, save_state
 from grpokit_checkpointing import keep_master_weights
@@ -46,6 +46,7 @@ class GRPOTrainer(Trainer):
     args: GRPOConfig
     train_dataset: Any
     eval_dataset: Any
+    model: loading.Model
 
     def __init__(
         self,
@@ -71,9 +72,12 @@ class GRPOTrainer(Trainer):
             rollout_func=rollout_func,
             environment_factory=environment_factory,
         )
+        guards.check_overrides(type(self))
         model = str(model) if isinstance(model, Path) else model
         args = _config_for(model, args)
         upstream.use_one_device(args)
+        adapter = peft_config is not None or isinstance(model, PeftModel)
+        resuming.check_same_kind(Path(args.output_dir or "."), adapter, "Choose another output_dir.")
         self._rewards = name_rewards(reward_funcs, args.reward_weights)
         evaluation = eval_dataset.values() if isinstance(eval_dataset, Mapping) else [eval_dataset]
         datasets = [("train_dataset", train_dataset), *(("eval_dataset", rows) for rows in evaluation)]
@@ -109,29 +113,20 @@ class GRPOTrainer(Trainer):
         self.profiler = Profiler()
         self._pipeline = assemble(model, tokenizer, reader, self._rewards, args, self._span)
         self._journal = Journal(args, [reward.name for reward in self._rewards], self.profiler)
-        self._hooks = upstream.Hooks(self.accelerator, self._span, lambda to: save_state(to, self._pipeline.kept))
+        self._hooks = upstream.Hooks(self.accelerator, self._span, self._save_state)
+        self._finite = guards.FiniteGradients([weight for weight in model.parameters() if weight.requires_grad])
         self.callback_handler.callbacks.insert(0, self._hooks)
         self.remove_callback(PrinterCallback if args.disable_tqdm else ProgressCallback)
         self.add_callback(LogPrinter() if args.disable_tqdm else ProgressBar(self._journal.latest))
 
     def train(self, resume_from_checkpoint: str | Path | bool | None = None, *args: Any, **kwargs: Any) -> TrainOutput:
         """Train. `resume_from_checkpoint` is a checkpoint folder, or True for the newest in `output_dir`."""
-        folder = upstream.find_checkpoint(resume_from_checkpoint, self.args)
-        self._pipeline.kept = load_state(folder) if folder else None
+        folder = self._get_ready(resume_from_checkpoint)
         with self._hooks.training(self.args), self.profiler.activate(), self._pipeline.planner.capped():
             return super().train(str(folder) if folder else None, *args, **kwargs)
 
     def get_train_dataloader(self) -> DataLoader[Any]:
-        if self.train_dataset is None:
-            raise ValueError("There is nothing to train on. Pass train_dataset to GRPOTrainer.")
-        self._schedule = settings.schedule(self.args, len(self.train_dataset))
         return upstream.ticks(self._schedule.slots_per_epoch)
-
-    def create_optimizer(self, *args: Any, **kwargs: Any) -> torch.optim.Optimizer:
-        optimizer = super().create_optimizer(*args, **kwargs)
-        if self.args.master_weights and not isinstance(optimizer, AcceleratedOptimizer):  # as after an earlier train()
-            self.optimizer = optimizer = keep_master_weights(optimizer)
-        return optimizer
 
     def training_step(self, model: torch.nn.Module, inputs: Any, num_items_in_batch: Any = None) -> torch.Tensor:
         """Wait for the last batch of an optimizer step, then do the whole step's work."""
@@ -140,7 +135,9 @@ class GRPOTrainer(Trainer):
         if callable(resume := getattr(self.optimizer, "train", None)):
             resume()  # Schedule-free optimizers hold other weights outside training.
         report = self._pipeline.step(self.train_dataset, self._schedule, self.state, self.accelerator.backward)
-        self._journal.add_step(report, self.state)
+        # Under fp16 an overflow is routine, and the loss scaler skips that step itself.
+        skipped = self.accelerator.scaler is None and not self._finite.check(self.state.global_step + 1)
+        self._journal.add_step(report, self.state, skipped)
         return torch.tensor(report.loss, device=self.args.device)
 
     def get_eval_dataloader(self, eval_dataset: Any = None) -> DataLoader[Any]:
@@ -174,6 +171,37 @@ class GRPOTrainer(Trainer):
             logs.update(self._journal.take(self.state))
         super().log(logs, start_time)
 
+    def predict(self, *args: Any, **kwargs: Any) -> NoReturn:
+        raise NotImplementedError("GRPO has no labels to predict. Use evaluate, with log_completions to see samples.")
+
+    @property
+    def _schedule(self) -> Schedule:
+        if self.train_dataset is None:
+            raise ValueError("There is nothing to train on. Pass train_dataset to GRPOTrainer.")
+        return settings.schedule(self.args, len(self.train_dataset))
+
+    def _get_ready(self, resume: str | Path | bool | None) -> Path | None:
+        """Do the checks and the set-up that come before a run, and return the checkpoint to resume."""
+        if folder := resuming.find_checkpoint(resume, self.args):
+            resuming.check_same_kind(folder, isinstance(self.model, PeftModel), "Use the first run's LoRA settings.")
+        self._pipeline.kept = load_state(folder, self._schedule, self._pipeline.reference_checksum) if folder else None
+        if not isinstance(self.optimizer, AcceleratedOptimizer):  # as it is after an earlier run
+            optimizer = self.optimizer or self.create_optimizer()
+            guards.check_optimizer(optimizer, self.model)
+            self.optimizer = keep_master_weights(optimizer) if self.args.master_weights else optimizer
+        return folder
+
+    def _save_state(self, folder: Path) -> None:
+        save_state(folder, self._schedule, self._pipeline.reference_checksum, self._pipeline.kept)
+
+    def _load_from_checkpoint(self, resume_from_checkpoint: str, model: Any = None) -> None:
+        if not resuming.load_renamed_weights(self.model, Path(resume_from_checkpoint)):
+            super()._load_from_checkpoint(resume_from_checkpoint, model)
+
+    def _load_best_model(self) -> None:
+        if not resuming.load_renamed_weights(self.model, Path(str(self.state.best_model_checkpoint))):
+            super()._load_best_model()
+
     def _span(self, name: str) -> AbstractContextManager[Any]:
         return profiling_context(self, name)
 
@@ -190,4 +218,5 @@ def _config_for(model: loading.Model | str, args: GRPOConfig | None) -> GRPOConf
     if not isinstance(args, GRPOConfig):
         kind = f"{type(args).__module__}.{type(args).__name__}"
         raise TypeError(f"args is a {kind}. Build it with `from grpokit import GRPOConfig`.")
+    args._settle_again()
     return args

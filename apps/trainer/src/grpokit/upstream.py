@@ -10,7 +10,7 @@ import torch
 from accelerate import Accelerator
 from torch.utils.data import DataLoader
 from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
-from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR, get_last_checkpoint
+from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR
 
 from grpokit.config import GRPOConfig
 from grpokit.spans import Span
@@ -82,22 +82,3 @@ def scale_fp16_on_cpu(accelerator: Accelerator, args: GRPOConfig) -> None:
     """accelerate scales the loss on a GPU only, and fp16 gradients underflow just as well on a CPU."""
     if args.fp16 and accelerator.scaler is None:
         accelerator.scaler, accelerator.native_amp = torch.amp.GradScaler(args.device.type), True
-
-
-def find_checkpoint(resume: str | Path | bool | None, args: GRPOConfig) -> Path | None:
-    """The folder to resume from: the one named, or for True the newest in the output folder."""
-    if not resume:
-        return None
-    if resume is True:
-        newest = get_last_checkpoint(args.output_dir) if Path(args.output_dir or ".").is_dir() else None
-        if newest is None:
-            raise ValueError(
-                f"{args.output_dir!r} holds no checkpoint to resume from. Set output_dir to the run's folder."
-            )
-        resume = str(newest)
-    if not (Path(resume) / "trainer_state.json").is_file():
-        raise ValueError(
-            f"resume_from_checkpoint={str(resume)!r} is not a whole checkpoint. "
-            "Name a checkpoint-N folder, or pass true for the newest in output_dir."
-        )
-    return Path(resume)

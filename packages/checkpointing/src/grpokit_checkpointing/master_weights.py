@@ -13,6 +13,8 @@ HALF = (torch.bfloat16, torch.float16)
 MASTER = "master_weight"
 # Smaller tensors cost more to launch kernels for than to read, so they are compared in one batch.
 SMALL = 1 << 20
+# The most entries whose gradients are held in fp32 at once, unless one tensor has more.
+BUCKET = 1 << 27
 
 
 def keep_master_weights(optimizer: Optimizer) -> Optimizer:
@@ -77,7 +79,14 @@ class MasterWeights(Optimizer):
             with torch.enable_grad():
                 loss = closure()
         with torch.no_grad():
-            self._step([weight for weight in _half_parameters(self.optimizer) if weight.grad is not None])
+            weights = [weight for weight in _half_parameters(self.optimizer) if weight.grad is not None]
+            first, *others = _buckets(weights) if _steps_each_alone(self.optimizer) else [weights]
+            later = {weight for bucket in others for weight in bucket}
+            with _restricted(self.optimizer, lambda parameter: parameter not in later):
+                self._step(first)
+            for bucket in others:
+                with _restricted(self.optimizer, set(bucket).__contains__):
+                    self._step(bucket)
         return loss
 
     def _step(self, weights: list[Tensor]) -> None:
@@ -109,6 +118,36 @@ class MasterWeights(Optimizer):
 
 def _half_parameters(optimizer: Optimizer) -> list[Tensor]:
     return [weight for group in optimizer.param_groups for weight in group["params"] if weight.dtype in HALF]
+
+
+def _steps_each_alone(optimizer: Optimizer) -> bool:
+    """Whether several steps over parts of the parameters are sure to equal one step over all."""
+    hooked = optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks
+    return type(optimizer) in (torch.optim.Adam, torch.optim.AdamW, torch.optim.SGD) and not hooked
+
+
+def _buckets(weights: list[Tensor]) -> list[list[Tensor]]:
+    buckets: list[list[Tensor]] = [[]]
+    size = 0
+    for weight in weights:
+        if size and size + weight.numel() > BUCKET:
+            buckets.append([])
+            size = 0
+        buckets[-1].append(weight)
+        size += weight.numel()
+    return buckets
+
+
+@contextmanager
+def _restricted(optimizer: Optimizer, keep: Callable[[Tensor], bool]) -> Iterator[None]:
+    whole = [list(group["params"]) for group in optimizer.param_groups]
+    for group in optimizer.param_groups:
+        group["params"][:] = filter(keep, group["params"])
+    try:
+        yield
+    finally:
+        for group, parameters in zip(optimizer.param_groups, whole, strict=True):
+            group["params"][:] = parameters
 
 
 @contextmanager

@@ -29,7 +29,8 @@ class NamedRows:
         if isinstance(prompt, str) and prompt and (self.as_chat or self.system_prompt):
             prompt = [{"role": "user", "content": prompt}]
         if isinstance(prompt, list) and self.system_prompt:
-            prompt = [{"role": "system", "content": self.system_prompt}, *prompt]
+            others = [message for message in prompt if not isinstance(message, dict) or message.get("role") != "system"]
+            prompt = [{"role": "system", "content": self.system_prompt}, *others]
         answer = {} if self.answer_column is None else {"solution": row.get(self.answer_column)}
         return {**row, "prompt": prompt, **answer}
 

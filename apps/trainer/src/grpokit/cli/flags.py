@@ -46,7 +46,7 @@ class Job:
         None, "The column of right answers, which rewards get as `solution`. Default: solution or answer."
     )
     as_chat: bool = option(False, "Send text prompts through the chat template, as a user's message.")
-    system_prompt: str | None = option(None, "Put this system message first. Implies --as_chat.")
+    system_prompt: str | None = option(None, "The system message of every prompt. Implies --as_chat.")
 
     reward_funcs: list[str] | None = option(
         None, "Each is a built-in name, file.py:function or module.function. Default: answer_reward."
@@ -94,7 +94,7 @@ class _Parser(HfArgumentParser):
             self.error(f"{unknown[0]!r} belongs to no flag. Write each setting as --name value.")
         if unknown:
             flag = unknown[0].partition("=")[0]
-            self.error(f"{flag} is not a flag.{did_you_mean(flag.lstrip('-'), _NAMES, '--')} --help lists them all.")
+            self.error(f"{flag} is not a flag.{_advice(flag.lstrip('-'), '--')} --help lists them all.")
         return vars(values)
 
 
@@ -118,6 +118,12 @@ def read_flags(argv: Sequence[str]) -> tuple[Job, dict[str, Any]]:
     return job, values
 
 
+def _advice(name: str, prefix: str = "") -> str:
+    if "vllm" in name:
+        return " Remove it: grpokit samples on its own engine."
+    return did_you_mean(name, _NAMES, prefix)
+
+
 def _read_yaml(path: str) -> dict[str, Any]:
     try:
         settings = yaml.safe_load(Path(path).read_bytes())
@@ -134,7 +140,7 @@ def _read_yaml(path: str) -> dict[str, Any]:
     os.environ.update({str(name): str(value) for name, value in environment.items()})
     for name in settings:
         if name not in _NAMES:
-            raise UsageError(f"{path}: {name!r} is not a setting.{did_you_mean(str(name), _NAMES)}")
+            raise UsageError(f"{path}: {name!r} is not a setting.{_advice(str(name))}")
     return settings
 
 

@@ -12,7 +12,6 @@ from peft import LoraConfig
 from transformers import get_scheduler
 from transformers.integrations import get_reporting_integration_callbacks
 
-from grpokit import upstream
 from grpokit.cli import arithmetic
 from grpokit.cli.answers import answer_reward
 from grpokit.cli.data import NamedRows, load_rows, name_columns
@@ -22,8 +21,11 @@ from grpokit.cli.held_out import report_accuracy
 from grpokit.cli.rewards import load_reward
 from grpokit.config import GRPOConfig
 from grpokit.loading import load_config, load_tokenizer
+from grpokit.resuming import find_checkpoint
 from grpokit.settings import mapping
 from grpokit.trainer import GRPOTrainer
+
+_BUILT_IN_METRICS = ("reward", "reward_std", "rewards", "loss", "entropy", "kl", "completions", "frac_reward_zero_std")
 
 
 def train(argv: Sequence[str]) -> None:
@@ -31,7 +33,7 @@ def train(argv: Sequence[str]) -> None:
         job, values = read_flags(argv)
         is_demo = job.dataset_name is None
         args = _config(job, values)
-        checkpoint = upstream.find_checkpoint(_resume(args.resume_from_checkpoint), args)
+        checkpoint = find_checkpoint(_resume(args.resume_from_checkpoint), args)
         rewards = [load_reward(name) for name in job.reward_funcs or ["answer_reward"]]
         train_rows, eval_rows = _datasets(job, args)
         if answer_reward in rewards and train_rows.answer_column is None:
@@ -40,7 +42,7 @@ def train(argv: Sequence[str]) -> None:
                 "answer. Name it with --answer_column, or choose another reward with --reward_funcs."
             )
         trainer = GRPOTrainer(job.model_name_or_path, rewards, args, train_rows, eval_rows, peft_config=_lora(job))
-        trainer.create_optimizer()
+        trainer._get_ready(checkpoint)
 
     task = job.dataset_name or "arithmetic"
     print(f"Training {job.model_name_or_path} on {task} ({len(train_rows):,} prompts), on {args.device}.")
@@ -67,11 +69,15 @@ def _config(job: Job, values: dict[str, Any]) -> GRPOConfig:
         values = {**values, "output_dir": str(_output_folder(_resume(values.get("resume_from_checkpoint"))))}
     args = GRPOConfig(**(arithmetic.settings(values) if job.dataset_name is None else values))
     loading = {"dtype": job.dtype, "revision": job.model_revision, "attn_implementation": job.attn_implementation}
-    args.model_init_kwargs = {k: v for k, v in loading.items() if v is not None} | mapping(args.model_init_kwargs)
+    given = {name.removeprefix("torch_"): value for name, value in mapping(args.model_init_kwargs).items()}
+    args.model_init_kwargs = {name: value for name, value in loading.items() if value is not None} | given
 
     # The Trainer would find these faults too, but only once the model is loaded.
     if Path(args.output_dir or ".").is_file():
         raise UsageError(f"--output_dir {args.output_dir} is a file. Name a folder.")
+    best = (args.metric_for_best_model or "loss").removeprefix("eval_")
+    if not job.reward_funcs and best.partition("/")[0] not in _BUILT_IN_METRICS:  # A user's reward may log others.
+        raise UsageError(f"--metric_for_best_model {best} is not a metric of evaluation. Use reward.")
     get_reporting_integration_callbacks(args.report_to)
     optimizer = torch.optim.SGD([torch.zeros(1)], lr=args.learning_rate)
     get_scheduler(args.lr_scheduler_type, optimizer, 0, 1, scheduler_specific_kwargs=mapping(args.lr_scheduler_kwargs))

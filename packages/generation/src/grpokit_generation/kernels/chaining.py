@@ -19,17 +19,15 @@ from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 def chaining(device: torch.device) -> dict[str, Any]:
     """The launch options of a chained kernel."""
     if device.type == "cuda" and torch.version.hip is None and torch.cuda.get_device_capability(device) >= (9, 0):
-        return {"CHAINED": 1, "launch_pdl": True}
-    return {"CHAINED": 0}
+        return {"CHAINED": True, "launch_pdl": True}
+    return {"CHAINED": False}
 
 
 @triton.jit
 def wait_for_inputs(CHAINED: tl.constexpr):
-    if CHAINED == 2:
-        gdc_launch_dependents()
+    # Only the next kernel starts early. Those after it would take shared memory that this one's programs need.
     if CHAINED:
         gdc_wait()
-    if CHAINED == 1:
         gdc_launch_dependents()
 
 
