@@ -17,15 +17,17 @@ NO_CHECKPOINTING = {"gradient_checkpointing": False}
 CONTENDERS: dict[str, tuple[str, dict[str, Any]]] = {
     "grpokit": ("grpokit", {}),
     "trl": ("trl", {}),
-    "trl-no-checkpointing": ("trl", {**NO_CHECKPOINTING, "per_device_train_batch_size": 8}),
-    "trl-flash": ("trl", {**NO_CHECKPOINTING, "per_device_train_batch_size": 8, "no_cudnn_attention": True}),
-    "trl-liger": ("trl", {**NO_CHECKPOINTING, "per_device_train_batch_size": 8, "liger_layers": True}),
+    "trl-no-checkpointing": ("trl", NO_CHECKPOINTING),
+    "trl-no-cudnn": ("trl", {**NO_CHECKPOINTING, "no_cudnn_attention": True}),
+    "trl-liger": ("trl", {**NO_CHECKPOINTING, "liger_layers": True}),
 }
 
 
 def run(contender: str, workload: str, options: argparse.Namespace) -> dict[str, Any] | None:
     library, settings = CONTENDERS[contender]
     ours = library == "grpokit"
+    if workload == "long-prompt" and settings.get("gradient_checkpointing") is False:
+        settings = {**settings, "per_device_train_batch_size": 4}  # 16 such rows need checkpointing to fit 80 GB.
     job = {
         "library": library,
         "name": workload,
@@ -50,8 +52,9 @@ def run(contender: str, workload: str, options: argparse.Namespace) -> dict[str,
         "    " + ", ".join(f"{key.rpartition('.')[2]} {value:.3g}" for key, value in result["logged"].items()),
         flush=True,
     )
-    if ours and process.stderr.strip():
-        print(process.stderr[-1000:], flush=True)
+    for line in process.stderr.splitlines():
+        if any(notice in line for notice in ("Memory plan", " off", "slower", "out of memory", "fused step")):
+            print(f"    {line[:300]}", flush=True)
     return result
 
 
