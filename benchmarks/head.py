@@ -169,6 +169,8 @@ def compare(
 ) -> dict[str, dict[str, Any]]:
     """Measure each contender, and how far its gradients are from the first one's."""
     results, baseline = {}, None
+    if problem.weight.is_cuda:  # A cool card clocks higher, which would favour whoever goes first.
+        measure(gemms(problem), cuda=True, seconds=2 * seconds)
     for name, build in contenders.items():
         try:
             result, grads = measure(build(problem), problem.weight.is_cuda, seconds)

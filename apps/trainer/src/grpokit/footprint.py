@@ -15,7 +15,7 @@ from grpokit_generation import Completion
 
 # While one layer runs backward it holds its activations, recomputed if need be, and about as much again in gradients.
 _WORKING_LAYERS = 2
-# The fused head holds the logits of at most this many tokens at once.
+# The fused head holds the logits of about this many tokens at once.
 _HEAD_CHUNK = 4096
 
 
@@ -35,6 +35,10 @@ class Footprint:
     def per_token(self, checkpointed: int) -> float:
         activations = self.activations_per_token * self._share_held(checkpointed)
         return activations + checkpointed * self.layer_input_per_token + self.head_per_token
+
+    def least_per_token(self) -> float:
+        """What a token takes for certain, even if the layers' inputs are offloaded to the host."""
+        return self.activations_per_token / self.layers
 
     def tokens_within(self, room: float, checkpointed: int) -> int:
         return int((room - self.fixed(checkpointed)) // self.per_token(checkpointed))

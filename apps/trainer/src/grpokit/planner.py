@@ -73,7 +73,7 @@ class Planner:
         footprint, length, capacity = self._footprint, self._args.max_completion_length, self._capacity()
         if not self._on_gpu and self._args.max_memory_gib is None:
             return  # A CPU may have swap.
-        need = self._lasting + footprint.gradients + length * footprint.per_token(footprint.layers)
+        need = self._lasting + footprint.gradients + length * footprint.least_per_token()
         if need > capacity:
             fits = int((capacity - self._lasting - footprint.gradients) // footprint.per_token(footprint.layers))
             verdict = (

@@ -1,11 +1,12 @@
 """The model as a policy: log-probs and the loss of a micro-batch, on whichever paths are on."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import Any
 
 import torch
+from peft.helpers import disable_input_dtype_casting
 from torch import Tensor
 
 from grpokit.forward import at_head, completion_logits
@@ -40,7 +41,13 @@ class Policy:
     @contextmanager
     def active(self) -> Iterator[None]:
         """Hold this around forward and backward both, because checkpointed layers run again in the backward pass."""
-        with self.kernels.active(), packed_attention(self.model) if self.packed else nullcontext():
+        with ExitStack() as stack:
+            stack.enter_context(self.kernels.active())
+            if self.packed:
+                stack.enter_context(packed_attention(self.model))
+            if self.autocast_dtype is not None:
+                # PEFT widens each adapter's input to fp32, only for autocast to narrow it again and save that copy.
+                stack.enter_context(disable_input_dtype_casting(self.model))
             yield
 
     def loss(self, micro: MicroBatch) -> LossOutput:

@@ -1,6 +1,8 @@
 """Start-up checks of fast paths against the model's own forward pass. The engine and the packer bring their own."""
 
-from collections.abc import Mapping
+import logging
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -47,7 +49,7 @@ def proven_layer_kernels(model: Model, options: Mapping[str, Any]) -> LayerKerne
     expected = completion_logits(model, inputs)
     try:
         kernels = record_liger(unwrapped(model), options)
-        with kernels.active():
+        with kernels.active(), _quiet("liger_kernel.backends.registry"):  # It lists the backends of other hardware.
             actual = completion_logits(model, inputs)
     except torch.OutOfMemoryError:
         raise
@@ -60,6 +62,17 @@ def proven_layer_kernels(model: Model, options: Mapping[str, Any]) -> LayerKerne
     if not (distance := _distance(actual, expected)) <= min(3 * noise + _rounding(model), 0.5):
         raise UnsupportedError(f"they change this model's logits by {distance:.1%}")
     return kernels
+
+
+@contextmanager
+def _quiet(name: str) -> Iterator[None]:
+    logger = logging.getLogger(name)
+    level = logger.level
+    logger.setLevel(logging.ERROR)
+    try:
+        yield
+    finally:
+        logger.setLevel(level)
 
 
 def _sample_inputs(model: Model) -> Padded:

@@ -13,7 +13,7 @@ class Reference:
     """The trainable weights as they were at the start, swapped into the model for the reference pass.
 
     Frozen weights are not copied, so under LoRA this costs only the adapter, whatever its initial values. The pass
-    runs the same kernels on the same batch as the policy's, so the KL starts at exactly zero.
+    runs the same layers on the same batch as the policy's, so the KL starts at zero.
     """
 
     def __init__(self, model: nn.Module) -> None:

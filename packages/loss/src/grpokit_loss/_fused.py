@@ -78,8 +78,7 @@ def _chunk(
     """Add one chunk to `gradients`, and return its log-probs, entropy and `Terms`."""
     plan = gradients.plan
     states = masked(hidden, tokens.mask).to(plan.dtype)
-    buffer = projection.logits(states)
-    statistics, factor = plan.backend.linearize_(buffer, tokens.ids, plan.transform)
+    buffer, statistics, factor = projection.linearized(states, tokens.ids, plan)
     # Queued before the objective, this GEMM keeps a GPU busy while the host issues the objective's small operations.
     direction = None if gradients.hidden is None else wide_product(buffer, projection.weight)
 

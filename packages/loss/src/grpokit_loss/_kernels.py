@@ -28,6 +28,38 @@ def _fold(values: tl.tensor, BLOCK: tl.constexpr) -> tl.tensor:
     return tl.sum(tl.reshape(values, (BLOCK // 8, 8)), 1)
 
 
+@triton.jit
+def finish_row(
+    entry: tl.tensor,
+    valid: tl.tensor,
+    results: tl.tuple,
+    rest: tl.tensor,
+    moment: tl.tensor,
+    chosen: tl.tensor,
+    chosen_bend: tl.tensor,
+    shift: tl.tensor,
+    slope: tl.tensor,
+    WRITE: tl.constexpr,
+) -> None:
+    """Store a row's results, given the sums over its other tokens. With WRITE, also the chosen token's `entry`."""
+    logprob, entropy, logsumexp, factor = results
+    gap = chosen - shift
+    total = rest + tl.exp2(gap)
+    log_total = tl.log2(total)
+    mean_gap = (moment + tl.exp2(gap) * tl.maximum(gap, -1e4)) / total
+    tl.store(logprob, (gap - log_total) * LN2)
+    tl.store(entropy, (log_total - mean_gap) * LN2)
+    tl.store(logsumexp, (shift + log_total) * LN2)
+    if WRITE:
+        # The chosen entry usually dominates the gradient, so the factor makes up for its rounding.
+        exact = rest * chosen_bend
+        rounded = exact.to(entry.dtype.element_ty).to(tl.float32)
+        repair = tl.where(exact > 1e-30, exact / tl.maximum(rounded, 1e-31), 1.0)
+        tl.store(factor, -slope * repair / total)
+        tl.debug_barrier()  # another thread may have written this column before
+        tl.store(entry, (-rounded).to(entry.dtype.element_ty), mask=valid)
+
+
 @triton.jit(do_not_specialize_on_alignment=["ids"])
 def sweep_kernel(
     logits: tl.tensor,
@@ -87,22 +119,9 @@ def sweep_kernel(
         if WRITE:
             tl.store(row + columns, (odds * bend).to(logits.dtype.element_ty), mask=columns < VOCAB)
 
-    rest = tl.sum(others, 0)
-    gap = chosen - shift
-    total = rest + tl.exp2(gap)
-    log_total = tl.log2(total)
-    mean_gap = (tl.sum(moment, 0) + tl.exp2(gap) * tl.maximum(gap, -1e4)) / total
-    tl.store(logprobs + token, (gap - log_total) * LN2)
-    tl.store(entropy + token, (log_total - mean_gap) * LN2)
-    tl.store(logsumexp + token, (shift + log_total) * LN2)
-    if WRITE:
-        # The chosen entry usually dominates the gradient, so the factor makes up for its rounding.
-        exact = rest * chosen_bend
-        rounded = exact.to(logits.dtype.element_ty).to(tl.float32)
-        repair = tl.where(exact > 1e-30, exact / tl.maximum(rounded, 1e-31), 1.0)
-        tl.store(factor + token, -slope * repair / total)
-        tl.debug_barrier()  # another thread wrote this column in the loop
-        tl.store(row + target, (-rounded).to(logits.dtype.element_ty), mask=valid)
+    results = logprobs + token, entropy + token, logsumexp + token, factor + token
+    rest, moments = tl.sum(others, 0), tl.sum(moment, 0)
+    finish_row(row + target, valid, results, rest, moments, chosen, chosen_bend, shift, slope, WRITE)
 
 
 @triton.jit(do_not_specialize_on_alignment=["ids", "entropy", "logsumexp", "by_logprob", "by_entropy"])

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from grpokit_loss._errors import check_count
 from grpokit_loss._head import Head
-from grpokit_loss._softmax import Backend, Transform, pick_backend, wide
+from grpokit_loss._softmax import Backend, Statistics, Transform, pick_backend, wide
 
 
 @dataclass(frozen=True)
@@ -76,6 +76,14 @@ class Projection:
         if self.bias is None:
             return torch.mm(hidden, self.weight.T, out=out)
         return torch.addmm(self.bias, hidden, self.weight.T, out=out)
+
+    def linearized(self, hidden: Tensor, ids: Tensor, plan: Plan) -> tuple[Tensor, Statistics, Tensor]:
+        """The buffer as `Backend.linearize_` leaves the logits, and what that returns."""
+        if self.bias is None and (fused := plan.backend.fused_product(hidden, self.weight, plan.transform)):
+            out = self._buffer[: len(hidden)]
+            return out, *fused(hidden, self.weight, out, ids, plan.transform)
+        out = self.logits(hidden)
+        return out, *plan.backend.linearize_(out, ids, plan.transform)
 
 
 def wide_product(left: Tensor, right: Tensor, total: Tensor | None = None) -> Tensor:

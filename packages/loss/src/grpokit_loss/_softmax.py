@@ -1,5 +1,6 @@
 """The vocabulary-sized work that a backend does on a chunk of logits, and the choice of backend."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from importlib import import_module
 from importlib.util import find_spec
@@ -39,6 +40,10 @@ class Statistics(NamedTuple):
     logsumexp: Tensor
 
 
+# (states, weight, out, ids, transform)
+FusedProduct = Callable[[Tensor, Tensor, Tensor, Tensor, Transform], tuple[Statistics, Tensor]]
+
+
 class Backend(Protocol):
     """Logits are [C, V] with unit stride along V. Vectors are [C] and contiguous."""
 
@@ -52,6 +57,9 @@ class Backend(Protocol):
 
         Returns the statistics and `factor`. Leaving the factor out keeps the buffer in range whatever the weights.
         """
+
+    def fused_product(self, states: Tensor, weight: Tensor, transform: Transform) -> FusedProduct | None:
+        """A function that does `linearize_` inside the logits' own product, if there is one for these operands."""
 
     def gradient(
         self,

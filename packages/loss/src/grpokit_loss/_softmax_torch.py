@@ -26,6 +26,10 @@ def linearize_(logits: Tensor, ids: Tensor, transform: Transform) -> tuple[Stati
     return statistics, torch.full_like(statistics.logprobs, -transform.slope / lift)
 
 
+def fused_product(states: Tensor, weight: Tensor, transform: Transform) -> None:
+    """torch has none."""
+
+
 def gradient(
     logits: Tensor,
     ids: Tensor,

@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 
 from grpokit_loss._kernels import gradient_kernel, rescale_kernel, sweep_kernel
-from grpokit_loss._softmax import FP16_LIFT, Statistics, Transform
+from grpokit_loss._product import linearize_product, serves
+from grpokit_loss._softmax import FP16_LIFT, FusedProduct, Statistics, Transform
 
 # With at least one element a thread, no two threads load the same logit, which makes overwriting it safe.
 BLOCK = 4096
@@ -30,6 +31,10 @@ def linearize_(logits: Tensor, ids: Tensor, transform: Transform) -> tuple[Stati
     lift = torch.full_like(statistics.logprobs, FP16_LIFT / transform.slope)
     gradient(logits, ids, transform, statistics, (lift, None), logits)
     return statistics, lift.reciprocal()
+
+
+def fused_product(states: Tensor, weight: Tensor, transform: Transform) -> FusedProduct | None:
+    return linearize_product if serves(states, weight, transform) else None
 
 
 def gradient(

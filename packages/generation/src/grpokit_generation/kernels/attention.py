@@ -152,6 +152,14 @@ class DecodeAttention:
         )  # fmt: skip
         if splits > 1:
             _merge[(size * heads,)](
-                parts, stats, output, splits, DIM=dim, BLOCK_DIM=block_dim, BLOCK=MAX_SPLITS, **chaining(query.device)
+                parts,
+                stats,
+                output,
+                splits,
+                DIM=dim,
+                BLOCK_DIM=block_dim,
+                BLOCK=MAX_SPLITS,
+                num_warps=1,
+                **chaining(query.device),
             )
         return output
