@@ -14,7 +14,7 @@ from peft import LoraConfig
 from tokenizers import Tokenizer, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast, PrinterCallback, TrainerCallback
 
-from benchmarks.steps import RESULT_MARK
+from benchmarks.steps import READY_MARK, RESULT_MARK
 from benchmarks.workloads import MODELS, STEPS, StepWorkload, build_model
 
 ROWS_PER_BATCH = 16
@@ -49,9 +49,9 @@ def make_prompts(workload: StepWorkload, count: int, vocab_size: int) -> Dataset
     return Dataset.from_dict({"prompt": [" ".join(f"t{i}" for i in row) for row in ids.tolist()]})
 
 
-def measure(library: str, name: str, steps: int, lora: bool, scale: int, settings: dict[str, Any]) -> dict[str, Any]:
-    module = __import__(library)
-    trainer_class, config_class = module.GRPOTrainer, module.GRPOConfig
+def measure(
+    trainer_class: type, config_class: type, name: str, steps: int, lora: bool, scale: int, settings: dict[str, Any]
+) -> dict[str, Any]:
     workload, on_gpu = STEPS[name], torch.cuda.is_available()
     vocab_size = MODELS[workload.model]["vocab_size"]
     model = build_model(workload.model, torch.bfloat16 if on_gpu else torch.float32, "cuda" if on_gpu else "cpu")
@@ -98,10 +98,15 @@ def measure(library: str, name: str, steps: int, lora: bool, scale: int, setting
         "each_step": seconds,
         "warm_up": stopwatch.times[0] - started,
         "peak_gib": torch.cuda.max_memory_allocated() / 2**30 if on_gpu else None,
+        "parameters": model.num_parameters(),
         "device": torch.cuda.get_device_name() if on_gpu else f"CPU, {torch.get_num_threads()} threads",
         "logged": {key: statistics.mean(entry[key] for entry in logs) for key in shown},
     }
 
 
 if __name__ == "__main__":
-    print(RESULT_MARK + json.dumps(measure(**json.loads(sys.argv[1]))))
+    library = __import__(sys.argv[1])
+    classes = library.GRPOTrainer, library.GRPOConfig
+    print(READY_MARK, flush=True)
+    if job := sys.stdin.read():
+        print(RESULT_MARK + json.dumps(measure(*classes, **json.loads(job))))
