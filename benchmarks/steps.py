@@ -38,6 +38,7 @@ CONTENDERS = {
     "trl": Contender("trl"),
     "trl-no-checkpointing": Contender("trl", NO_CHECKPOINTING),
     "trl-liger": Contender("trl", {**NO_CHECKPOINTING, "liger_layers": True}),
+    "trl-no-cudnn": Contender("trl", {**NO_CHECKPOINTING, "no_cudnn_attention": True}),
     "grpokit-capped": Contender("grpokit", capped=True),
     "grpokit-lora": Contender("grpokit", lora=True),
     "trl-lora": Contender("trl", NO_CHECKPOINTING, lora=True),
