@@ -109,7 +109,8 @@ def compare(workload: str, results: dict[str, Result]) -> None:
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("workloads", nargs="+", choices=STEPS)
-    parser.add_argument("--only", nargs="+", choices=CONTENDERS, default=["grpokit", "trl", "trl-no-checkpointing"])
+    usual = ["grpokit", "trl", "trl-no-checkpointing", "trl-no-cudnn"]
+    parser.add_argument("--only", nargs="+", choices=CONTENDERS, default=usual)
     parser.add_argument("--steps", type=int, default=5, help="timed steps for grpokit")
     parser.add_argument("--trl-steps", type=int, default=2, help="timed steps for TRL")
     parser.add_argument("--settings", type=json.loads, default={}, help="more GRPOConfig fields for grpokit, as JSON")
