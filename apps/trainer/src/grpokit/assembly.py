@@ -1,13 +1,13 @@
 """Build the pipeline for a model: take each fast path that proves itself, and say why another is off."""
 
 import logging
-from collections.abc import Sequence
 from dataclasses import replace
 
 import torch
 from transformers import PreTrainedTokenizerBase
 
 from grpokit import settings
+from grpokit.agents import Agent
 from grpokit.batching import Batcher
 from grpokit.config import GRPOConfig
 from grpokit.footprint import measure_footprint
@@ -20,7 +20,8 @@ from grpokit.policy import Policy
 from grpokit.probes import proven_head, proven_layer_kernels
 from grpokit.prompts import PromptReader
 from grpokit.reference import Reference
-from grpokit.scoring import Reward, Scorer
+from grpokit.scoring import Rewards, Scorer
+from grpokit.sources import SingleTurn
 from grpokit.spans import Span
 from grpokit_checkpointing import autocast, disable_checkpointing
 from grpokit_generation import Sampler, SamplingConfig
@@ -34,7 +35,8 @@ def assemble(
     model: Model,
     tokenizer: PreTrainedTokenizerBase,
     reader: PromptReader,
-    rewards: Sequence[Reward],
+    rewards: Rewards,
+    agent: Agent | None,
     args: GRPOConfig,
     span: Span,
 ) -> Pipeline:
@@ -74,7 +76,8 @@ def assemble(
     return Pipeline(
         reader=reader,
         sampler=sampler,
-        scorer=Scorer(rewards=rewards, scale=args.scale_rewards, tokenizer=tokenizer, span=span),
+        source=agent.source(sampler, planner, reader, args, span) if agent else SingleTurn(sampler, planner),
+        scorer=Scorer(rewards=rewards, advantages=settings.advantages(args), tokenizer=tokenizer, span=span),
         batcher=batcher,
         policy=policy,
         reference=Reference(model) if objective.beta else None,

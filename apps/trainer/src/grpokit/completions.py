@@ -21,7 +21,7 @@ def log_completions(
     rows = [
         {
             "step": step,
-            "prompt": scored.group.prompt.content,
+            "prompt": scored.group.members[member].prompt,
             "completion": scored.texts[member],
             **dict(zip(reward_names, scored.scores[member], strict=True)),
             **{column: values[member] for column, values in scored.extras.items()},

@@ -86,6 +86,7 @@ class GRPOConfig(TrainingArguments):
     repetition_penalty: float = option(1.0, "Above 1, discourages tokens that the prompt or completion has used.")
     generation_kwargs: dict[str, Any] | str | None = option(None, "Further fields of a transformers GenerationConfig.")
     chat_template_kwargs: dict[str, Any] | str | None = option(None, "Passed to the tokenizer's chat template.")
+    max_tool_calling_iterations: int | None = option(None, "The most rounds of tool calls in a completion.")
     cache_implementation: str | None = option(
         None, "Unset or 'static' selects grpokit's engine; any other cache of transformers selects `generate`."
     )

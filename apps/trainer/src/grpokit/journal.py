@@ -29,7 +29,7 @@ class Journal:
         metrics = {**report.metrics, "frac_skipped_steps": float(skipped)}
         if report.groups:
             self._groups = report.groups
-            sampled = sum(len(member.token_ids) for scored in report.groups for member in scored.group.completions)
+            sampled = sum(member.written for scored in report.groups for member in scored.group.members)
             metrics["tokens_per_second"] = sampled / metrics["step_time"]
         state.num_input_tokens_seen += token_count(report.groups)
         self._averages.update(metrics)

@@ -32,9 +32,9 @@ class Averages:
 
 
 def rollout_metrics(groups: Sequence[ScoredGroup], reward_names: Sequence[str]) -> Metrics:
-    completions = [completion for scored in groups for completion in scored.group.completions]
-    lengths = [len(completion.token_ids) for completion in completions]
-    terminated = [len(completion.token_ids) for completion in completions if completion.finished]
+    members = [member for scored in groups for member in scored.group.members]
+    lengths = [member.written for member in members]
+    terminated = [member.written for member in members if member.completion.finished]
     metrics: Metrics = {}
     metrics["reward"], metrics["reward_std"] = _mean_and_std(reward for scored in groups for reward in scored.rewards)
     metrics["frac_reward_zero_std"] = sum(scored.zero_variance for scored in groups) / len(groups)

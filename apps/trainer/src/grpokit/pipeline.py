@@ -12,10 +12,11 @@ from grpokit.metrics import Averages, rollout_metrics, update_metrics
 from grpokit.planner import Planner
 from grpokit.policy import Policy
 from grpokit.prompts import PromptReader, Rows
-from grpokit.records import Group, MicroBatch, Prompt, Row, ScoredGroup, StepReport
+from grpokit.records import MicroBatch, Prompt, Row, ScoredGroup, StepReport
 from grpokit.reference import Reference
 from grpokit.schedule import Schedule
 from grpokit.scoring import Scorer
+from grpokit.sources import Source
 from grpokit.spans import Span
 from grpokit.stored import KeptRollout
 from grpokit_checkpointing import suspend_checkpointing
@@ -29,6 +30,7 @@ Backward = Callable[[torch.Tensor], None]
 class Pipeline:
     reader: PromptReader
     sampler: Sampler
+    source: Source
     scorer: Scorer
     batcher: Batcher
     policy: Policy
@@ -75,14 +77,10 @@ class Pipeline:
     ) -> list[ScoredGroup]:
         """Sample a group for each prompt, and score it."""
         with self.span("rollout"), suspend_checkpointing(self.policy.model), self.policy.kernels.active():
-            token_ids, seeds = [prompt.token_ids for prompt in prompts], [prompt.seed for prompt in prompts]
-            completions = self.planner.rollout(
-                max(map(len, token_ids)), lambda: self.sampler.sample(token_ids, group_size, seeds=seeds)
-            )
-        groups = [Group(prompt, tuple(members)) for prompt, members in zip(prompts, completions, strict=True)]
+            groups = self.source(prompts, group_size, metrics)
         with self.span("scoring"):
             scored = self.scorer.score(groups, state, log_metric=metrics.add)
-        metrics.update(rollout_metrics(scored, [reward.name for reward in self.scorer.rewards]))
+        metrics.update(rollout_metrics(scored, self.scorer.names))
         return scored
 
     def _update(self, rows: Sequence[Row], token_budget: int, metrics: Averages, backward: Backward | None) -> float:

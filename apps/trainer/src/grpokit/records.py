@@ -6,7 +6,7 @@ Shapes: G completions of one prompt, K reward functions, N completion tokens of 
 """
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from grpokit.padding import Padded
@@ -28,9 +28,26 @@ class Prompt:
 
 
 @dataclass(frozen=True, slots=True)
+class Member:
+    """One attempt at a prompt. An environment or a `rollout_func` may give each its own version of that prompt."""
+
+    prompt: str | Messages
+    prompt_ids: tuple[int, ...]
+    completion: Completion  # with any tool output; its `sampler_logprobs` are NaN where they are not known
+    mask: tuple[bool, ...] | None = None  # per token: whether the model wrote it; None if it wrote all
+    messages: Messages | None = None  # the completion's turns; None if it is one reply, to be decoded from its ids
+    arguments: Mapping[str, Any] = field(default_factory=dict)  # its entries of more arguments for reward functions
+
+    @property
+    def written(self) -> int:
+        """How many tokens the model wrote."""
+        return len(self.completion.token_ids) if self.mask is None else sum(self.mask)
+
+
+@dataclass(frozen=True, slots=True)
 class Group:
     prompt: Prompt
-    completions: tuple[Completion, ...]  # [G]
+    members: tuple[Member, ...]  # [G]
 
 
 @dataclass(frozen=True, slots=True)
@@ -40,6 +57,7 @@ class Row:
     prompt_ids: tuple[int, ...]
     completion: Completion
     advantage: float
+    mask: tuple[bool, ...] | None = None  # as in `Member`
     old_logprobs: tuple[float, ...] | None = None  # None while the weights that sampled the row are still current
 
 
@@ -54,8 +72,8 @@ class ScoredGroup:
     extras: Mapping[str, list[Any]]  # [G] each, from `log_extra`
 
     def rows(self) -> list[Row]:
-        members = zip(self.group.completions, self.advantages, strict=True)
-        return [Row(self.group.prompt.token_ids, completion, advantage) for completion, advantage in members]
+        pairs = zip(self.group.members, self.advantages, strict=True)
+        return [Row(member.prompt_ids, member.completion, advantage, member.mask) for member, advantage in pairs]
 
 
 @dataclass(frozen=True, slots=True)

@@ -13,9 +13,11 @@ import numpy as np
 import torch
 from transformers import PreTrainedTokenizerBase, TrainerState
 
-from grpokit.records import Group, Messages, Prompt, ScoredGroup
+from grpokit.config import GRPOConfig
+from grpokit.records import Group, ScoredGroup
+from grpokit.replies import read_completion
 from grpokit.spans import Span
-from grpokit_loss import group_advantages
+from grpokit_loss import Advantages
 
 RewardFunc = Callable[..., Any]
 
@@ -67,6 +69,22 @@ class Reward:
         return float(value)
 
 
+Rewards = Sequence[Reward]
+
+
+def load_rewards(funcs: Any, processing_classes: Any, args: GRPOConfig, added: Sequence[RewardFunc]) -> Rewards:
+    """`added` are the environments' rewards: they come last, with weight 1."""
+    if processing_classes is not None:
+        raise NotImplementedError("GRPOTrainer does not support reward_processing_classes. Leave it out.")
+    given = name_rewards(funcs, args.reward_weights) if funcs or not added else []
+    return [*given, *(Reward(_name(func), func, 1.0) for func in added)]
+
+
+def check_columns(rewards: Rewards, columns: Collection[str]) -> None:
+    for reward in rewards:
+        reward.check_columns(columns)
+
+
 def name_rewards(funcs: RewardFunc | Sequence[RewardFunc] | None, weights: Sequence[float] | None) -> list[Reward]:
     listed: list[Any] = list(funcs) if isinstance(funcs, list | tuple) else [] if funcs is None else [funcs]
     if not listed:
@@ -90,14 +108,18 @@ def name_rewards(funcs: RewardFunc | Sequence[RewardFunc] | None, weights: Seque
 @dataclass(frozen=True, kw_only=True)
 class Scorer:
     rewards: Sequence[Reward]
-    scale: str
+    advantages: Callable[[torch.Tensor, int, Sequence[float]], Advantages]  # of scores, group size and weights
     tokenizer: PreTrainedTokenizerBase
     span: Span
+
+    @property
+    def names(self) -> list[str]:
+        return [reward.name for reward in self.rewards]
 
     def score(
         self, groups: Sequence[Group], state: TrainerState, log_metric: Callable[[str, float], None]
     ) -> list[ScoredGroup]:
-        size = len(groups[0].completions)
+        size = len(groups[0].members)
         rows = size * len(groups)
         extras: dict[str, list[Any]] = {}
 
@@ -110,7 +132,7 @@ class Scorer:
         arguments = {**self._arguments(groups), **hooks}
         texts = tuple(arguments["completions"])
         scores = torch.tensor(self._call_all(arguments, rows), dtype=torch.float64).T
-        result = group_advantages(scores, size, weights=[reward.weight for reward in self.rewards], scale=self.scale)
+        result = self.advantages(scores, size, [reward.weight for reward in self.rewards])
         spans = [slice(first, first + size) for first in range(0, rows, size)]
         return [
             ScoredGroup(
@@ -126,28 +148,16 @@ class Scorer:
         ]
 
     def _arguments(self, groups: Sequence[Group]) -> dict[str, Any]:
-        rows = [(group.prompt, list(completion.token_ids)) for group in groups for completion in group.completions]
+        rows = [(group.prompt, member) for group in groups for member in group.members]
         columns = {name: None for group in groups for name in group.prompt.columns if name != "completion"}
+        others = {name: None for _, member in rows for name in member.arguments}
         return {
             **{name: [prompt.columns.get(name) for prompt, _ in rows] for name in columns},
-            "prompts": [prompt.content for prompt, _ in rows],
-            "completions": [self._decode(prompt, ids) for prompt, ids in rows],
-            "completion_ids": [ids for _, ids in rows],
+            **{name: [member.arguments.get(name) for _, member in rows] for name in others},
+            "prompts": [member.prompt for _, member in rows],
+            "completions": [read_completion(self.tokenizer, member) for _, member in rows],
+            "completion_ids": [list(member.completion.token_ids) for _, member in rows],
         }
-
-    def _decode(self, prompt: Prompt, ids: list[int]) -> str | Messages:
-        text = str(self.tokenizer.decode(ids, skip_special_tokens=True))
-        if isinstance(prompt.content, str):
-            return text
-        if getattr(self.tokenizer, "response_template", None) is not None:
-            try:
-                message = self.tokenizer.parse_response(ids, prefix=list(prompt.token_ids))
-            except (ValueError, TypeError):  # A model in training may write what its template cannot parse.
-                message = None
-            if message:
-                content = (message.get("content") or "").removesuffix(self.tokenizer.eos_token or "")
-                return [{**message, "content": content}]
-        return [{"role": "assistant", "content": text}]
 
     def _call_all(self, arguments: dict[str, Any], rows: int) -> list[list[float]]:
         """Scores as [K, rows]. Plain functions run in turn, then the async ones together."""

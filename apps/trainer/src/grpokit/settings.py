@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import json
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
 import torch
 
 from grpokit.schedule import Schedule
 from grpokit_generation import SamplingConfig
-from grpokit_loss import Objective
+from grpokit_loss import Advantages, Objective, group_advantages
 
 if TYPE_CHECKING:
     from grpokit.config import GRPOConfig
@@ -121,6 +121,10 @@ def objective(args: GRPOConfig) -> Objective:
         use_bias_correction_kl=args.use_bias_correction_kl,
         max_completion_length=args.max_completion_length,
     )
+
+
+def advantages(args: GRPOConfig) -> Callable[[torch.Tensor, int, Sequence[float]], Advantages]:
+    return lambda scores, size, weights: group_advantages(scores, size, weights=weights, scale=args.scale_rewards)
 
 
 def sampling(args: GRPOConfig, stop_token_ids: Sequence[int]) -> SamplingConfig:

@@ -83,6 +83,7 @@ def _to_json(row: Row) -> dict[str, Any]:
         "sampler_logprobs": row.completion.sampler_logprobs,
         "finished": row.completion.finished,
         "advantage": row.advantage,
+        "mask": row.mask,
         "old_logprobs": row.old_logprobs,
     }
 
@@ -90,4 +91,5 @@ def _to_json(row: Row) -> dict[str, Any]:
 def _from_json(row: dict[str, Any]) -> Row:
     completion = Completion(tuple(row["completion_ids"]), tuple(row["sampler_logprobs"]), row["finished"])
     old_logprobs = None if row["old_logprobs"] is None else tuple(row["old_logprobs"])
-    return Row(tuple(row["prompt_ids"]), completion, row["advantage"], old_logprobs)
+    mask = None if row["mask"] is None else tuple(row["mask"])
+    return Row(tuple(row["prompt_ids"]), completion, row["advantage"], mask, old_logprobs)

@@ -13,13 +13,14 @@ from transformers import PrinterCallback, ProgressCallback, Trainer, TrainerCall
 from transformers.trainer_utils import EvalLoopOutput, TrainOutput
 
 from grpokit import guards, loading, resuming, settings, upstream
+from grpokit.agents import load_agent
 from grpokit.assembly import assemble
 from grpokit.config import GRPOConfig
 from grpokit.console import LogPrinter, ProgressBar
 from grpokit.journal import Journal
 from grpokit.prompts import PromptReader, Rows, check_dataset, prompt_limit
 from grpokit.schedule import Schedule, derive_seed
-from grpokit.scoring import RewardFunc, name_rewards
+from grpokit.scoring import RewardFunc, check_columns, load_rewards
 from grpokit.stored import load_state, save_state
 from grpokit_checkpointing import keep_master_weights
 from grpokit_profiling import Profiler, profiling_context
@@ -65,20 +66,17 @@ class GRPOTrainer(Trainer):
         rollout_func: Callable[..., Any] | None = None,
         environment_factory: Any = None,
     ) -> None:
-        settings.refuse_given(
-            reward_processing_classes=reward_processing_classes,
-            quantization_config=quantization_config,
-            tools=tools or None,
-            rollout_func=rollout_func,
-            environment_factory=environment_factory,
-        )
+        settings.refuse_given(quantization_config=quantization_config, rollout_func=rollout_func)
         guards.check_overrides(type(self))
         model = str(model) if isinstance(model, Path) else model
         args = _config_for(model, args)
         upstream.use_one_device(args)
         adapter = peft_config is not None or isinstance(model, PeftModel)
         resuming.check_same_kind(Path(args.output_dir or "."), adapter, "Choose another output_dir.")
-        self._rewards = name_rewards(reward_funcs, args.reward_weights)
+        self._agent = agent = load_agent(tools, environment_factory)
+        self._rewards = load_rewards(reward_funcs, reward_processing_classes, args, agent.reward_funcs if agent else ())
+        if train_dataset is None and agent:
+            train_dataset = agent.default_rows(args)
         evaluation = eval_dataset.values() if isinstance(eval_dataset, Mapping) else [eval_dataset]
         datasets = [("train_dataset", train_dataset), *(("eval_dataset", rows) for rows in evaluation)]
         for name, rows in datasets:
@@ -94,6 +92,7 @@ class GRPOTrainer(Trainer):
             keep_columns=not args.remove_unused_columns,
             max_tokens=prompt_limit(config, args.max_completion_length),
         )
+        reader = agent.reader(reader) if agent else reader
         for _, rows in datasets:
             if rows is not None:
                 reader.check_lengths(rows)
@@ -111,8 +110,8 @@ class GRPOTrainer(Trainer):
             )
         upstream.scale_fp16_on_cpu(self.accelerator, args)
         self.profiler = Profiler()
-        self._pipeline = assemble(model, tokenizer, reader, self._rewards, args, self._span)
-        self._journal = Journal(args, [reward.name for reward in self._rewards], self.profiler)
+        self._pipeline = assemble(model, tokenizer, reader, self._rewards, agent, args, self._span)
+        self._journal = Journal(args, self._pipeline.scorer.names, self.profiler)
         self._hooks = upstream.Hooks(self.accelerator, self._span, self._save_state)
         self._finite = guards.FiniteGradients([weight for weight in model.parameters() if weight.requires_grad])
         self.callback_handler.callbacks.insert(0, self._hooks)
@@ -206,9 +205,9 @@ class GRPOTrainer(Trainer):
         return profiling_context(self, name)
 
     def _check_rows(self, rows: Rows, name: str, args: GRPOConfig) -> None:
-        check_dataset(rows, name)
-        for reward in self._rewards:
-            reward.check_columns(() if args.remove_unused_columns else list(rows[0]))
+        (self._agent.check_rows if self._agent else check_dataset)(rows, name)
+        columns = [] if args.remove_unused_columns else list(rows[0])
+        check_columns(self._rewards, [*columns, *(self._agent.reward_arguments if self._agent else ())])
 
 
 def _config_for(model: loading.Model | str, args: GRPOConfig | None) -> GRPOConfig:
