@@ -13,6 +13,7 @@ MEMBERS = {
     "loss": "packages/loss",
     "packing": "packages/packing",
     "generation": "packages/generation",
+    "rewards": "packages/rewards",
     "trainer": "apps/trainer",
 }
 

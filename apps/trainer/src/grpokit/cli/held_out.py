@@ -1,9 +1,9 @@
 """Measure and print sampled accuracy on held-out problems."""
 
-from grpokit.cli.answers import answer_reward
 from grpokit.console import one_line
 from grpokit.metrics import Averages
 from grpokit.prompts import Rows
+from grpokit.rewards import answer_reward
 from grpokit.schedule import derive_seed
 from grpokit.trainer import GRPOTrainer
 

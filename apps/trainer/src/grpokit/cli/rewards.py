@@ -11,8 +11,8 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from grpokit.cli.answers import answer_reward
 from grpokit.cli.errors import UsageError, did_you_mean
+from grpokit.rewards import answer_reward
 
 BUILT_IN = {"answer_reward": answer_reward}
 

@@ -13,7 +13,6 @@ from transformers import get_scheduler
 from transformers.integrations import get_reporting_integration_callbacks
 
 from grpokit.cli import arithmetic
-from grpokit.cli.answers import answer_reward
 from grpokit.cli.data import NamedRows, load_rows, name_columns
 from grpokit.cli.errors import UsageError, as_usage_errors
 from grpokit.cli.flags import Job, read_flags
@@ -22,6 +21,7 @@ from grpokit.cli.rewards import load_reward
 from grpokit.config import GRPOConfig
 from grpokit.loading import load_config, load_tokenizer
 from grpokit.resuming import find_checkpoint
+from grpokit.rewards import answer_reward
 from grpokit.settings import mapping
 from grpokit.trainer import GRPOTrainer
 

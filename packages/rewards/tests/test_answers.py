@@ -1,6 +1,6 @@
 import pytest
 
-from grpokit.cli.answers import answer_reward
+from grpokit_rewards import answer_reward
 
 
 @pytest.mark.parametrize(
@@ -22,6 +22,24 @@ from grpokit.cli.answers import answer_reward
         ("1/0", "0", 0),
         ("#### Paris", "paris.", 1),
         ("Lyon", "Paris", 0),
+        ("pairs", "Paris", 0),
+        ("#### 2020-05-01", "2020-01-05", 0),
+        ("3 + 4 = 7\nA: 7", "So 2 + 5 = 7\nA: 7", 1),
+        ("\\boxed{-\\frac{1}{2}}", "-0.5", 1),
+        ("It is \\frac{3}{4} of them", "0.75", 1),
+        ("\\boxed{\\$1,\\!200}", "1200", 1),
+        ("\\boxed{25\\%}", "25", 1),
+        ("\\boxed{18 \\text{ dollars}}", "18", 1),
+        ("<answer>So \\boxed{8}, in 2 steps</answer>", "8", 1),
+        ("<answer>It is \\(8\\).</answer>", "8", 1),
+        ("\\boxed{2^3}", "8", 1),
+        ("\\boxed{\\sqrt{4}}", "4", 0),
+        ("<answer>2 + 3</answer>", "3", 0),
+        ("\\boxed{\\frac{\\sqrt{2}}{2}}", "\\frac{1}{\\sqrt{2}}", 1),
+        ("\\boxed{\\frac{\\sqrt{3}}{2}}", "\\frac{1}{\\sqrt{2}}", 0),
+        ("#### 1 + 2x", "2x+1", 1),
+        ("We expand, and get $x^2 + 2x + 1$.", "$(x+1)^2$", 1),
+        ("1", float("nan"), None),
         ("9" * 100_000, "9", 0),
         ("\\boxed{" * 20_000, "1", 0),
         ("1", None, None),

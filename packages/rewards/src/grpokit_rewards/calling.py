@@ -1,0 +1,184 @@
+"""Call reward functions by keyword, and check what they return."""
+
+import asyncio
+import functools
+import inspect
+import math
+import threading
+from collections.abc import Awaitable, Callable, Collection, Iterable, Iterator, Mapping, Sequence, Set
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import Any
+
+RewardFunc = Callable[..., Any]
+Span = Callable[[str], AbstractContextManager[Any]]
+
+
+class Rewards:
+    """Reward functions with their names and weights.
+
+    Args:
+        funcs: Plain or async functions, or callable objects such as a `RewardModel`.
+        weights: One for each function. Default: 1.
+    """
+
+    def __init__(self, funcs: Sequence[RewardFunc], weights: Sequence[float] | None = None) -> None:
+        if not funcs:
+            raise ValueError("reward_funcs is empty. Pass a function that returns one number per completion.")
+        if weights is not None and len(weights) != len(funcs):
+            raise ValueError(f"There are {len(weights)} weights for {len(funcs)} reward functions. Give one each.")
+        self._rewards: list[_Reward] = []
+        for position, func in enumerate(funcs, start=1):
+            if not callable(func) or inspect.isclass(func):
+                found = f"the class {func.__name__}" if inspect.isclass(func) else f"a {type(func).__name__}"
+                raise TypeError(f"reward_funcs holds {found}, where a function belongs, or a callable instance.")
+            name = _name(func)
+            while name in self.names:
+                name = f"{name}_{position}"
+            self._rewards.append(_Reward(name, func))
+        self.weights = [1.0] * len(funcs) if weights is None else [float(weight) for weight in weights]
+
+    @property
+    def names(self) -> list[str]:
+        return [reward.name for reward in self._rewards]
+
+    def check(self, offered: Collection[str]) -> None:
+        """Raise if a function needs an argument that is not among those that it will be offered."""
+        for reward in self._rewards:
+            if missing := [name for name in reward.required if name not in offered]:
+                raise ValueError(
+                    f"The reward function {reward.name!r} needs {missing[0]!r}, which is not a column of the dataset. "
+                    f"Rename the column or the parameter. Available: {', '.join(offered)}."
+                )
+
+    def score(
+        self,
+        arguments: Mapping[str, Any],
+        *,
+        on_request: Mapping[str, Callable[[], Any]] | None = None,
+        span: Span = nullcontext,
+    ) -> list[list[float]]:
+        """Each function's score for each completion, unweighted, with NaN where it does not apply.
+
+        Args:
+            arguments: The keyword arguments, `completions` among them. A function without `**kwargs` gets those
+                that it names.
+            on_request: Makers of costly arguments. Each runs at most once, for the functions that name its argument.
+            span: Gives a context to time each function in, from the function's name.
+        """
+        rows = len(arguments["completions"])
+        makers = {name: functools.cache(make) for name, make in (on_request or {}).items()}
+        scores: dict[str, list[float]] = {}
+
+        def run(reward: _Reward) -> None:
+            with span(reward.name), reward.named_in_errors():
+                result = reward.call(arguments, makers)
+                result = _listed(_wait(result) if inspect.isawaitable(result) else result)
+            scores[reward.name] = reward.check(result, rows)
+
+        async def run_async(reward: _Reward) -> None:
+            with span(reward.name), reward.named_in_errors():
+                result = _listed(await reward.call(arguments, makers))
+            scores[reward.name] = reward.check(result, rows)
+
+        for reward in self._rewards:
+            if not reward.is_async:
+                run(reward)
+        if waiting := [run_async(reward) for reward in self._rewards if reward.is_async]:
+            _wait(*waiting)
+        return [scores[name] for name in self.names]
+
+
+class _Reward:
+    def __init__(self, name: str, func: RewardFunc) -> None:
+        self.name, self._func = name, func
+        self.is_async = any(map(inspect.iscoroutinefunction, (_unwrap(func), type(_unwrap(func)).__call__)))
+        parameters = inspect.signature(func).parameters.values()
+        named = [item for item in parameters if item.kind not in (item.VAR_POSITIONAL, item.VAR_KEYWORD)]
+        self.required = [item.name for item in named if item.default is item.empty]
+        self._named = {item.name for item in named}
+        self._takes_all = any(item.kind is item.VAR_KEYWORD for item in parameters)
+
+    def call(self, arguments: Mapping[str, Any], makers: Mapping[str, Callable[[], Any]]) -> Any:
+        given = {name: value for name, value in arguments.items() if self._takes_all or name in self._named}
+        made = {name: make() for name, make in makers.items() if name in self._named and name not in given}
+        # Lists of its own, so that a function which sorts or edits them cannot move the next one's scores.
+        return self._func(**_copied(given | made))
+
+    @contextmanager
+    def named_in_errors(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            error.add_note(f"This error came from the reward function {self.name!r}.")
+            raise
+
+    def check(self, result: Any, rows: int) -> list[float]:
+        if not isinstance(result, list) or len(result) != rows:
+            got = f"{len(result)} values" if isinstance(result, list) else f"one {type(result).__name__}"
+            raise ValueError(
+                f"The reward function {self.name!r} returned {got} for {rows} completions. "
+                "Return a list with one number, or None, per completion."
+            )
+        return [self._number(value, row) for row, value in enumerate(result)]
+
+    def _number(self, value: Any, row: int) -> float:
+        if value is None:
+            return math.nan
+        value = value.item() if getattr(value, "shape", None) in ((), (1,)) else value
+        if not hasattr(value, "__float__") or getattr(value, "ndim", False) or math.isinf(value):
+            raise ValueError(
+                f"The reward function {self.name!r} returned {value!r:.60} for completion {row}. "
+                "Return a finite number, or None where the function does not apply."
+            )
+        return float(value)
+
+
+def _wait(*awaitables: Awaitable[Any]) -> Any:
+    """Run them together, and return the first one's result. The first failure cancels the rest."""
+
+    async def together() -> Any:
+        tasks = [asyncio.ensure_future(item) for item in awaitables]
+        try:
+            return (await asyncio.gather(*tasks))[0]
+        finally:
+            for task in tasks:
+                task.cancel()
+            await asyncio.wait(tasks)
+
+    future = asyncio.run_coroutine_threadsafe(together(), _event_loop())
+    try:
+        return future.result()
+    finally:
+        future.cancel()  # After Ctrl-C, the functions would otherwise go on in the background.
+
+
+@functools.cache
+def _event_loop() -> asyncio.AbstractEventLoop:
+    """One lasting loop on a thread of its own: clients stay bound to it, and a notebook's own loop is no obstacle."""
+    loop = asyncio.new_event_loop()
+    threading.Thread(target=loop.run_forever, name="grpokit-rewards", daemon=True).start()
+    return loop
+
+
+def _listed(result: Any) -> Any:
+    if hasattr(result, "tolist"):
+        return result.tolist()
+    ordered = isinstance(result, Iterable) and not isinstance(result, str | bytes | Mapping | Set)
+    return list(result) if ordered else result
+
+
+def _copied(value: Any) -> Any:
+    """Lists and dicts are copied at every depth, and the other objects in them are shared."""
+    if type(value) is dict:
+        return {key: _copied(item) for key, item in value.items()}
+    if type(value) is list:
+        return list(value) if value and type(value[0]) is int else [_copied(item) for item in value]
+    return value
+
+
+def _unwrap(func: RewardFunc) -> RewardFunc:
+    return _unwrap(func.func) if isinstance(func, functools.partial) else func
+
+
+def _name(func: RewardFunc) -> str:
+    return getattr(_unwrap(func), "__name__", type(_unwrap(func)).__name__)

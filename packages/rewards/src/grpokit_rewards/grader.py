@@ -1,0 +1,85 @@
+"""Grade answers in a child process: nothing else stops sympy inside one huge multiplication, on any thread."""
+
+import atexit
+import json
+import logging
+import os
+import subprocess
+import sys
+import threading
+from contextlib import suppress
+from decimal import Decimal
+from pathlib import Path
+from typing import Any, NamedTuple
+
+logger = logging.getLogger("grpokit.rewards")
+
+SECONDS = 5.0
+_WINDOW = 8_000  # characters; math-verify's patterns take quadratic time or worse
+
+
+class Grade(NamedTuple):
+    score: float | None
+    solution: str  # as they were read, for the logs
+    answer: str
+
+
+def grade(solution: Any, text: str) -> Grade:
+    """Whether the answer in `text` equals the solution. The score is None if the solution holds no mathematics."""
+    if isinstance(solution, float):
+        solution = format(Decimal(str(solution)), "f")  # math-verify would misread 1e-05.
+    reply = _child.ask([_near_the_answer("" if solution is None else str(solution)), _near_the_answer(text), SECONDS])
+    if reply is None:
+        logger.warning("An answer scores 0: checking it crashed or took over %g s. It ends: %r", SECONDS, text[-80:])
+        return Grade(0.0, "[timeout]", "[timeout]")
+    return Grade(*reply)
+
+
+def _near_the_answer(text: str) -> str:
+    start, box = max(0, len(text) - _WINDOW), text.rfind("\\boxed")
+    return text[box : box + _WINDOW] if 0 <= box < start else text[start:]
+
+
+class _Child:
+    """Starts with the first question, and again after one that ended it."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._processes: dict[int, subprocess.Popen[str]] = {}  # by owner: a fork must not share its parent's pipes
+
+    def ask(self, question: Any) -> Any:
+        with self._lock:
+            line = ""
+            try:
+                process = self._running()
+                assert process.stdin
+                assert process.stdout
+                print(json.dumps(question), file=process.stdin, flush=True)
+                line = process.stdout.readline()
+            finally:
+                if not line:  # Also after Ctrl-C, or the next question would get this one's reply.
+                    self._stop()
+            return json.loads(line) if line else None
+
+    def _running(self) -> subprocess.Popen[str]:
+        if (process := self._processes.get(os.getpid())) and process.poll() is None:
+            return process
+        self._stop()
+        atexit.unregister(self._stop)
+        atexit.register(self._stop)
+        command = [sys.executable, "-P", str(Path(__file__).with_name("grader_process.py"))]
+        environment = {**os.environ, "PYTHONPATH": os.pathsep.join(filter(None, sys.path)), "OMP_NUM_THREADS": "1"}
+        process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, env=environment, text=True)
+        self._processes[os.getpid()] = process
+        assert process.stdout
+        if not process.stdout.readline():
+            raise ImportError("math-verify did not start, for the reason printed above. Run `pip install math-verify`.")
+        return process
+
+    def _stop(self) -> None:
+        if process := self._processes.pop(os.getpid(), None):
+            with suppress(BrokenPipeError), process:
+                process.kill()
+
+
+_child = _Child()
