@@ -1,4 +1,4 @@
-"""Attention over the engine's cache in plain torch: for whole prompts, and for one new token a row.
+"""Attention over the engine's cache in plain torch: for prompts, for appended tokens, and for one new token a row.
 
 Shapes: T packed prompt tokens, R rows, N prompts, L the longest prompt, H query heads, K key heads, D head_dim.
 """
@@ -89,6 +89,56 @@ class PrefillAttention:
         key, value = (self._batched(tensor).repeat_interleave(len(query) // len(key), 1) for tensor in (key, value))
         output = _causal_attention(self._batched(query), key, value, layer).transpose(1, 2).flatten(0, 1)
         return (output.index_select(0, self._unpad) if self._ragged else output)[None]
+
+
+class Extension(NamedTuple):
+    """Tokens that follow what the cache holds of a row."""
+
+    tokens: Sequence[int]
+    position: int  # Of the first token, counted from the start of the prompt.
+    prompt_start: int
+    prompt_length: int
+    own_start: int
+
+    @property
+    def end(self) -> int:
+        return self.position + len(self.tokens)
+
+
+class ExtensionAttention(PrefillAttention):
+    """Stores the keys and values of extensions packed end to end, and attends to each one's whole row."""
+
+    def __init__(self, cache: Cache, extensions: Sequence[Extension]) -> None:
+        starts = [row.own_start + row.position - row.prompt_length for row in extensions]
+        super().__init__(cache, [len(row.tokens) for row in extensions], starts)
+        device = cache.header.device
+        self.positions = self.positions + upload([row.position for row in extensions for _ in row.tokens], device)
+        places = [(row.prompt_start, row.prompt_length, row.own_start, row.end) for row in extensions]
+        prompt_start, prompt_length, own_start, end = upload(places, device).T[:, :, None]
+        self._query_positions = self.positions[self._pad].view(self._grid)
+        self._key_positions = torch.arange(max(row.end for row in extensions), device=device)
+        # Padding repeats a written slot: unwritten ones may hold NaN, which a weight of zero does not remove.
+        held = self._key_positions.minimum(end - 1)
+        self._row_slots = (held + torch.where(held < prompt_length, prompt_start, own_start - prompt_length)).flatten()
+
+    def __call__(self, layer: Layer, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+        """[1, H or K, T, D] -> [1, T, H, D]"""
+        query, key, value = (tensor[0].to(self._cache.dtype) for tensor in (query, key, value))
+        stored = self._cache.data[layer.number]
+        stored.index_copy_(2, self._slots, torch.stack([key, value]))
+        rows = stored.index_select(2, self._row_slots).unflatten(2, (self._grid[0], -1)).transpose(1, 2)
+        key, value = rows.repeat_interleave(len(query) // len(key), 2)
+        blocks = []
+        queries, positions = self._batched(query).split(_QUERY_BLOCK, 2), self._query_positions.split(_QUERY_BLOCK, 1)
+        for block, at in zip(queries, positions, strict=True):
+            distance = at[:, None, :, None] - self._key_positions
+            hidden = (distance < 0) | (distance >= (layer.window or len(self._key_positions)))
+            if layer.softcap:
+                blocks.append(_weights(block @ key.mT, hidden, layer).to(value.dtype) @ value)
+            else:
+                with sdpa_kernel(_BACKENDS):
+                    blocks.append(scaled_dot_product_attention(block, key, value, attn_mask=~hidden, scale=layer.scale))
+        return torch.cat(blocks, dim=2).transpose(1, 2).flatten(0, 1).index_select(0, self._unpad)[None]
 
 
 class DecodeAttention:

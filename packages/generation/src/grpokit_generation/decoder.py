@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from transformers import AttentionInterface, PreTrainedModel
 
-from grpokit_generation.attention import Layer, PrefillAttention
+from grpokit_generation.attention import Extension, ExtensionAttention, Layer, PrefillAttention
 from grpokit_generation.cache import Cache
 from grpokit_generation.fused import MOST_ROWS, can_fuse, fused_step
 from grpokit_generation.model_state import attention_set_to, replace
@@ -55,7 +55,7 @@ def _attend(
 
 
 class Decoder:
-    """Runs the model's stock modules with the engine's attention. `prefill` and `decode` work inside `installed`."""
+    """Runs the model's stock modules with the engine's attention. Its passes work inside `installed`."""
 
     def __init__(
         self,
@@ -91,6 +91,12 @@ class Decoder:
         """Fill each prompt's slots from its start, and return the logits after it: [prompts, vocabulary]."""
         attention = PrefillAttention(self._cache, [len(prompt) for prompt in prompts], starts)
         tokens = upload([token for prompt in prompts for token in prompt], self._cache.header.device)
+        return self._forward(tokens[None], attention.positions[None], attention, attention.last)[0]
+
+    def extend(self, extensions: Sequence[Extension]) -> Tensor:
+        """Feed each row several tokens, store their keys and values, and return the last logits: [rows, vocabulary]."""
+        attention = ExtensionAttention(self._cache, extensions)
+        tokens = upload([token for row in extensions for token in row.tokens], self._cache.header.device)
         return self._forward(tokens[None], attention.positions[None], attention, attention.last)[0]
 
     def decode(self, rows: Rows) -> Tensor:

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from grpokit_generation.attention import DecodeAttention
+from grpokit_generation.attention import DecodeAttention, Extension
 from grpokit_generation.cache import Cache, CacheShape
 from grpokit_generation.completion import Completion
 from grpokit_generation.config import SamplingConfig
@@ -17,8 +17,10 @@ from grpokit_generation.draws import row_key
 from grpokit_generation.graphs import StepGraphs, bucket_for
 from grpokit_generation.rows import EMPTY_SEAT, MAX_ROWS, RowTable, advance, upload
 from grpokit_generation.scheduler import Row, Scheduler, slots_wanted
+from grpokit_generation.turns import Turns
 
 PREFILL_TOKENS = 8192
+_GATHERED_TOKENS = 4 * PREFILL_TOKENS  # An extension copies its whole row out of the cache, one layer at a time.
 _BURST = 4
 
 
@@ -62,6 +64,20 @@ def _prefill_batches(rows: list[Row], prompts: Sequence[Sequence[int]]) -> Itera
         rows = rows[size:]
 
 
+def _extension_batches(extensions: dict[Row, Extension]) -> Iterator[list[Row]]:
+    """Longest first, and as many as fit both limits once they are padded."""
+    batch: list[Row] = []
+    widest = 0
+    for row in sorted(extensions, key=lambda row: -len(extensions[row].tokens)):
+        size, widest = len(batch) + 1, max(widest, extensions[row].end)
+        if batch and (size * len(extensions[batch[0]].tokens) > PREFILL_TOKENS or size * widest > _GATHERED_TOKENS):
+            yield batch
+            batch, widest = [], extensions[row].end
+        batch.append(row)
+    if batch:
+        yield batch
+
+
 class Engine:
     """Must be built and called inside `sampling_mode`."""
 
@@ -95,7 +111,14 @@ class Engine:
             self.graphs.prepare(self._step, rows, fingerprint)
 
     def sample(
-        self, prompts: Sequence[Sequence[int]], group_size: int, seeds: Sequence[int], *, slots: int, max_rows: int
+        self,
+        prompts: Sequence[Sequence[int]],
+        group_size: int,
+        seeds: Sequence[int],
+        turns: Turns | None,
+        *,
+        slots: int,
+        max_rows: int,
     ) -> list[Completion]:
         """Every prompt's completions in one flat list, from a cache of at most `slots` tokens."""
         lengths, max_new_tokens = [len(prompt) for prompt in prompts], self.table.config.max_new_tokens
@@ -105,6 +128,8 @@ class Engine:
         with self.decoder.installed() as fingerprint:
             self.prepare_graphs(max_rows, fingerprint)
             with self.cache.allocated(slots):
+                if turns is not None:
+                    return self._roll_out_turns(scheduler, prompts, seeds, turns)
                 return self._collect(self._roll_out(scheduler, prompts, seeds))
 
     def _roll_out(self, scheduler: Scheduler, prompts: Sequence[Sequence[int]], seeds: Sequence[int]) -> list[_Retired]:
@@ -125,6 +150,55 @@ class Engine:
                 self._decode(rows, steps, changed=bool(admitted or leaving))
                 step += steps
         return retired
+
+    def _roll_out_turns(
+        self, scheduler: Scheduler, prompts: Sequence[Sequence[int]], seeds: Sequence[int], turns: Turns
+    ) -> list[Completion]:
+        """A row that is done keeps its seat and its slots, outside the batch, until the caller has responded."""
+        burst, lag = (_BURST, 1) if self._kernels else (1, 0)
+        flags: deque[_DoneFlags] = deque()
+        first_logits: dict[int, Tensor] = {}
+        paused: set[Row] = set()
+        batch: list[Row] = []
+        while scheduler.running or scheduler.waiting:
+            if admitted := scheduler.admit(0):  # Steps do not tell a row's length here, so only the flags end it.
+                first_logits = self._start(admitted, prompts, seeds, first_logits)
+            flags.append(_DoneFlags(self.table.rows.done, list(scheduler.running.values())))
+            if len(flags) > lag:
+                paused |= flags.popleft().wait()
+            if scheduler.should_respond(len(paused)):
+                self._respond([row for row in scheduler.running.values() if row in paused], scheduler, prompts, turns)
+                paused.clear()
+                flags.clear()  # They show as done the rows that have just gone on or left.
+                continue
+            previous, batch = batch, [row for row in scheduler.running.values() if row not in paused]
+            self._decode(batch, burst, changed=batch != previous)
+        return turns.completions()
+
+    def _respond(self, rows: list[Row], scheduler: Scheduler, prompts: Sequence[Sequence[int]], turns: Turns) -> None:
+        """Hand over the rows' turns. Then retire each row, or feed it the response and draw its next token."""
+        keys = [(row.prompt, row.member) for row in rows]
+        seats = upload([row.seat for row in rows], self.device)
+        outputs = self.table.rows.count, self.table.tokens, self.table.logprobs
+        counts, tokens, logprobs = (output.index_select(0, seats).cpu() for output in outputs)
+        spans = [slice(len(turns.tokens(key)), count) for key, count in zip(keys, counts.tolist(), strict=True)]
+        appended = turns.end(
+            {keys[i]: (tokens[i, span].tolist(), logprobs[i, span].tolist()) for i, span in enumerate(spans)}
+        )
+        extensions = {}
+        for row, key, span in zip(rows, keys, spans, strict=True):
+            if key not in appended:
+                scheduler.retire(row)
+                continue
+            # No step feeds a row that is done, so the cache lacks its stop token too.
+            stop, length = span.stop - 1, len(prompts[row.prompt])
+            fed = turns.tokens(key)[stop:]
+            extensions[row] = Extension(fed, length + stop, row.prompt_start, length, row.own_start)
+        for batch in _extension_batches(extensions):
+            logits = self.decoder.extend([extensions[row] for row in batch])
+            seats = upload([row.seat for row in batch], self.device)
+            self.table.reopen(seats, [appended[row.prompt, row.member] for row in batch])
+            self._advance(self.table, seats, logits)
 
     def _start(
         self, rows: list[Row], prompts: Sequence[Sequence[int]], seeds: Sequence[int], logits: dict[int, Tensor]

@@ -14,6 +14,7 @@ from grpokit_generation.config import SamplingConfig
 from grpokit_generation.draws import draw, logprobs_of, row_key
 from grpokit_generation.model_state import language_model, without_generation_defaults
 from grpokit_generation.rows import upload
+from grpokit_generation.turns import Key, Turns
 
 
 class Batching(Enum):
@@ -27,9 +28,11 @@ class Batching(Enum):
 class _Recorder:
     """Draws from what `generate`'s processors leave, and keeps one token and one log-prob a row and step."""
 
-    def __init__(self, keys: Tensor, temperature: float) -> None:
+    def __init__(self, keys: Tensor, counts: Tensor, config: SamplingConfig) -> None:
+        """`counts` says how many tokens of its completion each row holds already."""
         self._keys = keys
-        self._temperature = temperature
+        self._counts = counts
+        self._config = config
         self.tokens: list[Tensor] = []
         self.logprobs: list[Tensor] = []
 
@@ -40,9 +43,12 @@ class _Recorder:
 
         def choose(input_ids: Tensor, logits: Tensor) -> Tensor:
             scores = logits_processor(input_ids, logits.clone())
-            tokens = draw(scores, self._keys, torch.full_like(self._keys, len(self.tokens)))
+            counts = self._counts + len(self.tokens)
+            tokens = draw(scores, self._keys, counts)
             self.tokens.append(tokens)
-            self.logprobs.append(logprobs_of(tokens, logits, self._temperature))
+            self.logprobs.append(logprobs_of(tokens, logits, self._config.temperature))
+            if stops := self._config.stop_token_ids:  # A row that is full must not keep the batch going.
+                tokens = tokens.masked_fill(counts >= self._config.max_new_tokens, stops[0])
             return torch.full_like(scores, -math.inf).scatter_(1, tokens[:, None], 0.0)
 
         generation_config.do_sample = False  # The loop now takes our token, and leaves the global generator alone.
@@ -50,12 +56,20 @@ class _Recorder:
         return model._sample(input_ids, processors, generation_config=generation_config, **model_kwargs)
 
 
-def _batches(lengths: list[int], new_tokens: int, slots: int, max_rows: int, batching: Batching) -> Iterator[list[int]]:
+def _batches(
+    lengths: list[int], rooms: list[int], slots: int, max_rows: int, batching: Batching, positions: float
+) -> Iterator[list[int]]:
+    """A batch's longest row may run for as long as its roomiest, and must still fit the cache and the `positions`."""
     order = sorted(range(len(lengths)), key=lambda row: -lengths[row])
     while order:
-        longest = lengths[order[0]]
-        size = 1 if batching is Batching.ONE_ROW else min(max_rows, slots // (longest + new_tokens))
-        batch = [row for row in order[:size] if batching is Batching.PADDED or lengths[row] == longest]
+        batch, longest, room = order[:1], lengths[order[0]], rooms[order[0]]
+        for row in order[1 : 1 if batching is Batching.ONE_ROW else max_rows]:
+            width = longest + max(room, rooms[row])
+            alike = batching is Batching.PADDED or lengths[row] == longest
+            if not alike or (len(batch) + 1) * width > slots or (rooms[row] > room and width > positions):
+                break
+            batch.append(row)
+            room = width - longest
         yield batch
         order = order[len(batch) :]
 
@@ -69,18 +83,20 @@ def left_padded(prompts: Sequence[Sequence[int]], device: torch.device) -> dict[
 
 
 def _generate(
-    model: Any, config: SamplingConfig, prompts: list[Sequence[int]], keys: list[int]
+    model: Any, config: SamplingConfig, prompts: list[Sequence[int]], keys: list[int], counts: list[int]
 ) -> Iterator[Completion]:
     device = language_model(model).device
     settings = config.to_generation_config()
+    settings.max_new_tokens = config.max_new_tokens - min(counts)
     settings.pad_token_id = config.stop_token_ids[0] if config.stop_token_ids else 0
     if settings.disable_compile is None:
         settings.disable_compile = settings.compile_config is None  # Every new shape would compile again.
-    recorder = _Recorder(upload(keys, device), config.temperature)
+    recorder = _Recorder(upload(keys, device), upload(counts, device), config)
     model.generate(**left_padded(prompts, device), generation_config=settings, custom_generate=recorder.decoding_loop)
     stops = set(config.stop_token_ids)
     drawn, logprobs = (torch.stack(steps[: config.max_new_tokens], 1) for steps in (recorder.tokens, recorder.logprobs))
-    for ids, values in zip(drawn.tolist(), logprobs.tolist(), strict=True):
+    for row, values, count in zip(drawn.tolist(), logprobs.tolist(), counts, strict=True):
+        ids = row[: config.max_new_tokens - count]
         length = next((index + 1 for index, token in enumerate(ids) if token in stops), len(ids))
         yield Completion(tuple(ids[:length]), tuple(values[:length]), finished=ids[length - 1] in stops)
 
@@ -92,16 +108,30 @@ def sample_with_generate(
     group_size: int,
     seeds: Sequence[int],
     batching: Batching,
+    turns: Turns | None,
     *,
     slots: int,
     max_rows: int,
 ) -> list[Completion]:
     """Every prompt's completions in one flat list, in batches whose caches hold at most `slots` tokens."""
-    rows = [prompt for prompt in prompts for _ in range(group_size)]
-    keys = [row_key(seed, member) for seed in seeds for member in range(group_size)]
-    completions: dict[int, Completion] = {}
-    with without_generation_defaults(model):
-        for batch in _batches([len(row) for row in rows], config.max_new_tokens, slots, max_rows, batching):
-            sampled = _generate(model, config, [rows[row] for row in batch], [keys[row] for row in batch])
-            completions.update(zip(batch, sampled, strict=True))
-    return [completions[row] for row in range(len(rows))]
+    positions = getattr(language_model(model).config.get_text_config(), "max_position_embeddings", None) or math.inf
+
+    def sample_turn(rows: list[Key]) -> dict[Key, Completion]:
+        written = [() if turns is None else turns.tokens(row) for row in rows]
+        inputs = [[*prompts[prompt], *tokens] for (prompt, _), tokens in zip(rows, written, strict=True)]
+        keys = [row_key(seeds[prompt], member) for prompt, member in rows]
+        rooms = [config.max_new_tokens - len(tokens) for tokens in written]
+        sampled: dict[Key, Completion] = {}
+        with without_generation_defaults(model):
+            for batch in _batches([len(tokens) for tokens in inputs], rooms, slots, max_rows, batching, positions):
+                counts = [len(written[i]) for i in batch]
+                completions = _generate(model, config, [inputs[i] for i in batch], [keys[i] for i in batch], counts)
+                sampled.update(zip([rows[i] for i in batch], completions, strict=True))
+        return {row: sampled[row] for row in rows}
+
+    rows = [(prompt, member) for prompt in range(len(prompts)) for member in range(group_size)]
+    if turns is None:
+        return list(sample_turn(rows).values())
+    while rows:
+        rows = list(turns.end({row: (new.token_ids, new.sampler_logprobs) for row, new in sample_turn(rows).items()}))
+    return turns.completions()

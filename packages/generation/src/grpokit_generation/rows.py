@@ -66,6 +66,17 @@ class RowTable:
             self.seen.index_fill_(0, seats, False)
             self.seen.view(-1).index_fill_(0, seats[owners] * self.seen.shape[1] + tokens, True)
 
+    def reopen(self, seats: Tensor, appended: Sequence[Sequence[int]]) -> None:
+        """Let rows that are done draw again, after tokens that they did not draw. `tokens` does not record those."""
+        lengths = upload([len(tokens) for tokens in appended], seats.device)
+        self.rows.position.index_add_(0, seats, lengths)
+        self.rows.count.index_add_(0, seats, lengths)
+        self.rows.done.index_fill_(0, seats, 0)
+        if self.seen is not None and any(appended):
+            owners = upload([row for row, tokens in enumerate(appended) for _ in tokens], seats.device)
+            ids = upload([token for tokens in appended for token in tokens], seats.device)
+            self.seen.view(-1).index_fill_(0, seats[owners] * self.seen.shape[1] + ids, True)
+
 
 def advance(table: RowTable, seats: Tensor, logits: Tensor) -> None:
     """Draw and append a token for each seat that is not done. The twin of `kernels.sampling.advance`."""

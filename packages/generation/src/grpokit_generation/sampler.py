@@ -18,6 +18,7 @@ from grpokit_generation.model_state import language_model, sampling_mode
 from grpokit_generation.probe import check_engine, safe_batching
 from grpokit_generation.rows import MAX_ROWS
 from grpokit_generation.support import Unsupported, reason_against_engine
+from grpokit_generation.turns import Respond, Turns
 
 
 class Sampler:
@@ -80,11 +81,19 @@ class Sampler:
         return CacheShape.of(self._inner.config.get_text_config()).bytes_per_token(self._dtype)
 
     def sample(
-        self, prompts: Sequence[Sequence[int]], num_generations: int, *, seeds: Sequence[int]
+        self,
+        prompts: Sequence[Sequence[int]],
+        num_generations: int,
+        *,
+        seeds: Sequence[int],
+        respond: Respond | None = None,
     ) -> list[list[Completion]]:
         """`num_generations` completions for each prompt of token ids.
 
         A completion's randomness comes from its prompt's seed and its index in the group, and from nothing else.
+
+        `respond` gets a dict from (prompt index, member index) to the completion so far, for rows that have just ended
+        a turn. It returns a dict from such keys to token ids: those rows go on after these tokens, and the others end.
         """
         group_size = checked_integer("num_generations", num_generations, 1)
         prompts = [_checked_prompt(index, prompt, self._inner) for index, prompt in enumerate(prompts)]
@@ -92,10 +101,12 @@ class Sampler:
         if not prompts:
             return []
         _check_positions(self._inner, max(map(len, prompts)), self._config.max_new_tokens)
+        device, _, vocab_size = self._present_placement()
+        turns = None if respond is None else Turns(respond, self._config, vocab_size, device)
         with sampling_mode(self._model, self._inner.device, self._autocast_dtype):
             if self._placement != self._present_placement():
                 self._choose_path()
-            completions = self._sample(prompts, group_size, seeds)
+            completions = self._sample(prompts, group_size, seeds, turns)
         if any(math.isnan(sum(completion.sampler_logprobs)) for completion in completions):
             raise FloatingPointError(
                 "The model gave NaN or infinite logits while sampling. Its weights have diverged, or float16 "
@@ -103,17 +114,23 @@ class Sampler:
             )
         return [completions[start : start + group_size] for start in range(0, len(completions), group_size)]
 
-    def _sample(self, prompts: Sequence[Sequence[int]], group_size: int, seeds: list[int]) -> list[Completion]:
+    def _sample(
+        self, prompts: Sequence[Sequence[int]], group_size: int, seeds: list[int], turns: Turns | None
+    ) -> list[Completion]:
         slots, max_rows = self._limits(max(map(len, prompts)))
         if self._engine:
             try:
-                return self._engine.sample(prompts, group_size, seeds, slots=slots, max_rows=max_rows)
+                return self._engine.sample(prompts, group_size, seeds, turns, slots=slots, max_rows=max_rows)
             except Unsupported as error:
+                if turns is not None and turns.completions():  # Starting over would repeat what the caller has done.
+                    raise RuntimeError(
+                        f"The engine stopped after a turn: {error}. Do not use the model in respond."
+                    ) from error
                 self._leave_engine(str(error))
         if self._batching is None:
             self._batching = safe_batching(self._model, self._dtype)
         return sample_with_generate(
-            self._model, self._config, prompts, group_size, seeds, self._batching, slots=slots, max_rows=max_rows
+            self._model, self._config, prompts, group_size, seeds, self._batching, turns, slots=slots, max_rows=max_rows
         )
 
     @property

@@ -88,6 +88,11 @@ class Scheduler:
         self._refill_at = _REFILL_AT * len(self.running)
         return admitted
 
+    def should_respond(self, paused: int) -> bool:
+        """Whether paused rows get their responses now. They wait for the rest, unless other rows need their place."""
+        decoding = len(self.running) - paused
+        return paused > 0 and decoding <= (_REFILL_AT * len(self.running) if self.waiting else 0)
+
     def retire(self, row: Row) -> None:
         del self.running[row.seat]
         self._seats.append(row.seat)

@@ -1,0 +1,191 @@
+"""Completions that go on after the caller has appended tokens."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+from tiny_models import DEVICE, PROMPTS, SEEDS, VOCAB, build, plain_logits, with_lora
+
+from grpokit_generation import Sampler, SamplingConfig, attention, engine
+
+CONFIG = SamplingConfig(max_new_tokens=30, temperature=1.3, stop_token_ids=range(75, VOCAB))
+
+
+def responder(config=CONFIG):
+    """Responses of 0 to 7 tokens, stop tokens among them, which depend on the row alone."""
+
+    def respond(rows):
+        responses = {}
+        for (prompt, member), completion in rows.items():
+            length = len(completion.token_ids)
+            size = min((prompt + 3 * member + length) % 8, config.max_new_tokens - length)
+            if completion.finished and length < 10 * (member + 1):
+                responses[prompt, member] = [(31 * length + 17 * i) % VOCAB for i in range(size)]
+        return responses
+
+    return respond
+
+
+def sample(model, config=CONFIG, **options):
+    return Sampler(model, config, **options).sample(PROMPTS, 3, seeds=SEEDS, respond=responder(config))
+
+
+def assert_plain_logprobs(model, prompts, groups):
+    resumed = 0
+    for prompt, group in zip(prompts, groups, strict=True):
+        for completion in group:
+            ids, sampled = completion.token_ids, torch.tensor(completion.sampled)
+            logprobs = (plain_logits(model, prompt, ids) / CONFIG.temperature).log_softmax(-1)[range(len(ids)), ids]
+            assert (torch.tensor(completion.sampler_logprobs) - logprobs * sampled).abs().max() < 2e-4
+            resumed += bool((sampled[1:] & ~sampled[:-1]).any())
+    assert resumed, "no row went on after a response"
+
+
+def outline(groups):
+    return [[(row.token_ids, row.sampled, row.finished) for row in group] for group in groups]
+
+
+@pytest.mark.parametrize("family", ["llama", "mistral", "qwen3", "gemma2", "gemma3_text", "gpt2", "lora", "bloom"])
+def test_later_turns_match_the_plain_forward(family):
+    model = with_lora(build()) if family == "lora" else build(family)
+    assert (Sampler(model, CONFIG).fallback_reason is None) == (family != "bloom")
+    assert_plain_logprobs(model, PROMPTS, sample(model))
+
+
+def test_no_token_goes_through_the_model_twice():
+    model, fed = build(), []
+    sampler = Sampler(model, CONFIG, max_rows=5)
+    model.get_input_embeddings().register_forward_hook(lambda module, inputs, output: fed.append(inputs[0].numel()))
+    rows = [row for group in sampler.sample(PROMPTS, 3, seeds=SEEDS, respond=responder()) for row in group]
+    assert sum(not all(row.sampled) for row in rows) > 6
+    # Nothing needs the logits after a row's last sampled token.
+    needed = sum(max(i for i, flag in enumerate(row.sampled) if flag) for row in rows)
+    assert sum(fed) == sum(map(len, PROMPTS)) + needed
+
+
+def test_tokens_depend_on_neither_batching_nor_path(monkeypatch):
+    model, config = build("qwen2"), replace(CONFIG, repetition_penalty=1.8)
+    expected = outline(sample(model, config))
+    assert expected != outline(sample(model))
+    per_token = Sampler(model, config).cache_bytes_per_token
+    assert outline(sample(model, config, max_rows=5)) == expected
+    assert outline(sample(model, config, max_cache_bytes=80 * per_token)) == expected
+    through_generate = replace(config, cache_implementation="dynamic")
+    assert outline(sample(model, through_generate)) == expected
+    assert outline(sample(model, through_generate, max_cache_bytes=150 * per_token)) == expected
+    monkeypatch.setattr(attention, "_QUERY_BLOCK", 3)
+    monkeypatch.setattr(engine, "PREFILL_TOKENS", 12)
+    monkeypatch.setattr(engine, "_GATHERED_TOKENS", 50)
+    assert outline(sample(model, config)) == expected
+
+
+def test_generate_keeps_every_row_within_learned_positions():
+    model = build("gpt2", max_position_embeddings=max(map(len, PROMPTS)) + CONFIG.max_new_tokens)
+    rare_stops = replace(CONFIG, stop_token_ids=range(90, VOCAB))
+    through_generate = replace(rare_stops, cache_implementation="dynamic")
+    assert outline(sample(model, through_generate)) == outline(sample(model, rare_stops))
+
+
+@pytest.mark.parametrize("cache", [None, "dynamic"])
+def test_rows_arrive_together_and_appended_tokens_count_toward_the_cap(cache):
+    sampler, calls = Sampler(build(), replace(CONFIG, cache_implementation=cache)), []
+
+    def fill_one(rows):
+        calls.append(list(rows))
+        return {(1, 0): [VOCAB - 1] * (CONFIG.max_new_tokens - len(rows[1, 0].token_ids)), (0, 0): None}
+
+    single = sampler.sample(PROMPTS[:2], 2, seeds=SEEDS[:2])
+    groups = sampler.sample(PROMPTS[:2], 2, seeds=SEEDS[:2], respond=fill_one)
+    assert calls == [[(0, 0), (0, 1), (1, 0), (1, 1)]]
+    assert [replace(row, sampled=None) for row in groups[0]] == single[0]
+    assert (len(groups[1][0].token_ids), groups[1][0].finished) == (CONFIG.max_new_tokens, False)
+    assert sum(groups[1][0].sampled) == len(single[1][0].token_ids)
+
+
+@pytest.mark.parametrize(
+    ("response", "message"),
+    [
+        (None, "Return a dict"),
+        ({(5, 0): [1]}, "keys that it was given"),
+        ({(0, 0): "text"}, "Tokenize it"),
+        ({(0, 0): [VOCAB]}, f"token id {VOCAB}"),
+        ({(0, 0): [1] * 30}, "leaves room for"),
+    ],
+)
+def test_a_bad_response_is_explained_and_leaves_the_sampler_usable(response, message):
+    sampler = Sampler(build(), CONFIG)
+    before = sampler.sample(PROMPTS[:1], 2, seeds=[0])
+    with pytest.raises((TypeError, ValueError), match=message):
+        sampler.sample(PROMPTS[:1], 2, seeds=[0], respond=lambda rows: response)
+    assert sampler.sample(PROMPTS[:1], 2, seeds=[0]) == before
+
+
+def test_the_caller_is_not_asked_about_tokens_from_nan_logits():
+    model = build()
+    sampler = Sampler(model, CONFIG)
+    model.lm_head.weight.data.fill_(torch.nan)
+    with pytest.raises(FloatingPointError):
+        sampler.sample(PROMPTS[:1], 1, seeds=[0], respond=pytest.fail)
+
+
+def test_the_caller_responds_outside_autocast():
+    states = []
+    sampler = Sampler(build(), replace(CONFIG, max_new_tokens=2), autocast_dtype=torch.bfloat16)
+    sampler.sample(
+        PROMPTS[:1], 1, seeds=[0], respond=lambda rows: states.append(torch.is_autocast_enabled("cpu")) or {}
+    )
+    assert states == [False]
+
+
+def test_flags_that_arrive_late_change_nothing(monkeypatch):
+    """The schedule of a GPU, with bursts, padded batches and old flags, over the torch twins of its kernels."""
+    model, config = build(), replace(CONFIG, repetition_penalty=1.8)
+    expected = outline(sample(model, config))
+    sampler = Sampler(model, config, max_rows=5)
+    late, step = sampler._engine, sampler._engine._step
+
+    def step_live_rows(size):
+        seats = late._batch[:size].clone()
+        if len(live := seats[late.table.rows.done[seats] == 0]):
+            late._batch[: len(live)] = live
+            step(len(live))
+            late._batch[:size] = seats
+
+    monkeypatch.setattr(late, "_kernels", True)
+    monkeypatch.setattr(late, "_step", step_live_rows)
+    assert outline(sampler.sample(PROMPTS, 3, seeds=SEEDS, respond=responder())) == expected
+
+
+@pytest.mark.usefixtures("kernels")
+def test_the_kernels_go_on_from_appended_tokens(monkeypatch):
+    monkeypatch.setattr(engine, "kernels_serve", lambda *_: True)
+    monkeypatch.setattr(engine, "_BURST", 1)  # The interpreter takes long over each step.
+    model = build("mistral", DEVICE, num_hidden_layers=1, num_attention_heads=2, num_key_value_heads=1)
+    config = replace(CONFIG, max_new_tokens=7, repetition_penalty=1.8, stop_token_ids=range(50, VOCAB))
+
+    def once(rows):
+        return {key: [3, 60] for key, row in rows.items() if all(row.sampled) and len(row.token_ids) < 4}
+
+    sampler = Sampler(model, config)
+    groups = sampler.sample(PROMPTS[:1], 3, seeds=[1], respond=once)
+    assert sampler._engine.decoder.fused
+    assert any(row.sampled[-2:] == (True, True) and not all(row.sampled) for row in groups[0])
+    assert_plain_logprobs(model, PROMPTS[:1], groups)
+    through_generate = Sampler(model, replace(config, cache_implementation="dynamic"))
+    assert outline(groups) == outline(through_generate.sample(PROMPTS[:1], 3, seeds=[1], respond=once))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("family", ["llama", "qwen3", "mistral", "gemma2", "lora"])
+@pytest.mark.parametrize("max_rows", [None, 5])
+def test_graphs_go_on_from_appended_tokens(family, max_rows):
+    model = with_lora(build(device="cuda")) if family == "lora" else build(family, "cuda")
+    config = replace(CONFIG, repetition_penalty=1.8)
+    sampler = Sampler(model, config, max_rows=max_rows)
+    single = sampler.sample(PROMPTS, 3, seeds=SEEDS)
+    captures = sampler.captures
+    groups = sampler.sample(PROMPTS, 3, seeds=SEEDS, respond=responder())
+    assert (sampler.fallback_reason, sampler.captures) == (None, captures)
+    assert_plain_logprobs(model, PROMPTS, groups)
+    assert outline(sampler.sample(PROMPTS, 3, seeds=SEEDS)) == outline(single)
+    assert outline(groups) == outline(sample(model.cpu(), config))
