@@ -48,6 +48,9 @@ def make_case(
     logit_scale=1.0,
     temperature=1.0,
     spread=2.0,
+    sampler=False,
+    policy_mask=False,
+    entropy_bonus=0.0,
     **objective,
 ):
     generator = torch.Generator().manual_seed(0)
@@ -75,10 +78,13 @@ def make_case(
             ]
         )
     drift = (0.3 * normal(len(lengths))).repeat_interleave(torch.tensor(lengths, device=DEVICE))
-    return case.with_batch(
+    case = case.with_batch(
         old_logprobs=logprobs + drift + 0.4 * normal(count) if off_policy else None,
         ref_logprobs=logprobs + 0.5 * normal(count) if objective.beta else None,
     )
+    sampled = (logprobs + 0.5 * normal(count)).masked_fill(normal(count) > 1.2, torch.nan) if sampler else None
+    chosen = normal(count) > 0 if policy_mask else None
+    return case.with_batch(sampler_logprobs=sampled, policy_mask=chosen, entropy_bonus=entropy_bonus)
 
 
 def logits_of(hidden, head):
@@ -91,34 +97,72 @@ def scores_of(logits, ids, temperature):
     return logprobs.gather(1, ids[:, None])[:, 0], -(logprobs.exp() * logprobs).sum(-1)
 
 
-def eager(case):
-    """The textbook formulas, one row at a time, with their own normalisers."""
-    batch, objective = case.batch, case.objective
-    logprobs, entropy = scores_of(logits_of(case.hidden, case.head), batch.token_ids, case.temperature)
-    keep = torch.ones_like(batch.token_ids, dtype=torch.bool) if batch.mask is None else batch.mask
-    old = logprobs.detach() if batch.old_logprobs is None else batch.old_logprobs
+def sampler_weights(gap, objective):
+    """The raw and the applied importance weights of one row."""
+    raw = (gap.sum().expand_as(gap) if objective.sampler_correction.startswith("sequence") else gap).exp()
+    low, high = objective.sampler_clip_min or 0, objective.sampler_clip_max or math.inf
+    return raw, raw.clamp(low, high) if "truncate" in objective.sampler_correction else raw * (raw >= low) * (
+        raw <= high
+    )
+
+
+def policy_term(now, gap, advantage, correction, objective):
+    """One row's policy term, and what else `LossOutput` reports of it."""
+    ratio = (gap.mean().expand_as(gap) if objective.importance_sampling_level == "sequence" else gap).exp()
+    if objective.loss_type == "cispo":
+        cap = objective.epsilon_high or 5
+        capped = {"clipped_high": (ratio > cap) & (advantage > 0)}
+        return -ratio.detach().clamp(max=cap) * advantage * now * correction, capped
+    if objective.loss_type == "sapo":
+        tau = objective.sapo_temperature_pos if advantage > 0 else objective.sapo_temperature_neg
+        return -advantage * 4 / tau * torch.sigmoid(tau * (ratio - 1)) * correction, {}
+    if objective.loss_type == "vespo":
+        sign = "pos" if advantage >= 0 else "neg"
+        k, decay = (getattr(objective, f"vespo_{name}_{sign}") for name in ("k", "lambda"))
+        u = (gap.detach().exp() * correction)[correction > 0].prod().clamp(min=1e-8)
+        phi = u**k * torch.exp(decay * (1 - u))
+        return -phi * advantage * now * (correction > 0), {"vespo_weight": phi}
     low = 1 - objective.epsilon_low
     high = 1 + (objective.epsilon_low if objective.epsilon_high is None else objective.epsilon_high)
-    loss, kl = 0, torch.zeros_like(logprobs.detach())
-    clipped_low, clipped_high = torch.zeros_like(keep), torch.zeros_like(keep)
+    capped = ratio.clamp(max=objective.delta or math.inf)
+    clips = {"clipped_low": (ratio < low) & (advantage < 0), "clipped_high": (ratio > high) & (advantage > 0)}
+    return -torch.minimum(capped * advantage, ratio.clamp(low, high) * advantage) * correction, clips
+
+
+def eager(case):
+    """The textbook formulas, one row at a time, with their own normalisers."""
+    batch, objective, rows = case.batch, case.objective, len(case.batch.lengths)
+    logprobs, entropy = scores_of(logits_of(case.hidden, case.head), batch.token_ids, case.temperature)
+    keep = torch.ones_like(batch.token_ids, dtype=torch.bool) if batch.mask is None else batch.mask
+    chosen = keep if batch.policy_mask is None else keep & batch.policy_mask
+    old = logprobs.detach() if batch.old_logprobs is None else batch.old_logprobs.to(logprobs.dtype)
+    sampled = old if batch.sampler_logprobs is None else batch.sampler_logprobs
+    loss = -batch.entropy_bonus * entropy[chosen].sum()
+    reported = {"kl": None, "clipped_low": torch.zeros_like(keep), "clipped_high": torch.zeros_like(keep)}
     for row, places in enumerate(torch.arange(len(keep), device=DEVICE).split(batch.lengths)):
         at, advantage = places[keep[places]], batch.advantages[row].item()
         if not len(at):
             continue
-        gap = logprobs[at] - old[at]
-        ratio = (gap.mean().expand_as(gap) if objective.importance_sampling_level == "sequence" else gap).exp()
-        capped = ratio.clamp(max=objective.delta or math.inf)
-        terms = -torch.minimum(capped * advantage, ratio.clamp(low, high) * advantage)
-        clipped_low[at], clipped_high[at] = (ratio < low) & (advantage < 0), (ratio > high) & (advantage > 0)
+        now, gap, correction, found = logprobs[at], logprobs[at] - old[at], torch.ones_like(old[at]), {}
+        if objective.sampler_correction:
+            raw, correction = sampler_weights((old - sampled)[at].nan_to_num(0), objective)
+            found = {"sampler_ratio": raw, "sampler_weight": correction}
+        terms, more = policy_term(now, gap, advantage, correction, objective)
+        threshold = objective.off_policy_mask_threshold
+        stale = threshold is not None and advantage < 0 and (sampled[at] - now).nansum() / len(at) > threshold
+        terms = terms * chosen[at] * (not stale)
         if objective.beta:
-            y = batch.ref_logprobs[at] - logprobs[at]
+            y = batch.ref_logprobs[at] - now
             k3 = (y.exp() - y - 1) * (gap.exp() if objective.use_bias_correction_kl else 1)
-            terms, kl[at] = terms + objective.beta * k3, k3.detach()
-        rows = len(batch.lengths)
-        divisors = {"grpo": rows * len(at), "dr_grpo": rows * objective.max_completion_length}
+            terms, found["kl"] = terms + objective.beta * k3, k3.detach()
+        for name, values in (found | more).items():
+            if reported.get(name) is None:
+                reported[name] = torch.zeros_like(old)
+            reported[name][at] = values
+        divisors = {"grpo": rows * len(at), "sapo": rows * len(at), "luspo": rows}
+        divisors["dr_grpo"] = rows * objective.max_completion_length
         loss = loss + terms.sum() / divisors.get(objective.loss_type, keep.sum())
-    per_token = (logprobs.detach() * keep, entropy.detach() * keep, kl if objective.beta else None)
-    return gl.LossOutput(loss, *per_token, clipped_low, clipped_high)
+    return gl.LossOutput(loss, logprobs.detach() * keep, entropy.detach() * keep, **reported)
 
 
 def reference(case):

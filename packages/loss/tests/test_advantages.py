@@ -57,3 +57,19 @@ def test_a_masked_row_counts_as_a_row_but_has_no_tokens(loss_type, expected):
     objective = Objective(loss_type=loss_type, max_completion_length=10)
     assert row_weights(torch.tensor([2, 0, 6]), objective).tolist() == pytest.approx(expected)
     assert row_weights([0, 0], objective).tolist() == [0, 0]
+
+
+def test_normalize_then_sum_follows_its_formula():
+    torch.manual_seed(0)
+    rewards, weights = torch.randn(4, 5, 2, dtype=torch.float64) * torch.tensor([1, 100]), torch.tensor([1.0, 0.5])
+    rewards[0, 0, 0] = rewards[1, 2] = torch.nan
+    rewards[2, :, 1], rewards[3] = 0.3, 100.1
+    centred = rewards - rewards.nanmean(1, keepdim=True)
+    spread = (centred.square().nansum(1, keepdim=True) / (rewards.isfinite().sum(1, keepdim=True) - 1)).sqrt()
+    sums, scored = (centred / (spread + 1e-4) * weights).nansum(2).flatten(), rewards.isfinite().any(2).flatten()
+    expected = scored * (sums - sums[scored].mean()) / (sums[scored].std() + 1e-4)
+    result = group_advantages(rewards.flatten(0, 1), 5, weights=weights, aggregation="normalize_then_sum")
+    torch.testing.assert_close(result.values, expected, rtol=0, atol=1e-9)
+    assert not result.values[15:].any()
+    assert result.zero_variance.tolist() == [False, False, False, True]
+    torch.testing.assert_close(result.rewards[scored], (rewards * weights).nansum(2).flatten()[scored])

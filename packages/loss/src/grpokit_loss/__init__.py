@@ -5,7 +5,7 @@ C tokens of one chunk.
 """
 
 from grpokit_loss._advantages import Advantages, group_advantages
-from grpokit_loss._batch import LossBatch, LossOutput
+from grpokit_loss._batch import LossBatch, LossOutput, PolicyTokens
 from grpokit_loss._errors import UnsupportedError
 from grpokit_loss._head import Head, head_of
 from grpokit_loss._liger import check_liger, liger_grpo_loss
@@ -19,6 +19,7 @@ __all__ = [
     "LossBatch",
     "LossOutput",
     "Objective",
+    "PolicyTokens",
     "TokenLogprobs",
     "UnsupportedError",
     "check_liger",

@@ -19,31 +19,48 @@ class Advantages:
 
 
 def group_advantages(
-    rewards: Tensor, group_size: int, *, weights: Tensor | Sequence[float] | None = None, scale: str = "group"
+    rewards: Tensor,
+    group_size: int,
+    *,
+    weights: Tensor | Sequence[float] | None = None,
+    scale: str = "group",
+    aggregation: str = "sum_then_normalize",
 ) -> Advantages:
     """Centre each reward on its group of `group_size` consecutive rows.
 
     `rewards` is [R], or [R, K] for K reward functions, which are summed with `weights`. NaN means "not scored".
     `scale` divides by the standard deviation of the "group" or of the whole "batch", or by nothing ("none").
+    "normalize_then_sum" standardises each function within the group, and then their sum over the batch.
     """
     check_count("group_size", group_size, minimum=1)
     check_choice("scale", scale, ("group", "batch", "none"))
+    check_choice("aggregation", aggregation, ("sum_then_normalize", "normalize_then_sum"))
     rewards = torch.as_tensor(rewards).detach()
     dtype = torch.promote_types(rewards.dtype, torch.float32)
     # The statistics are tiny, so they run in fp64 on the host, which not every device offers. The totals are rounded
     # first so that "equal" means equal in the rewards that the caller gets back.
-    totals = _weighted_totals(rewards.cpu().double(), weights).to(dtype).double()
+    table = rewards.cpu().double()
+    signal = totals = _weighted_totals(table, weights).to(dtype).double()
     if len(totals) % group_size:
         raise ValueError(f"{len(totals)} rewards do not make whole groups of group_size={group_size}.")
+    if aggregation == "normalize_then_sum":
+        columns = (table[:, None] if table.ndim == 1 else table).unbind(1)
+        standardised = [_centred(column.reshape(-1, group_size), "group")[0].flatten() for column in columns]
+        # Each group of these sums to 0, so centring on the group below is centring on the batch.
+        signal, scale = _weighted_totals(torch.stack(standardised, 1), weights), "batch"
 
-    groups = totals.view(-1, group_size)
-    zero_variance = groups.nan_to_num(-torch.inf).amax(1) <= groups.nan_to_num(torch.inf).amin(1)
+    values, zero_variance = _centred(signal.view(-1, group_size), scale)
+    results = values.nan_to_num(0.0).flatten().to(dtype), totals.to(dtype), zero_variance
+    return Advantages(*(result.to(rewards.device) for result in results))
+
+
+def _centred(groups: Tensor, scale: str) -> tuple[Tensor, Tensor]:
+    """Each row's distance from its group's mean, NaN if it is unscored, and which groups are constant."""
+    constant = groups.nan_to_num(-torch.inf).amax(1) <= groups.nan_to_num(torch.inf).amin(1)
     values = groups - groups.nanmean(1, keepdim=True)
     if scale != "none":
-        values = values / (_std(groups if scale == "group" else totals[None]) + STD_EPSILON)
-    values = values.masked_fill(groups.isnan() | zero_variance[:, None], 0.0).flatten()
-    device = rewards.device
-    return Advantages(values.to(dtype).to(device), totals.to(dtype).to(device), zero_variance.to(device))
+        values = values / (_std(groups if scale == "group" else groups.reshape(1, -1)) + STD_EPSILON)
+    return values.masked_fill(constant[:, None] & ~groups.isnan(), 0.0), constant
 
 
 def _weighted_totals(rewards: Tensor, weights: Tensor | Sequence[float] | None) -> Tensor:

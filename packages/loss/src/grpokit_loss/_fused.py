@@ -15,8 +15,9 @@ from torch.autograd.function import once_differentiable
 
 from grpokit_loss._batch import LossOutput, Tokens, masked
 from grpokit_loss._head import Head
-from grpokit_loss._objective import Objective, Terms, summarise, token_terms
+from grpokit_loss._objective import Objective
 from grpokit_loss._projection import Plan, Projection, wide_product
+from grpokit_loss._terms import Terms, summarise, token_terms
 
 
 def fused_loss(
@@ -85,9 +86,9 @@ def _chunk(
     logprobs = masked(statistics.logprobs, tokens.mask)
     with torch.enable_grad():
         leaf = logprobs.detach().requires_grad_()
-        terms = token_terms(leaf, tokens, objective)
+        terms = token_terms(leaf, statistics.entropy, tokens, objective)
     (slopes,) = torch.autograd.grad(terms.loss, leaf, tokens.weights)
-    scalars = (slopes * factor)[:, None]
+    scalars = (masked(slopes, tokens.mask) * factor)[:, None]
 
     if gradients.hidden is not None and direction is not None:
         torch.mul(direction, scalars, out=gradients.hidden[span])

@@ -18,8 +18,9 @@ from grpokit_loss._batch import LossBatch, LossOutput, Tokens, masked, send
 from grpokit_loss._errors import UnsupportedError
 from grpokit_loss._logprobs import check_logits, logprobs_from_logits
 from grpokit_loss._loss import loss_from_scores
-from grpokit_loss._objective import MAX_LOG_RATIO, Objective, clip_range, log_ratio
+from grpokit_loss._objective import Objective, clip_range, term_name
 from grpokit_loss._softmax import triton_obstacle
+from grpokit_loss._terms import MAX_LOG_RATIO, log_ratio
 
 BLOCK = 16
 
@@ -29,6 +30,14 @@ def check_liger(
 ) -> None:
     """Raise `UnsupportedError` unless `liger_grpo_loss` can compute `objective` on logits of this device and dtype."""
     device = torch.device(device)
+    _refuse(
+        {
+            "policy_loss_func": objective.policy_loss_func is not None,
+            f"loss_type={objective.loss_type!r}": term_name(objective) != "clipped",
+            "the sampler correction": objective.sampler_correction is not None,
+            "off_policy_mask_threshold": objective.off_policy_mask_threshold is not None,
+        }
+    )
     if objective.importance_sampling_level == "sequence" and objective.beta and objective.use_bias_correction_kl:
         raise UnsupportedError(
             "Liger's loss cannot correct the KL term by token ratios when importance_sampling_level='sequence'. "
@@ -50,6 +59,7 @@ def liger_grpo_loss(
     """
     check_logits(logits)
     check_liger(objective, logits.device, dtype=logits.dtype)
+    _refuse({"policy_mask": batch.policy_mask is not None, "entropy_bonus": bool(batch.entropy_bonus)})
     tokens = Tokens.of(batch, logits.device, torch.float32)
     # Liger returns neither log-probs nor entropy, and does not tell the two kinds of clipping apart.
     scores = logprobs_from_logits(logits.detach(), tokens.ids, temperature=temperature)
@@ -64,6 +74,12 @@ def liger_grpo_loss(
     alone = spilled[:, None]
     loss = loss + _liger_sum(spill, alone, torch.ones_like(alone, dtype=torch.bool), tokens, objective, temperature)
     return replace(output, loss=loss)
+
+
+def _refuse(asked: dict[str, bool]) -> None:
+    for name, present in asked.items():
+        if present:
+            raise UnsupportedError(f"The Liger backend does not compute {name}. Use the default loss backend.")
 
 
 def _as_token_level(tokens: Tokens, policy_logprobs: Tensor, objective: Objective) -> Tokens:

@@ -8,9 +8,10 @@ from grpokit_loss._errors import check_vector
 from grpokit_loss._fused import fused_loss
 from grpokit_loss._head import Head
 from grpokit_loss._logprobs import TokenLogprobs, check_logits, logprobs_from_logits, token_logprobs
-from grpokit_loss._objective import Objective, needs_whole_rows, summarise, token_terms
+from grpokit_loss._objective import Objective
 from grpokit_loss._projection import Plan, even_spans, row_spans
 from grpokit_loss._softmax import wide
+from grpokit_loss._terms import needs_whole_rows, summarise, token_terms
 
 
 def grpo_loss(
@@ -35,7 +36,8 @@ def grpo_loss(
     trains = torch.is_grad_enabled() and any(
         x is not None and x.requires_grad for x in (hidden, head.weight, head.bias)
     )
-    if trains and not (whole_rows and max(batch.lengths, default=0) > plan.chunk_size):
+    # One sweep leaves the gradient of the log-probs alone, and it sees one chunk at a time.
+    if trains and not batch.entropy_bonus and not (whole_rows and max(batch.lengths, default=0) > plan.chunk_size):
         spans = row_spans(batch.lengths, plan.chunk_size) if whole_rows else even_spans(len(hidden), plan.chunk_size)
         return fused_loss(hidden, head, tokens, objective, plan, spans)
     states = masked(hidden, tokens.mask)
@@ -55,4 +57,4 @@ def loss_from_logits(
 
 def loss_from_scores(scores: TokenLogprobs, tokens: Tokens, objective: Objective) -> LossOutput:
     logprobs = masked(scores.logprobs, tokens.mask)
-    return summarise(token_terms(logprobs, tokens, objective), logprobs, scores.entropy, tokens)
+    return summarise(token_terms(logprobs, scores.entropy, tokens, objective), logprobs, scores.entropy, tokens)
