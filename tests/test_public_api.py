@@ -1,20 +1,24 @@
 """What is released stays. Adding a name here is a promise, and removing one breaks programs."""
 
+import dataclasses
 import importlib
 import inspect
+from collections import Counter
+from pathlib import Path
 
 import pytest
 import trl
 
 import grpokit
+from grpokit import field_classes
 
 EXPORTS = {
     "grpokit": "GRPOConfig GRPOTrainer",
     "grpokit_checkpointing": "autocast checkpointable_layers disable_checkpointing enable_checkpointing "
     "keep_master_weights parameters_without_gradient suspend_checkpointing",
     "grpokit_generation": "Completion Sampler SamplingConfig",
-    "grpokit_loss": "Advantages Head LossBatch LossOutput Objective TokenLogprobs UnsupportedError check_liger "
-    "group_advantages grpo_loss head_of liger_grpo_loss logprobs_from_logits loss_from_logits row_weights "
+    "grpokit_loss": "Advantages Head LossBatch LossOutput Objective PolicyTokens TokenLogprobs UnsupportedError "
+    "check_liger group_advantages grpo_loss head_of liger_grpo_loss logprobs_from_logits loss_from_logits row_weights "
     "token_logprobs",
     "grpokit_packing": "Pack pack packed_attention unsupported_reason",
     "grpokit_profiling": "Profiler current_profiler profiling_context profiling_decorator",
@@ -30,10 +34,25 @@ def test_exports(package):
 
 def test_the_constructor_takes_trls_arguments_in_trls_order():
     ours, theirs = (inspect.signature(library.GRPOTrainer).parameters for library in (grpokit, trl))
-    assert [(p.name, p.default) for p in ours.values()] == [(p.name, p.default) for p in theirs.values()]
+    positional = [p for p in ours.values() if p.kind is not p.KEYWORD_ONLY]
+    assert [(p.name, p.default) for p in positional] == [(p.name, p.default) for p in theirs.values()]
 
 
 def test_shared_settings_have_trls_defaults(tmp_path):
     ours, theirs = (vars(library.GRPOConfig(str(tmp_path), use_cpu=True)) for library in (grpokit, trl))
     shared = [name for name in ours if name in theirs and name != "distributed_state" and not name.startswith("_")]
-    assert {name for name in shared if ours[name] != theirs[name]} == {"bf16", "mixed_precision", "use_liger_kernel"}
+    differing = {name for name in shared if ours[name] != theirs[name]} - {"pad_to_multiple_of"}  # TRL resolves "auto"
+    assert differing == {"bf16", "mixed_precision", "use_liger_kernel"}
+
+
+def test_every_field_of_trl_is_accepted_and_has_one_class():
+    theirs = {field.name for field in dataclasses.fields(trl.GRPOConfig) if field.init}
+    assert theirs <= {field.name for field in dataclasses.fields(grpokit.GRPOConfig)}
+    tables = (field_classes.SUPPORTED, field_classes.HARMLESS, field_classes.REFUSED)
+    classes = Counter(name for table in tables for names in table.values() for name in names.split())
+    assert {name: classes[name] for name in theirs if classes[name] != 1} == {}
+
+
+def test_the_migration_page_holds_the_table_of_classes():
+    page = (Path(__file__).parents[1] / "docs/trl.md").read_text()
+    assert field_classes.table() in page, "paste the output of `python -m grpokit.field_classes` into docs/trl.md"

@@ -18,7 +18,19 @@ SETTINGS = {
     "disable_tqdm": True,
     "bf16": False,
 }
-TRAINER_ARGUMENTS = ("eval_dataset", "callbacks", "peft_config", "optimizers")
+TRAINER_ARGUMENTS = (
+    "eval_dataset",
+    "callbacks",
+    "peft_config",
+    "optimizers",
+    "quantization_config",
+    "tools",
+    "environment_factory",
+    "reward_processing_classes",
+    "rollout_func",
+    "policy_loss_func",
+    "advantage_func",
+)
 
 
 @pytest.fixture

@@ -33,7 +33,7 @@ def with_lora(model, **options):
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_every_family_gets_the_plain_gradient(make_trainer, family):
-    check(make_trainer, make_model(family), temperature=0.7, beta=0.1, max_steps=2)
+    check(make_trainer, make_model(family), temperature=0.7, beta=0.1, max_steps=2, router_aux_loss_coef=0)
 
 
 @pytest.mark.parametrize("family", ["llama", "qwen2", "qwen3", "mistral", "gemma2", "gemma3_text"])

@@ -30,7 +30,15 @@ from grpokit import GRPOConfig, GRPOTrainer
         ({"temperature": 0.5, "generation_kwargs": {"temperature": 0.3}}, "temperature"),
         ({"cache_implementation": "statik"}, "statik.*static"),
         ({"generation_kwargs": "top_k=3"}, "generation_kwargs.*mapping"),
-        ({"neftune_noise_alpha": 5.0}, "neftune_noise_alpha is not supported"),
+        ({"neftune_noise_alpha": 5.0}, "neftune_noise_alpha=5.0 is not supported"),
+        ({"use_vllm": True, "vllm_mode": "server"}, "vllm_mode='server'.*colocate"),
+        ({"use_vllm": True, "vllm_structured_outputs_regex": "a+"}, "vllm_structured_outputs_regex.*rollout_func"),
+        ({"deepspeed": "zero3.json"}, "deepspeed.*LoRA"),
+        ({"use_vllm": True, "loss_type": "vespo"}, "token mode.*vllm_importance_sampling_mode='sequence_mask'"),
+        ({"use_vllm": True, "vllm_importance_sampling_clip_min": 4}, "vllm_importance_sampling_clip_min=4"),
+        ({"top_entropy_quantile": 20}, "top_entropy_quantile=20.*0 to 1"),
+        ({"sync_ref_model": True}, "beta is 0"),
+        ({"entropy_coef": 0.1, "loss_backend": "liger"}, "does not support entropy_coef"),
     ],
 )
 def test_bad_settings(tmp_path, settings, message):
@@ -56,7 +64,7 @@ def test_defaults_survive_a_copy(tmp_path):
         ([{"prompt": [{"role": "user", "text": "a"}]}], "without 'content'"),
         ([{"prompt": "a", "image": None}], "only text models"),
         (DatasetDict(train=Dataset.from_dict({"prompt": ["a"]})), "Pass one split"),
-        (Dataset.from_dict({"prompt": ["a"]}).to_iterable_dataset(), "streaming"),
+        (Dataset.from_dict({"prompt": ["a"]}).to_iterable_dataset().rename_column("prompt", "q"), "no 'prompt'"),
         ([{"prompt": "a"}] * 50 + [{"prompt": "a" * 53}], "row 50.*53 tokens.*room for 52"),
     ],
 )
@@ -69,10 +77,13 @@ def test_bad_data(make_trainer, rows, message):
     ("arguments", "message"),
     [
         ({"reward": []}, "reward_funcs is empty"),
-        ({"reward": "some/reward-model"}, "where a function belongs"),
         ({"generation_kwargs": {"bad_words_ids": 3}}, "cannot generate.*bad_words_ids"),
         ({"reward_weights": [1.0, 2.0]}, "2 values for 1 reward"),
-        ({"model_init_kwargs": {"dtype": "bfloat16"}}, "already loaded"),
+        ({"router_aux_loss_coef": 0.1}, "qwen2 has none"),
+        ({"sync_ref_model": True, "beta": 0.1, "peft_config": LoraConfig()}, "cannot mix adapters"),
+        ({"cast_lm_head_to_fp32": True, "peft_config": LoraConfig(target_modules=["lm_head"])}, "needs a plain head"),
+        ({"model": make_model("mixtral"), "gradient_checkpointing_kwargs": {"use_reentrant": True}}, "Reentrant"),
+        ({"advantage_func": abs, "scale_rewards": "none"}, "replaces scale_rewards"),
         ({"gradient_checkpointing_kwargs": {"use_reentrent": True}}, "use_reentrent"),
     ],
 )
@@ -92,9 +103,31 @@ def test_another_librarys_config(model_folder, tmp_path):
         GRPOTrainer(model_folder, Recorder(), TrainingArguments(str(tmp_path)))
 
 
-def test_a_feature_that_is_missing_is_not_ignored(model_folder):
-    with pytest.raises(NotImplementedError, match="tools"):
-        GRPOTrainer(model_folder, Recorder(), tools=[len])
+def test_settings_without_effect_get_one_notice(make_trainer, caplog):
+    idle = {"vllm_gpu_memory_utilization": 0.5, "torch_compile": True, "sapo_temperature_pos": 2.0}
+    trainer = make_trainer(use_vllm=True, use_transformers_continuous_batching=True, **idle)
+    trainer.train()
+    [notice] = [record.message for record in caplog.records if record.name == "grpokit"]
+    assert all(name in notice for name in ("vLLM is not used", "continuous_batching", *idle))
+    assert trainer._pipeline.sampler.fallback_reason is None
+    assert trainer.accelerator.state.dynamo_plugin.backend == "NO"
+
+
+def test_the_defaults_get_no_notice(make_trainer, caplog):
+    make_trainer(make_model(), model_init_kwargs=None)
+    assert not [record for record in caplog.records if record.name == "grpokit"]
+
+
+def test_options_for_loading_a_loaded_model_get_a_notice(make_trainer, caplog):
+    make_trainer(model_init_kwargs={"dtype": "bfloat16"})
+    assert "already loaded" in caplog.text
+
+
+def test_a_setting_cannot_be_assigned_to_the_trainer_in_vain(make_trainer):
+    trainer = make_trainer(temperature=0.7)
+    assert (trainer.temperature, trainer.generation_config.temperature, trainer.num_generations) == (0.7, 0.7, 4)
+    with pytest.raises(AttributeError, match="Set it in GRPOConfig"):
+        trainer.temperature = 0.5
 
 
 def test_fields_assigned_after_construction_take_effect(model_folder, tmp_path):

@@ -19,10 +19,12 @@ ROWS = [{"prompt": prompt} for prompt in PROMPTS[:4]]  # two steps an epoch, so 
         ({"per_device_train_batch_size": 2, "gradient_accumulation_steps": 4, "beta": 0.1}, torch.float32),
         ({"num_iterations": 2}, torch.float32),
         ({"peft_config": LoraConfig(task_type="CAUSAL_LM"), "beta": 0.1}, torch.float32),
+        ({"beta": 0.5, "sync_ref_model": True, "ref_model_sync_steps": 1, "num_iterations": 2}, torch.float32),
+        ({"use_adaptive_entropy": True, "entropy_target": 9.0, "entropy_coef_delta": 0.1}, torch.float32),
         ({"fp16": True}, torch.float32),
         ({"bf16": True, "learning_rate": 1e-4}, torch.bfloat16),
     ],
-    ids=["plain", "accumulation", "reused-rollout", "lora", "fp16", "bf16-weights"],
+    ids=["plain", "accumulation", "reused-rollout", "lora", "synced", "adaptive-entropy", "fp16", "bf16-weights"],
 )
 def test_a_resumed_run_ends_on_the_same_bits(make_trainer, tmp_path, settings, dtype):
     whole = make_trainer(make_model().to(dtype), rows=ROWS, **RUN | SAVING | settings)
@@ -70,6 +72,8 @@ def test_the_best_model_comes_back_whole(make_trainer):
     ("change", "message"),
     [
         ({"gradient_accumulation_steps": 2}, "gradient_accumulation_steps was 1 and is 2"),
+        ({"sync_ref_model": True, "ref_model_sync_steps": 1}, "sync_ref_model needs"),
+        ({"use_adaptive_entropy": True}, "use_adaptive_entropy needs"),
         ({"rows": ROWS}, "dataset_rows was 8 and is 4"),
         ({"model": make_model(initializer_range=0.2)}, "another KL reference"),
         ({"peft_config": LoraConfig(task_type="CAUSAL_LM")}, "holds a full model"),

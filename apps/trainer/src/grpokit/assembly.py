@@ -1,15 +1,18 @@
 """Build the pipeline for a model: take each fast path that proves itself, and say why another is off."""
 
 import logging
-from dataclasses import replace
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
-from transformers import PreTrainedTokenizerBase
 
 from grpokit import settings
+from grpokit.advantages import AdvantageRule
 from grpokit.agents import Agent
 from grpokit.batching import Batcher
 from grpokit.config import GRPOConfig
+from grpokit.entropy import EntropyTerms
 from grpokit.footprint import measure_footprint
 from grpokit.forward import unwrapped
 from grpokit.layer_kernels import LayerKernels
@@ -20,43 +23,47 @@ from grpokit.policy import Policy
 from grpokit.probes import proven_head, proven_layer_kernels
 from grpokit.prompts import PromptReader
 from grpokit.reference import Reference
+from grpokit.rollout_func import CustomRollouts
+from grpokit.routing import router_coefficient
 from grpokit.scoring import Rewards, Scorer
-from grpokit.sources import SingleTurn
+from grpokit.sources import SingleTurn, Source
 from grpokit.spans import Span
 from grpokit_checkpointing import autocast, disable_checkpointing
 from grpokit_generation import Sampler, SamplingConfig
-from grpokit_loss import Head, UnsupportedError, check_liger
+from grpokit_loss import Head, Objective, UnsupportedError, check_liger
 from grpokit_packing import unsupported_reason
 
 logger = logging.getLogger("grpokit")
 
 
-def assemble(
-    model: Model,
-    tokenizer: PreTrainedTokenizerBase,
-    reader: PromptReader,
-    rewards: Rewards,
-    agent: Agent | None,
-    args: GRPOConfig,
-    span: Span,
-) -> Pipeline:
-    objective, dtype = settings.objective(args), settings.autocast_dtype(args)
+@dataclass(frozen=True, kw_only=True)
+class Plugins:
+    """The user's own code."""
+
+    rewards: Rewards
+    agent: Agent | None
+    rollout_func: Callable[[list[Any]], Any] | None
+    objective: Objective
+    advantages: AdvantageRule
+
+
+def assemble(model: Model, reader: PromptReader, plugins: Plugins, args: GRPOConfig, span: Span) -> Pipeline:
+    tokenizer, objective, dtype = reader.tokenizer, plugins.objective, settings.autocast_dtype(args)
     sampling = settings.sampling(args, stop_token_ids(model, tokenizer))
     if args.loss_backend == "liger":
         check_liger(objective, model.device)
-    if getattr(model.config.get_text_config(), "router_aux_loss_coef", None):
-        logger.warning("This mixture-of-experts model trains without its router's load-balancing loss.")
+    balancing = router_coefficient(model, args)
     model.eval()
     disable_checkpointing(model)
     with autocast(model.device, dtype):
         kernels = _layer_kernels(model, args)
         with kernels.active():
-            head, packed = _head(model, args.loss_backend), _can_pack(model)
+            head, packed = _head(model, args), not balancing and _can_pack(model)
     with kernels.active():
         sampler = Sampler(model, sampling, autocast_dtype=dtype)
         if sampler.fallback_reason:
             _try_generate(model, sampling, dtype)
-    if sampler.fallback_reason and sampling.cache_implementation in (None, "static"):
+    if sampler.fallback_reason and sampling.cache_implementation in (None, "static") and not plugins.rollout_func:
         logger.warning("Rollouts go through transformers' generate, which is slower: %s", sampler.fallback_reason)
     policy = Policy(
         model=model,
@@ -67,23 +74,53 @@ def assemble(
         head=head,
         packed=packed,
         kernels=kernels,
+        fp32_head=args.cast_lm_head_to_fp32,
+        router_coefficient=balancing,
     )
-    batcher = Batcher(
-        objective=objective, mask_truncated=args.mask_truncated_completions, packed=packed, device=model.device
-    )
-    planner = Planner(model, sampler, measure_footprint(policy, batcher), args, _positions_depend_on_length(model))
+    entropy = EntropyTerms(args)
+    batcher = _batcher(policy, entropy, plugins, args)
+    rows_per_pass = batcher.fixed_rows or (1 if _positions_depend_on_length(model) else None)
+    planner = Planner(model, sampler, measure_footprint(policy, batcher), args, rows_per_pass)
     planner.check_fit()
+    source: Source = SingleTurn(sampler, planner)
+    if plugins.agent:
+        source = plugins.agent.source(sampler, planner, reader, args, span)
+    elif plugins.rollout_func:
+        ends = {*sampler.config.stop_token_ids, tokenizer.pad_token_id}
+        source = CustomRollouts(func=plugins.rollout_func, model=model, autocast_dtype=dtype, stop_token_ids=ends)
     return Pipeline(
         reader=reader,
         sampler=sampler,
-        source=agent.source(sampler, planner, reader, args, span) if agent else SingleTurn(sampler, planner),
-        scorer=Scorer(rewards=rewards, advantages=settings.advantages(args), tokenizer=tokenizer, span=span),
+        source=source,
+        scorer=Scorer(rewards=plugins.rewards, advantages=plugins.advantages, tokenizer=tokenizer, span=span),
         batcher=batcher,
         policy=policy,
-        reference=Reference(model) if objective.beta else None,
+        reference=_reference(model, args),
+        entropy=entropy,
         planner=planner,
         span=span,
     )
+
+
+def _batcher(policy: Policy, entropy: EntropyTerms, plugins: Plugins, args: GRPOConfig) -> Batcher:
+    objective, foreign = policy.objective, plugins.rollout_func is not None
+    # A skipped row's entropy is estimated from its sampler's log-probs, and a rollout_func's may be anything.
+    needs_all_rows = objective.beta or objective.policy_loss_func or entropy.needs_all_rows or foreign
+    masks_by_sampler = objective.off_policy_mask_threshold is not None and (args.use_vllm or foreign)
+    return Batcher(
+        objective=objective,
+        mask_truncated=args.mask_truncated_completions,
+        packed=policy.packed,
+        device=policy.model.device,
+        skips_idle=not needs_all_rows,
+        reads_sampler=bool(objective.sampler_correction or objective.policy_loss_func or masks_by_sampler),
+        fixed_rows=args.per_device_train_batch_size if policy.router_coefficient else None,
+    )
+
+
+def _reference(model: Model, args: GRPOConfig) -> Reference | None:
+    sync_steps = args.ref_model_sync_steps if args.sync_ref_model else None
+    return Reference(model, sync_steps, args.ref_model_mixup_alpha) if args.beta else None
 
 
 def _layer_kernels(model: Model, args: GRPOConfig) -> LayerKernels:
@@ -112,10 +149,12 @@ def _try_generate(model: Model, sampling: SamplingConfig, dtype: torch.dtype | N
             ) from error
 
 
-def _head(model: Model, backend: str) -> Head | None:
+def _head(model: Model, args: GRPOConfig) -> Head | None:
     try:
-        return proven_head(model, "auto" if backend == "liger" else backend)
+        return proven_head(model, "auto" if args.loss_backend == "liger" else args.loss_backend)
     except UnsupportedError as reason:
+        if args.cast_lm_head_to_fp32:
+            raise ValueError(f"cast_lm_head_to_fp32 needs a plain head, but {reason}. Leave it unset.") from reason
         logger.warning("The fused head is off, so the loss holds the model's full logits: %s", reason)
         return None
 

@@ -1,5 +1,6 @@
 """Cut an optimizer step's rows into micro-batches, in a way that cannot change the gradient."""
 
+import math
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import chain, groupby
@@ -18,40 +19,76 @@ class Batcher:
     mask_truncated: bool
     packed: bool
     device: torch.device
+    skips_idle: bool  # whether a row with no advantage may be left out, as nothing else needs it
+    reads_sampler: bool  # whether the loss compares with the sampler's log-probs
+    fixed_rows: int | None  # set where the loss depends on the split: every row is computed, this many at a time
 
     def step_batch(self, rows: Sequence[Row], token_budget: int, *, keep_all: bool = False) -> StepBatch:
         """Weigh the tokens over the whole step first, so that each micro-batch's loss is a plain weighted sum.
 
-        Rows with no advantage and no KL term add nothing to the gradient. Unless `keep_all` is set they are not
-        computed, though they still count in the weights.
+        Idle rows still count in the weights. With `keep_all` they are computed too.
         """
-        trained = [row.completion.finished or not self.mask_truncated for row in rows]
-        counts = [len(row.completion.token_ids) * flag for row, flag in zip(rows, trained, strict=True)]
+        counts = [self._trained_tokens(row) for row in rows]
         weights = row_weights(torch.tensor(counts), self.objective)
-        needed = [i for i, row in enumerate(rows) if trained[i] and (keep_all or self.objective.beta or row.advantage)]
+        needed = [i for i, row in enumerate(rows) if counts[i] and (keep_all or not self.skips_idle or row.advantage)]
         # With one row the gradients are zero instead of missing, so momentum and weight decay still take their step.
         needed = needed or [min(range(len(rows)), key=lambda i: _length(rows[i]))]
+        cut = (
+            self._fixed(rows, self.fixed_rows)
+            if self.fixed_rows
+            else (_pack if self.packed else _pad)(rows, needed, token_budget)
+        )
         micro_batches = (
             MicroBatch(
                 members, inputs.to(self.device), self._targets([rows[i] for i in members], weights[list(members)])
             )
-            for members, inputs in (_pack if self.packed else _pad)(rows, needed, token_budget)
+            for members, inputs in cut
         )
-        return StepBatch(tuple(rows), tuple(trained), tuple(micro_batches))
+        return StepBatch(tuple(rows), tuple(counts), tuple(micro_batches))
+
+    def _is_dropped(self, row: Row) -> bool:
+        return self.mask_truncated and not row.completion.finished
+
+    def _trained_tokens(self, row: Row) -> int:
+        return 0 if self._is_dropped(row) else len(row.completion.token_ids) if row.mask is None else sum(row.mask)
+
+    def _fixed(self, rows: Sequence[Row], size: int) -> Iterator[tuple[tuple[int, ...], Padded]]:
+        for kind in _by_policy(rows, range(len(rows))):
+            for first in range(0, len(kind), size):
+                batch = [rows[i] for i in kind[first : first + size]]
+                seen = [0 if self._is_dropped(row) else len(row.completion.token_ids) for row in batch]
+                inputs = pad([row.prompt_ids for row in batch], [row.completion.token_ids for row in batch], seen)
+                yield tuple(kind[first : first + size]), inputs
 
     def _targets(self, rows: Sequence[Row], weights: torch.Tensor) -> LossBatch:
-        old = [row.old_logprobs for row in rows if row.old_logprobs is not None]
-        assert len(old) in (0, len(rows))
+        masks = [self._mask(row) for row in rows] if any(row.mask or self._is_dropped(row) for row in rows) else None
         return LossBatch(
-            token_ids=self._tensor(chain.from_iterable(row.completion.token_ids for row in rows), torch.long),
+            token_ids=self._joined([row.completion.token_ids for row in rows], torch.long),
             lengths=tuple(len(row.completion.token_ids) for row in rows),
-            advantages=self._tensor((row.advantage for row in rows), torch.float32),
+            advantages=self._joined([[row.advantage for row in rows]], torch.float32),
             weights=weights.to(self.device, torch.float32),
-            old_logprobs=self._tensor(chain.from_iterable(old), torch.float32) if old else None,
+            mask=None if masks is None else self._joined(masks, torch.bool),
+            old_logprobs=self._logprobs([row.old_logprobs for row in rows]),
+            ref_logprobs=self._logprobs([row.ref_logprobs for row in rows]),
+            sampler_logprobs=self._logprobs([_sampled(row) for row in rows]) if self.reads_sampler else None,
         )
 
-    def _tensor(self, values: Iterable[float], dtype: torch.dtype) -> torch.Tensor:
-        return torch.tensor(list(values), dtype=dtype, device=self.device)
+    def _mask(self, row: Row) -> Sequence[bool]:
+        dropped = self._is_dropped(row)
+        return [not dropped] * len(row.completion.token_ids) if dropped or row.mask is None else row.mask
+
+    def _logprobs(self, rows: Sequence[Sequence[float] | None]) -> torch.Tensor | None:
+        known = [values for values in rows if values is not None]
+        return self._joined(known, torch.float32) if len(known) == len(rows) else None
+
+    def _joined(self, rows: Iterable[Sequence[float]], dtype: torch.dtype) -> torch.Tensor:
+        return torch.tensor(list(chain.from_iterable(rows)), dtype=dtype, device=self.device)
+
+
+def _sampled(row: Row) -> Sequence[float]:
+    """The old policy stands in for a sampler that gave no log-probs."""
+    sampled = row.completion.sampler_logprobs
+    return row.old_logprobs if row.old_logprobs and all(map(math.isnan, sampled)) else sampled
 
 
 def _pack(rows: Sequence[Row], needed: Sequence[int], budget: int) -> Iterator[tuple[tuple[int, ...], Pack]]:

@@ -4,9 +4,9 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import torch
-from transformers import TrainingArguments
 
-from grpokit import settings
+from grpokit import field_classes, settings
+from grpokit.carried import CarriedFields
 
 # Fields that follow from others when they are left unset.
 _DERIVED = (
@@ -25,15 +25,16 @@ def option(default: Any, text: str) -> Any:
 
 
 @dataclass
-class GRPOConfig(TrainingArguments):
+class GRPOConfig(CarriedFields):
     """`transformers.TrainingArguments` plus the settings of GRPO. Batch sizes count completions, not prompts."""
 
     _VALID_DICT_FIELDS = [  # noqa: RUF012 - the base class parses JSON text in the fields that this names
-        *TrainingArguments._VALID_DICT_FIELDS,
+        *CarriedFields._VALID_DICT_FIELDS,
         "activation_checkpointing_kwargs",
         "chat_template_kwargs",
         "generation_kwargs",
         "model_init_kwargs",
+        "transformers_continuous_batching_config",
     ]
 
     # Inherited fields with other defaults
@@ -54,7 +55,10 @@ class GRPOConfig(TrainingArguments):
     # Model
     model_init_kwargs: dict[str, Any] | str | None = option(None, "Passed to from_pretrained for a model id or path.")
     trust_remote_code: bool = option(False, "Allow the model's repository to run its own code.")
-    disable_dropout: bool = option(False, "No effect: dropout is always off, so that the scored policy is the sampled.")
+    cast_lm_head_to_fp32: bool = option(False, "Compute the logits of the loss in fp32, which is slower.")
+    router_aux_loss_coef: float | None = option(
+        None, "Weight of a mixture of experts' load-balancing loss. Default: the model's. 0 allows packing."
+    )
     master_weights: bool = option(
         True, "Step bf16 weights through fp32 copies. Without them, most small updates round to nothing."
     )
@@ -92,17 +96,53 @@ class GRPOConfig(TrainingArguments):
     )
 
     # Objective
-    loss_type: str = option("dapo", "dapo, grpo, dr_grpo or bnpo.")
+    loss_type: str = option("dapo", "dapo, grpo, dr_grpo, bnpo, cispo, sapo, luspo or vespo.")
     loss_backend: str = option("auto", "auto, triton or torch for the fused head, or liger for Liger's GRPO loss.")
     beta: float = option(0.0, "Weight of the KL penalty against the initial model; 0 needs no reference pass.")
     use_bias_correction_kl: bool = option(True, "Multiply the KL estimate by the importance ratio.")
     epsilon: float = option(0.2, "The ratio is clipped below at 1 - epsilon.")
-    epsilon_high: float | None = option(None, "The ratio is clipped above at 1 + epsilon_high. Default: epsilon.")
+    epsilon_high: float | None = option(
+        None, "The ratio is clipped above at 1 + epsilon_high (default: epsilon), and under cispo at epsilon_high (5)."
+    )
     delta: float | None = option(None, "Upper bound on the unclipped ratio.")
     importance_sampling_level: str = option("token", "token or sequence.")
     reward_weights: list[float] | None = option(None, "One weight per reward function. Default: all 1.")
     scale_rewards: str = option("group", "Divide advantages by the standard deviation of the group, the batch or none.")
     mask_truncated_completions: bool = option(False, "Leave completions that hit the length cap out of the loss.")
+    multi_objective_aggregation: str = option("sum_then_normalize", "Or normalize_then_sum, which scales each reward.")
+    off_policy_mask_threshold: float | None = option(
+        None, "Drop completions with a negative advantage whose mean log-prob has fallen by more than this."
+    )
+    sapo_temperature_pos: float = option(1.0, "Sharpness of sapo's gate for positive advantages.")
+    sapo_temperature_neg: float = option(1.05, "Sharpness of sapo's gate for the others.")
+    vespo_k_pos: float = option(2.0, "Power of vespo's weight for advantages of 0 or more.")
+    vespo_lambda_pos: float = option(3.0, "Decay of vespo's weight for advantages of 0 or more.")
+    vespo_k_neg: float = option(3.0, "Power of vespo's weight for negative advantages.")
+    vespo_lambda_neg: float = option(2.0, "Decay of vespo's weight for negative advantages.")
+
+    # Reference
+    sync_ref_model: bool = option(False, "Move the KL reference toward the policy at intervals.")
+    ref_model_mixup_alpha: float = option(0.6, "The policy's share of the moved reference.")
+    ref_model_sync_steps: int = option(512, "Steps between two such moves.")
+
+    # Entropy
+    top_entropy_quantile: float = option(1.0, "Train on this share of a step's tokens, those of highest entropy.")
+    entropy_coef: float = option(0.0, "Weight of a bonus on the mean entropy.")
+    use_adaptive_entropy: bool = option(False, "Steer that weight, and apply it only while entropy is low.")
+    entropy_target: float = option(0.2, "At or below this entropy the weight rises, and above it the weight falls.")
+    entropy_coef_delta: float = option(0.005, "The weight's change per step.")
+    entropy_coef_min: float = option(0.0, "The lowest steered weight.")
+    entropy_coef_max: float = option(1.0, "The highest steered weight.")
+
+    # Sampler correction
+    use_vllm: bool = option(False, "Turn on the sampler correction. Rollouts run on grpokit's engine either way.")
+    vllm_importance_sampling_correction: bool = option(True, "With use_vllm, weigh by policy over sampler probability.")
+    vllm_importance_sampling_mode: str = option(
+        "sequence_mask", "token_truncate, token_mask, sequence_truncate or sequence_mask."
+    )
+    vllm_importance_sampling_clip_max: float | None = option(3.0, "Larger weights are truncated or masked.")
+    vllm_importance_sampling_clip_min: float | None = option(None, "Smaller weights are truncated or masked.")
+    vllm_importance_sampling_cap: float | None = option(None, "The older name of vllm_importance_sampling_clip_max.")
 
     # Logging
     log_completions: bool = option(False, "At each log, print the last rollout and save it as Parquet.")
@@ -111,6 +151,7 @@ class GRPOConfig(TrainingArguments):
 
     def __post_init__(self) -> None:
         settings.check_json(self)
+        self._given = field_classes.screen(self, field_classes.defaults(self))
         unset = [name for name in _DERIVED if getattr(self, name) is None]
         self._settle_precision()
         self._settle_checkpointing()
@@ -119,6 +160,7 @@ class GRPOConfig(TrainingArguments):
 
     def _settle_again(self) -> None:
         """Fields may have been assigned since construction: derive the others from them anew, and check them."""
+        self._given = sorted({*self._given, *field_classes.screen(self, self._settled)})
         unset = [name for name, value in self._derived.items() if getattr(self, name) == value]
         for name in unset:
             setattr(self, name, None)
@@ -131,6 +173,7 @@ class GRPOConfig(TrainingArguments):
         settings.check_values(self)
         self._settle_rollout_size()
         self._derived: dict[str, Any] = {name: getattr(self, name) for name in unset}
+        self._settled: dict[str, Any] = {name: getattr(self, name) for name in field_classes.defaults(self)}
 
     def _settle_precision(self) -> None:
         if not torch.accelerator.is_available():

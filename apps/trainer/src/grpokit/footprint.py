@@ -54,7 +54,7 @@ def measure_footprint(policy: Policy, batcher: Batcher) -> Footprint:
     per_token = max(long - short, 16) / 16
     embedding = model.get_input_embeddings().weight
     vocabulary, width = embedding.shape
-    compute = (policy.autocast_dtype or embedding.dtype).itemsize
+    compute = 4 if policy.fp32_head else (policy.autocast_dtype or embedding.dtype).itemsize
     if policy.head is None or policy.backend == "liger":
         head_per_token, head_fixed = vocabulary * (compute + 8), vocabulary * width * compute
     else:

@@ -2,9 +2,12 @@
 
 import logging
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from transformers import Trainer
+
+from grpokit.config import GRPOConfig
 
 logger = logging.getLogger("grpokit")
 
@@ -29,7 +32,7 @@ def check_overrides(trainer_class: type) -> None:
         if getattr(trainer_class, name, None) is not getattr(Trainer, name, None):
             raise TypeError(
                 f"{trainer_class.__name__} overrides {name}, which grpokit never calls. "
-                "Move that logic into a reward function or a callback, or use TRL for this run."
+                "Move that logic into policy_loss_func, advantage_func, rollout_func, a reward or a callback."
             )
 
 
@@ -65,3 +68,32 @@ class FiniteGradients:
             )
         logger.warning("Step %d is skipped: its gradient is NaN or infinite.", step)
         return False
+
+
+class Setting:
+    """A field of the config that TRL's trainer repeats as an attribute. Assigning to it would change nothing here."""
+
+    def __set_name__(self, owner: type, name: str) -> None:
+        self._name = name
+
+    def __get__(self, trainer: Any, owner: type) -> Any:
+        return self if trainer is None else getattr(trainer.args, self._name)
+
+    def __set__(self, trainer: Any, value: object) -> None:
+        raise AttributeError(f"{self._name} is fixed once the trainer is built. Set it in GRPOConfig.")
+
+
+def check_combination(args: GRPOConfig, adapter: bool, has_agent: bool, rollout_func: object) -> None:
+    if args.sync_ref_model and adapter:
+        raise ValueError(
+            "sync_ref_model cannot mix adapters, whose factors multiply. Drop it, or train the full model."
+        )
+    if rollout_func is not None and not callable(rollout_func):
+        raise TypeError(
+            f"rollout_func is a {type(rollout_func).__name__}. Pass a function of the prompts and the trainer."
+        )
+    if rollout_func is not None and has_agent:
+        raise ValueError(
+            "rollout_func replaces the rollout in which tools and environments run. "
+            "Call them inside it, and mark their tokens in env_mask."
+        )

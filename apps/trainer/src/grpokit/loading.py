@@ -1,5 +1,6 @@
 """Load the model and its tokenizer, and make them ready to train."""
 
+import logging
 import os
 from typing import Any
 
@@ -21,6 +22,9 @@ from grpokit.config import GRPOConfig
 # A transformers causal language model, or a PEFT model around one. The two share no useful base class.
 Model = Any
 
+logger = logging.getLogger("grpokit")
+
+_QUANTIZED = "Quantized weights cannot be trained. Add an adapter with peft_config (--use_peft)."
 _HUB_OPTIONS = ("revision", "token", "cache_dir", "local_files_only", "subfolder")
 
 
@@ -69,23 +73,39 @@ def _stored_tokenizer(model: Model | str, args: GRPOConfig) -> PreTrainedTokeniz
     return tokenizer
 
 
-def load_model(model: Model | str, args: GRPOConfig, peft_config: PeftConfig | None) -> Model:
+def load_model(model: Model | str, args: GRPOConfig, peft_config: PeftConfig | None, quantization: Any) -> Model:
     if isinstance(model, str):
-        options = {**_hub_options(args), **settings.mapping(args.model_init_kwargs)}
-        options.setdefault("dtype", options.pop("torch_dtype", torch.float32))
-        model = AutoModelForCausalLM.from_pretrained(model, **options)
-    elif args.model_init_kwargs:
-        raise ValueError("model_init_kwargs cannot apply to a model that is already loaded. Pass its id, or drop them.")
+        model = _from_pretrained(model, args, quantization, adapter=peft_config is not None)
+    elif args.model_init_kwargs or quantization is not None:
+        logger.warning("model_init_kwargs and quantization_config have no effect on a model that is already loaded.")
     if peft_config is not None:
         if isinstance(model, PeftModel):
             raise ValueError("The model already has an adapter. Drop peft_config, or call merge_and_unload() first.")
         model = get_peft_model(model, peft_config)
     _check_trainable(model)
+    for module in model.modules():
+        # In eval mode on some CPUs, bitsandbytes would repack these weights into a form that has no backward pass.
+        if getattr(module, "support_avx512bf16_for_cpu", False):
+            module.support_avx512bf16_for_cpu = False
     text_config = model.config.get_text_config()
     if getattr(text_config, "attn_logit_softcapping", None) and text_config._attn_implementation == "sdpa":
         model.set_attn_implementation("eager")  # SDPA drops the soft-cap, and every path must compute the same model.
     _widen(model, (torch.float16, torch.bfloat16) if args.fp16 else (torch.float16,))
     return model
+
+
+def _from_pretrained(name: str, args: GRPOConfig, quantization: Any, adapter: bool) -> Model:
+    options = {**_hub_options(args), **settings.mapping(args.model_init_kwargs)}
+    options.setdefault("dtype", options.pop("torch_dtype", torch.float32))
+    if quantization is not None:
+        if options.get("quantization_config") is not None:
+            raise ValueError("quantization_config is both an argument and in model_init_kwargs. Drop one of them.")
+        options["quantization_config"] = quantization
+    if options.get("quantization_config") is not None:
+        if not adapter:
+            raise ValueError(_QUANTIZED)
+        options.setdefault("device_map", {"": args.device})  # Some quantized weights cannot move once loaded.
+    return AutoModelForCausalLM.from_pretrained(name, **options)
 
 
 def stop_token_ids(model: Model, tokenizer: PreTrainedTokenizerBase) -> list[int]:
@@ -116,6 +136,8 @@ def _check_trainable(model: Model) -> None:
         raise TypeError(f"{type(model).__name__} is not a causal language model. Load it with AutoModelForCausalLM.")
     if isinstance(model, PeftModel) and model.active_peft_config.is_prompt_learning:
         raise ValueError("Prompt and prefix tuning are not supported. Use an adapter such as LoRA.")
+    if getattr(model, "is_quantized", False) and not isinstance(model, PeftModel):
+        raise ValueError(_QUANTIZED)
     if not any(parameter.requires_grad for parameter in model.parameters()):
         fix = "Load the adapter with is_trainable=True" if isinstance(model, PeftModel) else "Call requires_grad_(True)"
         raise ValueError(f"No parameter of the model is trainable. {fix}.")

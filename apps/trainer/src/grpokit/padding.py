@@ -26,14 +26,19 @@ class Padded:
         return replace(self, **{name: getattr(self, name).to(device) for name in names})
 
 
-def pad(prompts: Sequence[Sequence[int]], completions: Sequence[Sequence[int]]) -> Padded:
-    """Lay out one completion per prompt. A completion's last token predicts nothing, so it is left out."""
-    rows = [torch.tensor([*prompt, *completion[:-1]]) for prompt, completion in zip(prompts, completions, strict=True)]
+def pad(prompts: Sequence[Sequence[int]], completions: Sequence[Sequence[int]], seen: Sequence[int] = ()) -> Padded:
+    """Lay out one completion per prompt. A completion's last token predicts nothing, so it is left out.
+
+    Unless `seen` is given: then every token is there, and the attention mask covers that many of each completion's.
+    """
+    pairs = list(zip(prompts, completions, strict=True))
+    rows = [torch.tensor([*prompt, *(completion if seen else completion[:-1])]) for prompt, completion in pairs]
     width = max(map(len, rows))
-    positions = [torch.arange(len(prompt) - 1, len(row)) for prompt, row in zip(prompts, rows, strict=True)]
+    ends = [len(prompt) + count for prompt, count in zip(prompts, seen, strict=True)] if seen else [*map(len, rows)]
+    positions = [torch.arange(len(completion)) + len(prompt) - 1 for prompt, completion in pairs]
     return Padded(
         input_ids=pad_sequence(rows, batch_first=True),
-        attention_mask=pad_sequence([torch.ones_like(row) for row in rows], batch_first=True),
+        attention_mask=(torch.arange(width) < torch.tensor(ends)[:, None]).long(),
         row_index=torch.repeat_interleave(torch.tensor([len(completion) for completion in completions])),
         predictors=torch.cat(positions) - width,
         tail=width - min(map(len, prompts)) + 1,

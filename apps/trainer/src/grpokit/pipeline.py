@@ -8,7 +8,8 @@ import torch
 from transformers import TrainerState
 
 from grpokit.batching import Batcher
-from grpokit.metrics import Averages, rollout_metrics, update_metrics
+from grpokit.entropy import EntropyTerms
+from grpokit.metrics import Averages, rollout_metrics
 from grpokit.planner import Planner
 from grpokit.policy import Policy
 from grpokit.prompts import PromptReader, Rows
@@ -19,6 +20,7 @@ from grpokit.scoring import Scorer
 from grpokit.sources import Source
 from grpokit.spans import Span
 from grpokit.stored import KeptRollout
+from grpokit.update_metrics import update_metrics
 from grpokit_checkpointing import suspend_checkpointing
 from grpokit_generation import Sampler
 from grpokit_loss import LossOutput
@@ -35,13 +37,10 @@ class Pipeline:
     batcher: Batcher
     policy: Policy
     reference: Reference | None
+    entropy: EntropyTerms
     planner: Planner
     span: Span
     kept: KeptRollout | None = None  # the rollout that later steps still train on
-
-    @property
-    def reference_checksum(self) -> int | None:
-        return None if self.reference is None else self.reference.checksum
 
     def step(self, dataset: Rows, schedule: Schedule, state: TrainerState, backward: Backward) -> StepReport:
         """Leave the gradient of step `state.global_step` in the model."""
@@ -86,35 +85,62 @@ class Pipeline:
     def _update(self, rows: Sequence[Row], token_budget: int, metrics: Averages, backward: Backward | None) -> float:
         batch = self.batcher.step_batch(rows, token_budget)
         outputs: list[LossOutput] = []
+        losses: list[torch.Tensor] = []
+        balances: list[torch.Tensor] = []
         self.policy.model.eval()  # Dropout would make the scored policy differ from the one that was sampled.
         with self.policy.active():
-            for micro in self._with_reference(batch.micro_batches):
+            micro_batches = self.entropy.apply(self._with_reference(batch.micro_batches), self._entropy_of)
+            for micro in micro_batches:
                 with self.span("forward"):
-                    output = self.policy.loss(micro)
+                    output, balance = self.policy.loss(micro)
+                loss = output.loss
+                if balance is not None:
+                    loss = loss + balance * (self.policy.router_coefficient / len(micro_batches))
+                    balances.append(balance.detach())
                 if backward is not None:
                     with self.span("backward"):
-                        backward(output.loss)
+                        backward(loss)
                 outputs.append(replace(output, loss=output.loss.detach()))
-        metrics.update(update_metrics(batch, outputs))
-        return float(torch.stack([output.loss for output in outputs]).sum())
+                losses.append(loss.detach())
+        metrics.update(update_metrics(batch, outputs, self.policy.objective))
+        metrics.update({"aux_loss": float(torch.stack(balances).mean())} if balances else {})
+        metrics.update(self.entropy.close_step(micro_batches, outputs, training=backward is not None))
+        return float(torch.stack(losses).sum())
+
+    def _entropy_of(self, micro: MicroBatch) -> torch.Tensor:
+        with self.span("entropy_quantile"):
+            return self.policy.scores(micro).entropy
 
     def _with_reference(self, micro_batches: Sequence[MicroBatch]) -> Sequence[MicroBatch]:
         if self.reference is None:
             return micro_batches
         with self.span("reference_logprobs"), self.reference.active():
-            return [replace(m, targets=replace(m.targets, ref_logprobs=self.policy.logprobs(m))) for m in micro_batches]
+            return [
+                replace(micro, targets=replace(micro.targets, ref_logprobs=self.policy.scores(micro).logprobs))
+                if micro.targets.ref_logprobs is None
+                else micro
+                for micro in micro_batches
+            ]
 
     def _pin(self, rows: Sequence[Row]) -> list[Row]:
-        """Record each row's log-probs under the weights that sampled it, before those weights move."""
+        """Record each row's log-probs under the weights that sampled it and their reference, before either moves."""
         with torch.no_grad():
-            return self.planner.update(rows, lambda budget: self._with_old_logprobs(rows, budget))
+            return self.planner.update(rows, lambda budget: self._with_logprobs(rows, budget))
 
-    def _with_old_logprobs(self, rows: Sequence[Row], token_budget: int) -> list[Row]:
+    def _with_logprobs(self, rows: Sequence[Row], token_budget: int) -> list[Row]:
         pinned = list(rows)
         self.policy.model.eval()
-        with self.span("old_logprobs"), self.policy.active():
-            for micro in self.batcher.step_batch(rows, token_budget, keep_all=True).micro_batches:
-                logprobs = self.policy.logprobs(micro).cpu().split(list(micro.targets.lengths))
-                for i, values in zip(micro.rows, logprobs, strict=True):
-                    pinned[i] = replace(rows[i], old_logprobs=tuple(values.tolist()))
+        with self.policy.active():
+            for micro in self._with_reference(self.batcher.step_batch(rows, token_budget, keep_all=True).micro_batches):
+                with self.span("old_logprobs"):
+                    old = _by_row(self.policy.scores(micro).logprobs, micro)
+                ref = _by_row(micro.targets.ref_logprobs, micro)
+                for i, old_logprobs, ref_logprobs in zip(micro.rows, old, ref, strict=True):
+                    pinned[i] = replace(rows[i], old_logprobs=old_logprobs, ref_logprobs=ref_logprobs)
         return pinned
+
+
+def _by_row(values: torch.Tensor | None, micro: MicroBatch) -> list[tuple[float, ...] | None]:
+    if values is None:
+        return [None] * len(micro.rows)
+    return [tuple(row.tolist()) for row in values.cpu().split(list(micro.targets.lengths))]

@@ -52,15 +52,12 @@ def choose_plan(footprint: Footprint, room: float, longest_row: int, total: int,
 
 
 class Planner:
-    def __init__(self, model: Model, sampler: Sampler, footprint: Footprint, args: GRPOConfig, one_row: bool) -> None:
-        """With `one_row`, every pass holds a single row."""
-        self._model, self._sampler, self._footprint, self._args, self._one_row = (
-            model,
-            sampler,
-            footprint,
-            args,
-            one_row,
-        )
+    def __init__(
+        self, model: Model, sampler: Sampler, footprint: Footprint, args: GRPOConfig, rows_per_pass: int | None
+    ) -> None:
+        """With `rows_per_pass`, every pass holds that many rows, whatever the memory."""
+        self._model, self._sampler, self._footprint, self._args = model, sampler, footprint, args
+        self._rows_per_pass = rows_per_pass
         self._on_gpu = model.device.type == "cuda"
         self._lasting = sum(parameter.nbytes for parameter in model.parameters()) + _lasting_extras(model, args)
         self._trust = {"rollout": _USABLE, "update": _USABLE}  # the share of the free memory that each may plan for
@@ -118,15 +115,17 @@ class Planner:
         lengths = [len(row.prompt_ids) + len(row.completion.token_ids) for row in rows]
         ample = _AMPLE_TOKENS if self._on_gpu else _EFFICIENT_TOKENS
 
+        least = max(lengths) * (self._rows_per_pass or 1)
+
         def plan() -> Plan:
-            return choose_plan(self._footprint, self._room("update"), max(lengths), sum(lengths), ample, self._args)
+            return choose_plan(self._footprint, self._room("update"), least, sum(lengths), ample, self._args)
 
         def attempt(plan: Plan) -> Result:
             self._checkpoint(plan.checkpointed_layers)
             if torch.is_grad_enabled():
                 self._announce(plan)
                 self._model.zero_grad()
-            return work(1 if self._one_row else plan.token_budget)
+            return work(1 if self._rows_per_pass else plan.token_budget)
 
         return self._retrying("update", plan, attempt)
 

@@ -1,23 +1,25 @@
 """The model as a policy: log-probs and the loss of a micro-batch, on whichever paths are on."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 from peft.helpers import disable_input_dtype_casting
 from torch import Tensor
 
-from grpokit.forward import at_head, completion_logits
+from grpokit.forward import Result, at_head, completion_logits
 from grpokit.layer_kernels import LayerKernels
 from grpokit.loading import Model
 from grpokit.records import MicroBatch
+from grpokit.routing import balancing_losses
 from grpokit_checkpointing import autocast
 from grpokit_loss import (
     Head,
     LossOutput,
     Objective,
+    TokenLogprobs,
     grpo_loss,
     liger_grpo_loss,
     logprobs_from_logits,
@@ -37,6 +39,8 @@ class Policy:
     head: Head | None  # None: use the model's own logits
     packed: bool
     kernels: LayerKernels
+    fp32_head: bool
+    router_coefficient: float  # of a mixture of experts' load-balancing loss
 
     @contextmanager
     def active(self) -> Iterator[None]:
@@ -50,7 +54,23 @@ class Policy:
                 stack.enter_context(disable_input_dtype_casting(self.model))
             yield
 
-    def loss(self, micro: MicroBatch) -> LossOutput:
+    def loss(self, micro: MicroBatch) -> tuple[LossOutput, Tensor | None]:
+        """The GRPO loss, and the routers' load-balancing loss if it has a weight."""
+        if not self.router_coefficient:
+            return self._grpo_loss(micro), None
+        with balancing_losses(self.model) as losses:
+            return self._grpo_loss(micro), losses[0]
+
+    @torch.no_grad()
+    def scores(self, micro: MicroBatch) -> TokenLogprobs:
+        token_ids = micro.targets.token_ids
+        with autocast(self.model.device, self.autocast_dtype):
+            if self.head is None:
+                logits = completion_logits(self.model, micro.inputs)
+                return logprobs_from_logits(logits, token_ids, temperature=self.temperature)
+            return self._through_head(micro, lambda h, head: token_logprobs(h, head, token_ids, **self._options))
+
+    def _grpo_loss(self, micro: MicroBatch) -> LossOutput:
         head, targets, objective, temperature = self.head, micro.targets, self.objective, self.temperature
         with autocast(self.model.device, self.autocast_dtype):
             if self.backend == "liger":
@@ -61,16 +81,17 @@ class Policy:
             if head is None:
                 logits = completion_logits(self.model, micro.inputs)
                 return loss_from_logits(logits, targets, objective, temperature=temperature)
-            return at_head(self.model, micro.inputs, lambda h: grpo_loss(h, head, targets, objective, **self._options))
+            return self._through_head(micro, lambda h, head: grpo_loss(h, head, targets, objective, **self._options))
 
-    @torch.no_grad()
-    def logprobs(self, micro: MicroBatch) -> Tensor:
-        head, token_ids = self.head, micro.targets.token_ids
-        with autocast(self.model.device, self.autocast_dtype):
-            if head is None:
-                logits = completion_logits(self.model, micro.inputs)
-                return logprobs_from_logits(logits, token_ids, temperature=self.temperature).logprobs
-            return at_head(self.model, micro.inputs, lambda h: token_logprobs(h, head, token_ids, **self._options))[0]
+    def _through_head(self, micro: MicroBatch, operator: Callable[[Tensor, Head], Result]) -> Result:
+        def apply(hidden: Tensor) -> Result:
+            assert self.head is not None
+            if not self.fp32_head:
+                return operator(hidden, self.head)
+            with torch.autocast(hidden.device.type, enabled=False):
+                return operator(hidden.float(), replace(self.head, weight=self.head.weight.float()))
+
+        return at_head(self.model, micro.inputs, apply)
 
     @property
     def _options(self) -> dict[str, Any]:

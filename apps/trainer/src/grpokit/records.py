@@ -59,6 +59,7 @@ class Row:
     advantage: float
     mask: tuple[bool, ...] | None = None  # as in `Member`
     old_logprobs: tuple[float, ...] | None = None  # None while the weights that sampled the row are still current
+    ref_logprobs: tuple[float, ...] | None = None  # recorded with `old_logprobs`, if there is a reference
 
 
 @dataclass(frozen=True, slots=True)
@@ -88,7 +89,7 @@ class StepBatch:
     """One optimizer step. Its loss is the plain sum of its micro-batches' losses."""
 
     rows: tuple[Row, ...]
-    trained: tuple[bool, ...]  # per row: whether its tokens count in the loss
+    counts: tuple[int, ...]  # per row: how many of its tokens count in the loss
     micro_batches: tuple[MicroBatch, ...]  # they leave out the rows that add nothing to the gradient
 
 

@@ -2,10 +2,14 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
 
 import torch
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save_file
 from torch import nn
 
+FILE_NAME = "grpokit_reference.safetensors"
 _CHECKED = 65536  # entries of each weight
 
 
@@ -16,7 +20,10 @@ class Reference:
     runs the same layers on the same batch as the policy's, so the KL starts at zero.
     """
 
-    def __init__(self, model: nn.Module) -> None:
+    def __init__(self, model: nn.Module, sync_steps: int | None, policy_share: float) -> None:
+        """Every `sync_steps` steps, if that is given, the reference moves toward the policy by `policy_share`."""
+        self._sync_steps, self._policy_share = sync_steps, policy_share
+        self._names = [name for name, parameter in model.named_parameters() if parameter.requires_grad]
         self._parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]
         self._weights = [parameter.detach().clone() for parameter in self._parameters]
         # Integer sums are the same on every device. A fresh LoRA's random half has no effect, and may differ by run.
@@ -36,3 +43,29 @@ class Reference:
         finally:
             for parameter, weight in zip(self._parameters, current, strict=True):
                 parameter.data = weight
+
+    def after_step(self, step: int) -> None:
+        if self._sync_steps and step % self._sync_steps == 0:
+            for parameter, weight in zip(self._parameters, self._weights, strict=True):
+                weight.lerp_(parameter.detach(), self._policy_share)
+
+    def save(self, folder: Path, step: int) -> None:
+        if self._sync_steps and step >= self._sync_steps:
+            weights = zip(self._names, self._weights, strict=True)
+            save_file({name: weight.contiguous() for name, weight in weights}, folder / FILE_NAME)
+
+    def load(self, folder: Path, step: int) -> None:
+        path = folder / FILE_NAME
+        if not path.exists() and not (self._sync_steps and step >= self._sync_steps):
+            return
+        if not self._sync_steps:
+            raise ValueError(f"{folder} was trained with sync_ref_model. Set it again to resume.")
+        try:
+            with safe_open(path, "pt") as saved:
+                for name, weight in zip(self._names, self._weights, strict=True):
+                    weight.copy_(saved.get_tensor(name))
+        except (OSError, SafetensorError) as error:
+            raise ValueError(
+                f"sync_ref_model needs {path}, which is missing or damaged ({error}). "
+                "Resume from another checkpoint, or with the first run's settings."
+            ) from error

@@ -1,5 +1,6 @@
-"""Find a checkpoint, check that this run can continue it, and read its weights."""
+"""Find a checkpoint, check that this run can continue it, and carry the pipeline's state through it."""
 
+import json
 from pathlib import Path
 
 from peft import PeftModel
@@ -7,6 +8,9 @@ from safetensors import safe_open
 
 from grpokit.config import GRPOConfig
 from grpokit.loading import Model
+from grpokit.pipeline import Pipeline
+from grpokit.schedule import Schedule
+from grpokit.stored import load_state, save_state
 
 
 def find_checkpoint(resume: str | Path | bool | None, args: GRPOConfig) -> Path | None:
@@ -33,6 +37,21 @@ def check_same_kind(folder: Path, adapter: bool, fix: str) -> None:
         raise ValueError(f"{folder} holds a full model, and this run trains an adapter. {fix}")
     if has_adapter and not adapter:
         raise ValueError(f"{folder} holds an adapter, and this run trains the full model. {fix}")
+
+
+def save_pipeline(pipeline: Pipeline, schedule: Schedule, folder: Path, step: int) -> None:
+    pipeline.entropy.save(folder)
+    if reference := pipeline.reference:
+        reference.save(folder, step)
+    save_state(folder, schedule, reference.checksum if reference else None, pipeline.kept)
+
+
+def load_pipeline(pipeline: Pipeline, schedule: Schedule, folder: Path) -> None:
+    reference = pipeline.reference
+    pipeline.kept = load_state(folder, schedule, reference.checksum if reference else None)
+    pipeline.entropy.load(folder)
+    if reference:
+        reference.load(folder, json.loads((folder / "trainer_state.json").read_text())["global_step"])
 
 
 def load_renamed_weights(model: Model, folder: Path) -> bool:

@@ -39,6 +39,7 @@ class Schedule:
     seed: int
     data_seed: int
     shuffle: bool
+    streamed: bool = False  # A stream is read in order, and shuffles itself.
 
     @property
     def prompts_per_rollout(self) -> int:
@@ -66,7 +67,8 @@ class Schedule:
     def draw(self, epoch: int, rollout: int) -> list[tuple[int, int]]:
         """The dataset row and the sampling seed of each of a rollout's prompts."""
         positions = self._positions(rollout)
-        order = _shuffled(self.prompts, self.data_seed + epoch) if self.shuffle else range(self.prompts)
+        in_order = self.streamed or not self.shuffle
+        order = range(self.prompts) if in_order else _shuffled(self.prompts, self.data_seed + epoch)
         return [(int(order[i]), derive_seed(self.seed, epoch + 1, i)) for i in positions]
 
     def _positions(self, rollout: int) -> range:

@@ -5,18 +5,22 @@ from __future__ import annotations
 import json
 import math
 from collections.abc import Callable, Sequence
+from dataclasses import fields
 from typing import TYPE_CHECKING, Any
 
 import torch
 
 from grpokit.schedule import Schedule
 from grpokit_generation import SamplingConfig
-from grpokit_loss import Advantages, Objective, group_advantages
+from grpokit_loss import Objective, PolicyTokens
 
 if TYPE_CHECKING:
     from grpokit.config import GRPOConfig
 
+PolicyLossFunc = Callable[[PolicyTokens], torch.Tensor]
+
 _SMALLEST_COUNT = {
+    "ref_model_sync_steps": 1,
     "num_generations": 2,
     "max_completion_length": 1,
     "num_iterations": 1,
@@ -25,22 +29,22 @@ _SMALLEST_COUNT = {
     "gradient_accumulation_steps": 1,
     "seed": 0,
 }
-_OPTIONAL_COUNTS = ("num_generations_eval", "generation_batch_size", "steps_per_generation", "token_budget")
-_NOT_NEGATIVE = ("learning_rate", "weight_decay", "epsilon", "num_train_epochs")
-_CHOICES = {"scale_rewards": ("group", "batch", "none"), "loss_backend": ("auto", "triton", "torch", "liger")}
-_MAPPINGS = ("model_init_kwargs", "generation_kwargs", "chat_template_kwargs", "activation_checkpointing_kwargs")
-
-# Fields of TrainingArguments that would be ignored or would change the training unseen, and what to do instead.
-_REFUSED = {
-    "auto_find_batch_size": "It would break up groups. Lower token_budget to save memory.",
-    "deepspeed": "Training runs in one process on one device.",
-    "fsdp": "Training runs in one process on one device.",
-    "label_smoothing_factor": "GRPO has no labels to smooth.",
-    "neftune_noise_alpha": "Noise would make the scored policy differ from the sampled one.",
-    "torch_compile": "Decoding already runs in CUDA graphs, and the update's shapes change at every step.",
-    "bf16_full_eval": "Evaluation runs in the precision of training; set bf16.",
-    "fp16_full_eval": "Evaluation runs in the precision of training; set fp16.",
+_OPTIONAL_COUNTS = {
+    "num_generations_eval": 1,
+    "generation_batch_size": 1,
+    "steps_per_generation": 1,
+    "token_budget": 1,
+    "max_tool_calling_iterations": 0,
 }
+_NOT_NEGATIVE = ("learning_rate", "weight_decay", "epsilon", "num_train_epochs", "entropy_coef_delta")
+_FINITE = ("entropy_coef", "entropy_coef_min", "entropy_coef_max", "entropy_target")
+_SHARES = ("ref_model_mixup_alpha", "top_entropy_quantile")
+_CHOICES = {
+    "scale_rewards": ("group", "batch", "none"),
+    "loss_backend": ("auto", "triton", "torch", "liger"),
+    "multi_objective_aggregation": ("sum_then_normalize", "normalize_then_sum"),
+}
+_MAPPINGS = ("model_init_kwargs", "generation_kwargs", "chat_template_kwargs", "activation_checkpointing_kwargs")
 
 
 def check_json(args: GRPOConfig) -> None:
@@ -55,7 +59,7 @@ def check_json(args: GRPOConfig) -> None:
 
 def check_values(args: GRPOConfig) -> None:
     """Raise a ValueError that names the first bad field."""
-    optional = {name: 1 for name in _OPTIONAL_COUNTS if getattr(args, name) is not None}
+    optional = {name: least for name, least in _OPTIONAL_COUNTS.items() if getattr(args, name) is not None}
     for name, smallest in (_SMALLEST_COUNT | optional).items():
         value = getattr(args, name)
         if isinstance(value, bool) or not isinstance(value, int) or value < smallest:
@@ -70,19 +74,37 @@ def check_values(args: GRPOConfig) -> None:
     for name in _MAPPINGS:
         if not isinstance(getattr(args, name), dict | None):
             raise ValueError(f'{name}={getattr(args, name)!r} is not a mapping. Write it as {{"key": value}}.')
-    for name, advice in _REFUSED.items():
-        if getattr(args, name, None):
-            raise ValueError(f"{name} is not supported; leave it unset. {advice}")
     for name in ("max_memory_gib", "max_cache_gib"):
         if (value := getattr(args, name)) is not None and not (_is_finite(value) and value > 0):
             raise ValueError(f"{name}={value!r} is not valid. Use a number above 0.")
     _check_checkpointing(args)
+    _check_terms(args)
     if args.max_steps == 0 or (args.max_steps < 0 and args.num_train_epochs == 0):
         raise ValueError("max_steps or num_train_epochs is 0, which leaves nothing to train. Use a positive number.")
     if not all(map(_is_finite, args.reward_weights or ())):
         raise ValueError(f"reward_weights={args.reward_weights!r} is not valid. Use a list of finite numbers.")
     objective(args)
     sampling(args, stop_token_ids=())
+
+
+def _check_terms(args: GRPOConfig) -> None:
+    for name in (*_FINITE, *(["router_aux_loss_coef"] if args.router_aux_loss_coef is not None else [])):
+        if not _is_finite(value := getattr(args, name)):
+            raise ValueError(f"{name}={value!r} is not valid. Use a finite number.")
+    for name in _SHARES:
+        if not (_is_finite(value := getattr(args, name)) and 0 <= value <= 1):
+            raise ValueError(f"{name}={value!r} is not valid. Use a number from 0 to 1.")
+    if args.entropy_coef_min > args.entropy_coef_max:
+        raise ValueError(f"entropy_coef_min={args.entropy_coef_min} is above entropy_coef_max. Lower it.")
+    if args.sync_ref_model and not args.beta:
+        raise ValueError("sync_ref_model has no reference to move while beta is 0. Set beta, or drop sync_ref_model.")
+    if args.loss_backend == "liger":
+        lacking = {
+            "top_entropy_quantile": args.top_entropy_quantile < 1,
+            **{name: getattr(args, name) for name in ("entropy_coef", "use_adaptive_entropy", "cast_lm_head_to_fp32")},
+        }
+        for name in (name for name, asked in lacking.items() if asked):
+            raise ValueError(f"loss_backend='liger' does not support {name}. Use the default loss backend.")
 
 
 def _check_checkpointing(args: GRPOConfig) -> None:
@@ -104,27 +126,22 @@ def checkpointed_layers(args: GRPOConfig, layers: int) -> int | None:
     return min(args.checkpointed_layers, layers) if isinstance(args.checkpointed_layers, int) else None
 
 
-def refuse_given(**arguments: object) -> None:
-    for name, value in arguments.items():
-        if value is not None:
-            raise NotImplementedError(f"GRPOTrainer does not support {name}. Leave it out, or use TRL for this run.")
-
-
-def objective(args: GRPOConfig) -> Objective:
-    return Objective(
-        loss_type=args.loss_type,
-        epsilon_low=args.epsilon,
-        epsilon_high=args.epsilon_high,
-        delta=args.delta,
-        beta=args.beta,
-        importance_sampling_level=args.importance_sampling_level,
-        use_bias_correction_kl=args.use_bias_correction_kl,
-        max_completion_length=args.max_completion_length,
-    )
-
-
-def advantages(args: GRPOConfig) -> Callable[[torch.Tensor, int, Sequence[float]], Advantages]:
-    return lambda scores, size, weights: group_advantages(scores, size, weights=weights, scale=args.scale_rewards)
+def objective(args: GRPOConfig, policy_loss_func: PolicyLossFunc | None = None) -> Objective:
+    """Raises with the config's names for the fields, where the loss has others."""
+    shared = {field.name: getattr(args, field.name) for field in fields(Objective) if hasattr(args, field.name)}
+    corrected, cap = args.use_vllm and args.vllm_importance_sampling_correction, args.vllm_importance_sampling_cap
+    try:
+        return Objective(
+            **shared,
+            epsilon_low=args.epsilon,
+            sampler_correction=args.vllm_importance_sampling_mode if corrected else None,
+            sampler_clip_min=args.vllm_importance_sampling_clip_min,
+            sampler_clip_max=args.vllm_importance_sampling_clip_max if cap is None else cap,
+            policy_loss_func=policy_loss_func,
+        )
+    except (TypeError, ValueError) as error:
+        message = str(error).replace("sampler_correction", "sampler_mode")
+        raise type(error)(message.replace("sampler_", "vllm_importance_sampling_")) from None
 
 
 def sampling(args: GRPOConfig, stop_token_ids: Sequence[int]) -> SamplingConfig:
@@ -143,8 +160,16 @@ def sampling(args: GRPOConfig, stop_token_ids: Sequence[int]) -> SamplingConfig:
     )
 
 
-def schedule(args: GRPOConfig, prompts: int) -> Schedule:
+def schedule(args: GRPOConfig, prompts: int | None) -> Schedule:
+    """`prompts` is None for a stream, which counts as one epoch that is just long enough."""
     assert args.steps_per_generation is not None
+    if streamed := prompts is None:
+        if args.max_steps <= 0:
+            raise ValueError("A streaming train_dataset has no length to count epochs by. Set max_steps.")
+        slots = args.max_steps * args.gradient_accumulation_steps
+        rollouts = math.ceil(slots / (args.steps_per_generation * args.num_iterations))
+        prompts = rollouts * args.steps_per_generation * args.per_device_train_batch_size // args.num_generations
+    assert prompts is not None
     return Schedule(
         prompts=prompts,
         group_size=args.num_generations,
@@ -155,6 +180,7 @@ def schedule(args: GRPOConfig, prompts: int) -> Schedule:
         seed=args.seed,
         data_seed=args.seed if args.data_seed is None else args.data_seed,
         shuffle=args.shuffle_dataset,
+        streamed=streamed,
     )
 
 

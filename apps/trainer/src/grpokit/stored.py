@@ -1,6 +1,7 @@
 """grpokit's own file in a checkpoint: what a resumed run needs, and what it must have in common with the first."""
 
 import json
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -62,9 +63,9 @@ def load_state(folder: Path, schedule: Schedule, reference: int | None) -> KeptR
     return kept
 
 
-def _as_settings(schedule: Schedule) -> dict[str, int]:
+def _as_settings(schedule: Schedule) -> dict[str, int | None]:
     return {
-        "dataset_rows": schedule.prompts,
+        "dataset_rows": None if schedule.streamed else schedule.prompts,
         "num_generations": schedule.group_size,
         "per_device_train_batch_size": schedule.rows_per_slot,
         "gradient_accumulation_steps": schedule.slots_per_step,
@@ -80,16 +81,17 @@ def _to_json(row: Row) -> dict[str, Any]:
     return {
         "prompt_ids": row.prompt_ids,
         "completion_ids": row.completion.token_ids,
-        "sampler_logprobs": row.completion.sampler_logprobs,
+        "sampler_logprobs": [value if math.isfinite(value) else None for value in row.completion.sampler_logprobs],
         "finished": row.completion.finished,
         "advantage": row.advantage,
         "mask": row.mask,
         "old_logprobs": row.old_logprobs,
+        "ref_logprobs": row.ref_logprobs,
     }
 
 
 def _from_json(row: dict[str, Any]) -> Row:
-    completion = Completion(tuple(row["completion_ids"]), tuple(row["sampler_logprobs"]), row["finished"])
-    old_logprobs = None if row["old_logprobs"] is None else tuple(row["old_logprobs"])
-    mask = None if row["mask"] is None else tuple(row["mask"])
-    return Row(tuple(row["prompt_ids"]), completion, row["advantage"], mask, old_logprobs)
+    sampled = tuple(math.nan if value is None else value for value in row["sampler_logprobs"])
+    completion = Completion(tuple(row["completion_ids"]), sampled, row["finished"])
+    optional = {name: tuple(row[name]) for name in ("mask", "old_logprobs", "ref_logprobs") if row[name] is not None}
+    return Row(tuple(row["prompt_ids"]), completion, row["advantage"], **optional)

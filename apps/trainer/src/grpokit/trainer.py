@@ -9,19 +9,21 @@ import torch
 from accelerate.optimizer import AcceleratedOptimizer
 from peft import PeftConfig, PeftModel
 from torch.utils.data import DataLoader
-from transformers import PrinterCallback, ProgressCallback, Trainer, TrainerCallback, set_seed
+from transformers import GenerationConfig, PrinterCallback, ProgressCallback, Trainer, TrainerCallback, set_seed
 from transformers.trainer_utils import EvalLoopOutput, TrainOutput
 
-from grpokit import guards, loading, resuming, settings, upstream
+from grpokit import field_classes, guards, inputs, loading, resuming, settings, upstream
+from grpokit.advantages import AdvantageFunc, AdvantageRule
 from grpokit.agents import load_agent
-from grpokit.assembly import assemble
+from grpokit.assembly import Plugins, assemble
 from grpokit.config import GRPOConfig
 from grpokit.console import LogPrinter, ProgressBar
 from grpokit.journal import Journal
-from grpokit.prompts import PromptReader, Rows, check_dataset, prompt_limit
+from grpokit.model_card import Card
+from grpokit.prompts import Rows
 from grpokit.schedule import Schedule, derive_seed
-from grpokit.scoring import RewardFunc, check_columns, load_rewards
-from grpokit.stored import load_state, save_state
+from grpokit.scoring import RewardFunc, load_rewards
+from grpokit.streams import Stream, is_stream
 from grpokit_checkpointing import keep_master_weights
 from grpokit_profiling import Profiler, profiling_context
 
@@ -31,23 +33,32 @@ class GRPOTrainer(Trainer):
 
     Args:
         model: A Hub id, a folder, a transformers model or a PEFT model.
-        reward_funcs: A function, sync or async, or a list of them. Each is called by keyword with `prompts`,
-            `completions`, `completion_ids`, `trainer_state`, `log_metric`, `log_extra` and the dataset's other columns,
-            and returns one number, or None, per completion.
+        reward_funcs: A function (sync or async), a reward model or its id, or a list of them. A function is called by
+            keyword with `prompts`, `completions`, `completion_ids`, `trainer_state`, `log_metric`, `log_extra` and the
+            dataset's other columns, and returns one number, or None, per completion.
         args: The settings.
-        train_dataset: A `datasets.Dataset` or a list of dicts. Its `prompt` is text or a list of chat messages.
+        train_dataset: A `datasets.Dataset`, a streaming one or a list of dicts. Its `prompt` is text or chat messages.
         eval_dataset: The same, or a dict of them by name.
         processing_class: The tokenizer. Default: the one stored with the model.
+        reward_processing_classes: The tokenizers of reward models, in the order of `reward_funcs`.
         callbacks, optimizers: As for `transformers.Trainer`.
+        quantization_config: Loads a model id quantized, to train an adapter on it.
         peft_config: Trains an adapter, such as LoRA, in place of the model's weights.
-
-    The other arguments keep TRL's positions and are refused when given.
+        tools: Functions that the model may call.
+        rollout_func: `(prompts, trainer) -> dict` samples in the trainer's place.
+        environment_factory: Makes the environment of a completion, whose methods are its tools.
+        policy_loss_func: `grpokit_loss.PolicyTokens -> [tokens]` replaces the policy term of `loss_type`.
+        advantage_func: `rewards [groups, num_generations] -> advantages` of the same shape.
     """
 
     args: GRPOConfig
     train_dataset: Any
     eval_dataset: Any
     model: loading.Model
+
+    num_generations, max_completion_length = guards.Setting(), guards.Setting()
+    temperature, top_p, top_k, min_p = (guards.Setting() for _ in range(4))
+    beta, loss_type, entropy_coef = (guards.Setting() for _ in range(3))
 
     def __init__(
         self,
@@ -65,38 +76,30 @@ class GRPOTrainer(Trainer):
         tools: Sequence[Callable[..., Any]] | None = None,
         rollout_func: Callable[..., Any] | None = None,
         environment_factory: Any = None,
+        *,
+        policy_loss_func: settings.PolicyLossFunc | None = None,
+        advantage_func: AdvantageFunc | None = None,
     ) -> None:
-        settings.refuse_given(quantization_config=quantization_config, rollout_func=rollout_func)
         guards.check_overrides(type(self))
         model = str(model) if isinstance(model, Path) else model
-        args = _config_for(model, args)
+        args = inputs.config_for(model, args)
         upstream.use_one_device(args)
-        adapter = peft_config is not None or isinstance(model, PeftModel)
+        adapter, agent = peft_config is not None or isinstance(model, PeftModel), load_agent(tools, environment_factory)
+        guards.check_combination(args, adapter, agent is not None, rollout_func)
         resuming.check_same_kind(Path(args.output_dir or "."), adapter, "Choose another output_dir.")
-        self._agent = agent = load_agent(tools, environment_factory)
-        self._rewards = load_rewards(reward_funcs, reward_processing_classes, args, agent.reward_funcs if agent else ())
+        self._plugins = Plugins(
+            objective=settings.objective(args, policy_loss_func),
+            advantages=AdvantageRule(args.scale_rewards, args.multi_objective_aggregation, advantage_func),
+            rewards=load_rewards(reward_funcs, reward_processing_classes, args, agent.reward_funcs if agent else ()),
+            agent=agent,
+            rollout_func=(lambda prompts: rollout_func(prompts, self)) if rollout_func else None,
+        )
         if train_dataset is None and agent:
             train_dataset = agent.default_rows(args)
-        evaluation = eval_dataset.values() if isinstance(eval_dataset, Mapping) else [eval_dataset]
-        datasets = [("train_dataset", train_dataset), *(("eval_dataset", rows) for rows in evaluation)]
-        for name, rows in datasets:
-            if rows is not None:
-                self._check_rows(rows, name, args)
-
+        reader = inputs.checked_reader(model, processing_class, train_dataset, eval_dataset, self._plugins, args)
+        field_classes.announce(args)
         set_seed(args.seed)
-        config = loading.load_config(model, args)
-        tokenizer = loading.load_tokenizer(model, args, processing_class)
-        reader = PromptReader(
-            tokenizer=tokenizer,
-            template_kwargs=settings.mapping(args.chat_template_kwargs),
-            keep_columns=not args.remove_unused_columns,
-            max_tokens=prompt_limit(config, args.max_completion_length),
-        )
-        reader = agent.reader(reader) if agent else reader
-        for _, rows in datasets:
-            if rows is not None:
-                reader.check_lengths(rows)
-        model = loading.load_model(model, args, peft_config)
+        model = loading.load_model(model, args, peft_config, quantization_config)
 
         with upstream.keeping_use_cache(model):
             super().__init__(
@@ -104,15 +107,16 @@ class GRPOTrainer(Trainer):
                 args,
                 train_dataset=train_dataset,
                 eval_dataset=eval_dataset,
-                processing_class=tokenizer,
+                processing_class=reader.tokenizer,
                 callbacks=callbacks,
                 optimizers=optimizers,
             )
         upstream.scale_fp16_on_cpu(self.accelerator, args)
-        self.profiler = Profiler()
-        self._pipeline = assemble(model, tokenizer, reader, self._rewards, agent, args, self._span)
+        self.profiler, self._card = Profiler(), Card()
+        self._pipeline = assemble(model, reader, self._plugins, args, self._span)
         self._journal = Journal(args, self._pipeline.scorer.names, self.profiler)
-        self._hooks = upstream.Hooks(self.accelerator, self._span, self._save_state)
+        sync = self._pipeline.reference.after_step if self._pipeline.reference else None
+        self._hooks = upstream.Hooks(self.accelerator, self._span, self._save_state, sync)
         self._finite = guards.FiniteGradients([weight for weight in model.parameters() if weight.requires_grad])
         self.callback_handler.callbacks.insert(0, self._hooks)
         self.remove_callback(PrinterCallback if args.disable_tqdm else ProgressCallback)
@@ -133,7 +137,7 @@ class GRPOTrainer(Trainer):
             return torch.zeros((), device=self.args.device)
         if callable(resume := getattr(self.optimizer, "train", None)):
             resume()  # Schedule-free optimizers hold other weights outside training.
-        report = self._pipeline.step(self.train_dataset, self._schedule, self.state, self.accelerator.backward)
+        report = self._pipeline.step(self._train_rows, self._schedule, self.state, self.accelerator.backward)
         # Under fp16 an overflow is routine, and the loss scaler skips that step itself.
         skipped = self.accelerator.scaler is None and not self._finite.check(self.state.global_step + 1)
         self._journal.add_step(report, self.state, skipped)
@@ -145,7 +149,8 @@ class GRPOTrainer(Trainer):
             eval_dataset = self.eval_dataset if eval_dataset is None else self.eval_dataset[eval_dataset]
         if eval_dataset is None:
             raise ValueError("There is nothing to evaluate on. Pass eval_dataset to GRPOTrainer or to evaluate.")
-        self._check_rows(eval_dataset, "eval_dataset", self.args)
+        eval_dataset = list(eval_dataset) if is_stream(eval_dataset) else eval_dataset
+        self._check_rows(eval_dataset, "eval_dataset")
         draws: Any = [(index, derive_seed(self.args.seed, 0, index)) for index in range(len(eval_dataset))]
         rows = max(self.args.per_device_eval_batch_size, self.args.generation_batch_size or 0)
         size = max(1, rows // settings.eval_group_size(self.args))
@@ -170,6 +175,22 @@ class GRPOTrainer(Trainer):
             logs.update(self._journal.take(self.state))
         super().log(logs, start_time)
 
+    def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
+        with self._card.refreshed(self, None if _internal_call else output_dir):
+            super().save_model(output_dir, _internal_call)
+
+    def create_model_card(  # type: ignore[override]
+        self, model_name: str | None = None, dataset_name: str | None = None, tags: str | Sequence[str] | None = None
+    ) -> None:
+        """Write README.md in `output_dir`. Saving does so too, unless the file is one of your own."""
+        self._card = self._card.updated(model_name=model_name, dataset_name=dataset_name, tags=tags)
+        self._card.write(self, self.args.output_dir)
+
+    @property
+    def generation_config(self) -> GenerationConfig:
+        """The sampling settings, for a `rollout_func` that calls `generate`."""
+        return self._pipeline.sampler.config.to_generation_config()
+
     def predict(self, *args: Any, **kwargs: Any) -> NoReturn:
         raise NotImplementedError("GRPO has no labels to predict. Use evaluate, with log_completions to see samples.")
 
@@ -177,13 +198,15 @@ class GRPOTrainer(Trainer):
     def _schedule(self) -> Schedule:
         if self.train_dataset is None:
             raise ValueError("There is nothing to train on. Pass train_dataset to GRPOTrainer.")
-        return settings.schedule(self.args, len(self.train_dataset))
+        return settings.schedule(self.args, None if is_stream(self.train_dataset) else len(self.train_dataset))
 
     def _get_ready(self, resume: str | Path | bool | None) -> Path | None:
         """Do the checks and the set-up that come before a run, and return the checkpoint to resume."""
+        rows, self._pipeline.kept = self.train_dataset, None
+        self._train_rows: Rows = Stream(rows, self._schedule, self._check_rows) if is_stream(rows) else rows
         if folder := resuming.find_checkpoint(resume, self.args):
             resuming.check_same_kind(folder, isinstance(self.model, PeftModel), "Use the first run's LoRA settings.")
-        self._pipeline.kept = load_state(folder, self._schedule, self._pipeline.reference_checksum) if folder else None
+            resuming.load_pipeline(self._pipeline, self._schedule, folder)
         if not isinstance(self.optimizer, AcceleratedOptimizer):  # as it is after an earlier run
             optimizer = self.optimizer or self.create_optimizer()
             guards.check_optimizer(optimizer, self.model)
@@ -191,7 +214,7 @@ class GRPOTrainer(Trainer):
         return folder
 
     def _save_state(self, folder: Path) -> None:
-        save_state(folder, self._schedule, self._pipeline.reference_checksum, self._pipeline.kept)
+        resuming.save_pipeline(self._pipeline, self._schedule, folder, self.state.global_step)
 
     def _load_from_checkpoint(self, resume_from_checkpoint: str, model: Any = None) -> None:
         if not resuming.load_renamed_weights(self.model, Path(resume_from_checkpoint)):
@@ -204,18 +227,5 @@ class GRPOTrainer(Trainer):
     def _span(self, name: str) -> AbstractContextManager[Any]:
         return profiling_context(self, name)
 
-    def _check_rows(self, rows: Rows, name: str, args: GRPOConfig) -> None:
-        (self._agent.check_rows if self._agent else check_dataset)(rows, name)
-        columns = [] if args.remove_unused_columns else list(rows[0])
-        check_columns(self._rewards, [*columns, *(self._agent.reward_arguments if self._agent else ())])
-
-
-def _config_for(model: loading.Model | str, args: GRPOConfig | None) -> GRPOConfig:
-    if args is None:
-        name = model if isinstance(model, str) else model.config.name_or_path
-        return GRPOConfig(f"{Path(name).name or 'model'}-GRPO")
-    if not isinstance(args, GRPOConfig):
-        kind = f"{type(args).__module__}.{type(args).__name__}"
-        raise TypeError(f"args is a {kind}. Build it with `from grpokit import GRPOConfig`.")
-    args._settle_again()
-    return args
+    def _check_rows(self, rows: Rows, name: str) -> None:
+        inputs.check_rows(rows, name, self._plugins, self.args)

@@ -24,8 +24,15 @@ _OUR_SWITCHES = ("activation_checkpointing", "gradient_checkpointing", "use_lige
 class Hooks(TrainerCallback):
     """Runs ahead of every other callback."""
 
-    def __init__(self, accelerator: Accelerator, span: Span, on_checkpoint: Callable[[Path], None]) -> None:
-        self._accelerator, self._span, self._on_checkpoint = accelerator, span, on_checkpoint
+    def __init__(
+        self,
+        accelerator: Accelerator,
+        span: Span,
+        on_checkpoint: Callable[[Path], None],
+        after_step: Callable[[int], None] | None,
+    ) -> None:
+        self._accelerator, self._span = accelerator, span
+        self._on_checkpoint, self._after_step = on_checkpoint, after_step
         self._until_train_begin, self._optimizer_span = ExitStack(), ExitStack()
 
     @contextmanager
@@ -49,6 +56,10 @@ class Hooks(TrainerCallback):
 
     def on_optimizer_step(self, *args: Any, **kwargs: Any) -> None:
         self._optimizer_span.close()
+
+    def on_step_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any) -> None:
+        if self._after_step:
+            self._after_step(state.global_step)
 
     def on_save(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any) -> None:
         self._on_checkpoint(Path(args.output_dir or ".") / f"{PREFIX_CHECKPOINT_DIR}-{state.global_step}")
