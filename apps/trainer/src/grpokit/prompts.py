@@ -21,7 +21,7 @@ class Rows(Protocol):
     def __getitem__(self, index: int, /) -> Mapping[str, Any]: ...
 
 
-def check_dataset(dataset: Any, name: str) -> None:
+def check_dataset(dataset: Any, name: str, *, needs_prompt: bool = True) -> None:
     """Raise unless the dataset has rows and each row has a well-formed prompt. This needs no model."""
     if isinstance(dataset, Mapping):
         raise TypeError(f"{name} is a mapping with the keys {list(dataset)}. Pass one split, or a list of rows.")
@@ -35,12 +35,12 @@ def check_dataset(dataset: Any, name: str) -> None:
     first = dataset[0]
     if not isinstance(first, Mapping):
         raise TypeError(f"A row of {name} is a {type(first).__name__}. Make each a dict such as {{'prompt': '...'}}.")
-    if "prompt" not in first:
+    if needs_prompt and "prompt" not in first:
         raise ValueError(f"{name} has no 'prompt' column. Rename the one that holds the prompts, among {list(first)}.")
     if images := {"image", "images"} & set(first):
         raise ValueError(f"{name} has the column {images.pop()!r}, but only text models are supported. Remove it.")
-    for index, content in enumerate(_contents(dataset)):
-        if fault := _fault(content):
+    for index, content in enumerate(prompt_contents(dataset)):
+        if (needs_prompt or content is not None) and (fault := _fault(content)):
             raise ValueError(f"The prompt in row {index} of {name} (counted from 0) {fault}. Fix or remove that row.")
 
 
@@ -58,21 +58,25 @@ class PromptReader:
             columns = dict(dataset[index])
             content = columns.pop("prompt")
             prompts.append(
-                Prompt(index, content, self._encode(content, index), columns if self.keep_columns else {}, seed)
+                Prompt(index, content, self.encode(content, index), columns if self.keep_columns else {}, seed)
             )
         return prompts
 
     def check_lengths(self, dataset: Rows) -> None:
         """Raise now for a row that the template rejects or the model has no room for, not hours into the run."""
-        shapes = set()
-        for index, content in enumerate(_contents(dataset)):
+        self.check_contents(enumerate(prompt_contents(dataset)))
+
+    def check_contents(self, contents: Iterable[tuple[int, str | Messages]]) -> None:
+        """The same for (row, prompt) pairs."""
+        shapes, allowance = set(), _TEMPLATE_TOKENS + len(str(self.template_kwargs).encode())
+        for index, content in contents:
             roles = () if isinstance(content, str) else tuple(message["role"] for message in content)
-            size = len(str(content).encode()) + _TEMPLATE_TOKENS
+            size = len(str(content).encode()) + allowance
             if roles not in shapes or (self.max_tokens is not None and size > self.max_tokens):
                 shapes.add(roles)
-                self._encode(content, index)
+                self.encode(content, index)
 
-    def _encode(self, content: str | Messages, index: int) -> tuple[int, ...]:
+    def encode(self, content: str | Messages, index: int) -> tuple[int, ...]:
         ids = self.tokenizer(content)["input_ids"] if isinstance(content, str) else self._encode_chat(content, index)
         if not ids:
             raise ValueError(f"The prompt in row {index} (counted from 0) has no tokens. Fix or remove that row.")
@@ -116,7 +120,7 @@ def prompt_limit(config: PretrainedConfig, max_completion_length: int) -> int | 
     return int(context * max(1, rope.get("factor") or 1))
 
 
-def _contents(dataset: Any) -> Iterator[Any]:
+def prompt_contents(dataset: Any) -> Iterator[Any]:
     if hasattr(dataset, "select_columns") and "prompt" in dataset.column_names and dataset.format["type"] is None:
         for batch in dataset.select_columns("prompt").iter(batch_size=4096):
             yield from batch["prompt"]

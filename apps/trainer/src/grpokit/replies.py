@@ -1,5 +1,8 @@
 """Turn sampled token ids into the text or the messages that rewards and tools read."""
 
+from collections.abc import Sequence
+from typing import Any
+
 from transformers import PreTrainedTokenizerBase
 
 from grpokit.records import Member, Messages
@@ -12,12 +15,19 @@ def read_completion(tokenizer: PreTrainedTokenizerBase, member: Member) -> str |
     text = str(tokenizer.decode(ids, skip_special_tokens=True))
     if isinstance(member.prompt, str):
         return text
-    if getattr(tokenizer, "response_template", None) is not None:
-        try:
-            message = tokenizer.parse_response(ids, prefix=list(member.prompt_ids))
-        except (ValueError, TypeError):  # A model in training may write what its template cannot parse.
-            message = None
-        if message:
-            content = (message.get("content") or "").removesuffix(tokenizer.eos_token or "")
-            return [{**message, "content": content}]
-    return [{"role": "assistant", "content": text}]
+    return [parse_reply(tokenizer, ids, member.prompt_ids) or {"role": "assistant", "content": text}]
+
+
+def parse_reply(
+    tokenizer: PreTrainedTokenizerBase, ids: Sequence[int], before: Sequence[int], tools: Sequence[Any] = ()
+) -> dict[str, Any] | None:
+    """The message that the tokenizer's response template finds, if there is one and the reply follows it."""
+    if getattr(tokenizer, "response_template", None) is None:
+        return None
+    try:
+        message = tokenizer.parse_response(list(ids), prefix=list(before), tools=list(tools) or None)
+    except (ValueError, TypeError, KeyError):  # A model in training may write what its template cannot parse.
+        return None
+    if not message:
+        return None
+    return {**message, "content": (message.get("content") or "").removesuffix(tokenizer.eos_token or "")}
