@@ -1,12 +1,15 @@
 """The examples and the README's script, on a tiny model."""
 
+import json
 import re
 import runpy
 import sys
 from pathlib import Path
 
 import pytest
-from transformers import AutoConfig, AutoModelForCausalLM
+import torch
+from tokenizers import Tokenizer, models, pre_tokenizers
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSequenceClassification, PreTrainedTokenizerFast
 
 from benchmarks.step_run import make_tokenizer
 from benchmarks.workloads import MODELS
@@ -18,6 +21,7 @@ ROOT = Path(__file__).parent.parent
 def model_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     # Not Qwen2, whose folders always load with Qwen's own tokenizer class.
+    torch.manual_seed(0)
     model = AutoModelForCausalLM.from_config(AutoConfig.for_model(**MODELS["tiny"] | {"model_type": "llama"}))
     tokenizer = make_tokenizer(4096)
     tokenizer.chat_template = "{% for message in messages %}{{ message.content }} {% endfor %}t1"
@@ -27,11 +31,63 @@ def model_folder(tmp_path, monkeypatch):
     return "tiny"
 
 
-def test_short_answers_saves_a_trained_adapter(model_folder, monkeypatch):
-    monkeypatch.setattr(sys, "argv", ["short_answers.py", model_folder, "2"])
-    runpy.run_path(str(ROOT / "examples" / "short_answers.py"))
-    model = AutoModelForCausalLM.from_pretrained("grpokit-output/short-answers")
-    assert any(weight.any() for name, weight in model.named_parameters() if "lora_B" in name)
+@pytest.fixture
+def run(model_folder, monkeypatch):
+    def run(name, *arguments):
+        monkeypatch.setattr(sys, "argv", [name, model_folder, *arguments])
+        return runpy.run_path(str(ROOT / "examples" / name))
+
+    return run
+
+
+@pytest.fixture
+def few_words(model_folder):
+    """Replace the model by one that knows so few words that it is sometimes right."""
+    words = Tokenizer(models.WordLevel({word: i for i, word in enumerate(["so", "1", "2", "3", "<end>"])}, "so"))
+    words.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
+    PreTrainedTokenizerFast(tokenizer_object=words, eos_token="<end>", chat_template="so").save_pretrained("tiny")
+    config = AutoConfig.for_model(**MODELS["tiny"] | {"model_type": "llama", "vocab_size": 5, "eos_token_id": 4})
+    AutoModelForCausalLM.from_config(config).save_pretrained("tiny")
+
+
+def has_trained_adapter(folder):
+    model = AutoModelForCausalLM.from_pretrained(folder)
+    return any(weight.any() for name, weight in model.named_parameters() if "lora_B" in name)
+
+
+def has_moved(folder):
+    before, after = (AutoModelForCausalLM.from_pretrained(path).model.norm.weight for path in ("tiny", folder))
+    return not torch.equal(before, after)
+
+
+def test_short_answers(run):
+    run("short_answers.py", "2")
+    assert has_trained_adapter("grpokit-output/short-answers")
+
+
+def test_lora_on_word_problems(run, few_words):
+    rows = [{"question": f"What is {i} + 1?", "answer": f"Add one.\n#### {i + 1}"} for i in range(3)]
+    Path("problems.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    run("lora_gsm8k.py", "1", "problems.jsonl")
+    assert has_trained_adapter("grpokit-output/gsm8k")
+
+
+def test_a_reward_model(run):
+    AutoModelForSequenceClassification.from_pretrained("tiny", num_labels=1).save_pretrained("judge")
+    make_tokenizer(4096).save_pretrained("judge")
+    run("reward_model.py", "2", "judge")
+    assert has_moved("grpokit-output/reward-model")
+
+
+def test_a_custom_objective(run):
+    run("custom_objective.py", "2")
+    assert has_moved("grpokit-output/custom")
+
+
+def test_the_plain_loop_is_short_and_learns(run, few_words):
+    history = run("plain_loop.py", "12", "3e-3")["history"]
+    assert min(history[-3:]) > history[0] + 0.2
+    assert len((ROOT / "examples/plain_loop.py").read_text().splitlines()) < 80
 
 
 def test_the_readme_script_trains(model_folder):
