@@ -32,6 +32,12 @@ class Stopwatch(TrainerCallback):
         self.times.append(time.perf_counter())
 
 
+def silence(trainer: Any) -> Any:
+    handler = trainer.callback_handler
+    handler.callbacks = [callback for callback in handler.callbacks if not isinstance(callback, PrinterCallback)]
+    return trainer
+
+
 def token_reward(completion_ids: list[list[int]], **_: Any) -> list[float]:
     return [sum(token % 7 for token in ids) / len(ids) for ids in completion_ids]
 
@@ -85,10 +91,7 @@ def measure(
         trainer = trainer_class(
             model, token_reward, args, dataset, None, tokenizer, None, [stopwatch], peft_config=adapter
         )
-        trainer.callback_handler.callbacks = [
-            callback for callback in trainer.callback_handler.callbacks if not isinstance(callback, PrinterCallback)
-        ]
-        trainer.train()
+        silence(trainer).train()
 
     seconds = [end - start for start, end in pairwise(stopwatch.times)]
     logs = [entry for entry in trainer.state.log_history if "reward" in entry][1:]
