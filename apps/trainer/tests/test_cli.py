@@ -7,12 +7,14 @@ from pathlib import Path
 import pytest
 import torch
 from datasets import Dataset, DatasetDict
-from tiny import flat
-from transformers import AutoModelForCausalLM
+from tiny import flat, make_model, make_tokenizer
+from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification
 
 from grpokit.cli import main
+from grpokit.cli.adapters import lora_config, quantization_config
 from grpokit.cli.arithmetic import problems
 from grpokit.cli.flags import read_flags
+from grpokit.config import GRPOConfig
 
 REWARDS = """
 import json
@@ -89,6 +91,94 @@ def test_lora_on_a_saved_dataset_with_evaluation_and_resume(grpokit):
     torch.testing.assert_close(flat(AutoModelForCausalLM.from_pretrained("out")), whole, rtol=0, atol=1e-4)
 
 
+def first_log():
+    return json.loads(Path("grpokit-output/run-1/trainer_state.json").read_text())["log_history"][0]
+
+
+def save_judge(template):
+    tokenizer = make_tokenizer()
+    tokenizer.chat_template = template
+    for part in (AutoModelForSequenceClassification.from_config(make_model("llama", num_labels=1).config), tokenizer):
+        part.save_pretrained("judge")
+
+
+def test_the_reward_model_comes_first_and_trls_names_need_no_trl(grpokit, monkeypatch):
+    monkeypatch.setitem(sys.modules, "trl", None)
+    save_judge(None)
+    names = "trl.rewards.think_format_reward get_soft_overlong_punishment grpokit.rewards.get_repetition_penalty_reward"
+    flags = f"--reward_model_name_or_path judge --reward_funcs {names} --reward_weights -2e0 0 0 0 --logging_steps 1"
+    status, _, err = grpokit(f"{DATA} {flags}")
+    assert status == 0, err
+    log = first_log()
+    assert log["reward"] == pytest.approx(-2 * log["rewards/judge/mean"])
+    assert log["rewards/think_format_reward/mean"] == log["rewards/soft_overlong_punishment_reward/mean"] == 0
+    assert -1 < log["rewards/repetition_penalty_reward/mean"] <= 0
+
+
+def test_a_reward_model_alone_needs_no_answers_but_a_template_for_chat(grpokit):
+    save_judge(None)
+    flags = "--dataset_name sums.jsonl --prompt_column question --reward_model_name_or_path judge --logging_steps 1"
+    status, _, err = grpokit(f"{flags} --as_chat")
+    assert (status, "'judge' has no chat template" in err) == (2, True)
+    assert grpokit(flags)[0] == 0
+    assert [key for key in first_log() if key.startswith("rewards/")] == ["rewards/judge/mean", "rewards/judge/std"]
+
+
+@pytest.mark.parametrize("source", ["--dataset_name data --dataset_streaming", "--config mixture.yaml"])
+def test_a_stream_trains_and_evaluates_with_named_columns(grpokit, source):
+    Path("data").mkdir()
+    for split in ("train", "test"):
+        Path(f"data/{split}.jsonl").write_text(Path("sums.jsonl").read_text())
+    Path("mixture.yaml").write_text("datasets: [{path: data}, {path: sums.jsonl}]\nstreaming: true\n")
+    flags = "--prompt_column question --answer_column result --as_chat --reward_funcs rewards.py:digits"
+    status, out, err = grpokit(f"{source} {flags} --eval_dataset_name data --eval_strategy steps --eval_steps 2")
+    assert status == 0, err
+    assert "(streamed)" in out
+    assert "eval_reward=" in out
+    assert first_seen() == [[{"role": "user", "content": "1 + 1?"}], "a b\n#### 2"]
+
+
+def test_qlora_trains_an_adapter_on_quantized_weights(grpokit, monkeypatch):
+    loaded, load = [], AutoModelForCausalLM.from_pretrained
+    monkeypatch.setattr(
+        AutoModelForCausalLM, "from_pretrained", lambda *a, **k: loaded.append(load(*a, **k)) or loaded[-1]
+    )
+    status, _, err = grpokit(f"{DATA} --use_peft --load_in_4bit --reward_funcs rewards.py:digits --learning_rate 1e-2")
+    assert status == 0, err
+    assert loaded[0].is_loaded_in_4bit
+    assert any(weight.any() for name, weight in loaded[0].named_parameters() if "lora_B" in name)
+
+
+def test_adapter_flags_reach_their_configs(model_folder, tmp_path):
+    flags = "--use_peft --lora_target_modules .*q_proj --load_in_4bit --bnb_4bit_quant_type fp4 --use_bnb_nested_quant"
+    job, _ = read_flags([*flags.split(), "--dtype", "auto", "--model_name_or_path", model_folder])
+    config = quantization_config(job, GRPOConfig(str(tmp_path)))
+    assert (config.bnb_4bit_quant_type, config.bnb_4bit_use_double_quant) == ("fp4", True)
+    assert config.bnb_4bit_compute_dtype == torch.float32
+    assert lora_config(job).target_modules == ".*q_proj"
+
+
+def test_settings_without_effect_are_named():
+    flags = "--use_peft false --lora_r 4 --lora_alpha 32 --use_bnb_nested_quant --dataset_name a/b --streaming"
+    assert list(read_flags([*flags.split(), "--num_processes", "1"])[0].idle_settings()) == [
+        "No effect, as use_peft is off: lora_r.",
+        "No effect, as load_in_4bit is off: use_bnb_nested_quant.",
+        "No effect, as only a `datasets` mixture reads it: streaming.",
+    ]
+
+
+def test_a_setting_may_be_a_number_or_a_word():
+    assert [read_flags(["--checkpointed_layers", text])[1]["checkpointed_layers"] for text in ("2", "all")] == [
+        2,
+        "all",
+    ]
+
+
+def test_a_yaml_null_switches_a_default_off(tmp_path):
+    (tmp_path / "run.yaml").write_text("vllm_importance_sampling_clip_max: null\n")
+    assert read_flags(["--config", str(tmp_path / "run.yaml")])[1] == {"vllm_importance_sampling_clip_max": None}
+
+
 def test_yaml_values_get_their_types_and_flags_override_them(tmp_path, monkeypatch):
     monkeypatch.setenv("GRPOKIT_TEST", "")
     (tmp_path / "run.yaml").write_text(
@@ -121,7 +211,15 @@ def test_yaml_values_get_their_types_and_flags_override_them(tmp_path, monkeypat
         ("--generation_kwargs {oops", "generation_kwargs.*not valid JSON"),
         ("--report_to tensorbord", "tensorbord"),
         ("--lr_scheduler_type cosine_with_min_lr", "min_lr"),
-        ("--use_vllm", "--use_vllm is not a flag. Remove it"),
+        ("--nproc_per_node 4", "nproc_per_node is 4, but grpokit trains in one process"),
+        ("--accelerate_config zero2", "--accelerate_config is not a flag. Remove it"),
+        ("--mixed_precision bf16", "Use bf16 or fp16"),
+        ("--config null.yaml", "null.yaml: beta cannot be null"),
+        ("--load_in_4bit", "Add --use_peft"),
+        ("--load_in_4bit --load_in_8bit --use_peft", "Keep one"),
+        ("--reward_model_name_or_path nobody/nothing", "Cannot load the reward model 'nobody/nothing'"),
+        ("--reward_funcs trl.rewards.nothing", "not a built-in reward. They are: accuracy_reward"),
+        ("--dataset_name sums.jsonl --prompt_column question --reward_funcs accuracy_reward", "--answer_column"),
         ("--eval_strategy steps --metric_for_best_model accuracy", "accuracy is not a metric"),
         ("--lora_r 4", "without --use_peft"),
         ("--use_peft --lora_target_modules nothing", "nothing"),
@@ -149,7 +247,7 @@ def test_yaml_values_get_their_types_and_flags_override_them(tmp_path, monkeypat
 )
 def test_a_mistake_gets_one_message(grpokit, flags, message):
     files = {"typo.yaml": "betta: 1", "value.yaml": "num_generations: many", "broken.yaml": "a: [", "crash.py": "\n1/0"}
-    for name, text in files.items():
+    for name, text in {**files, "null.yaml": "beta:"}.items():
         Path(name).write_text(text)
     status, _, err = grpokit(flags)
     assert status == 2

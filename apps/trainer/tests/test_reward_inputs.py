@@ -2,10 +2,12 @@
 
 import pytest
 import torch
+from peft import LoraConfig, get_peft_model
 from tiny import WORDS, Recorder, make_model, make_tokenizer
-from transformers import AutoModelForSequenceClassification, TrainerState
+from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, TrainerState
 
-from grpokit import GRPOConfig, settings
+from grpokit import GRPOConfig
+from grpokit.advantages import AdvantageRule
 from grpokit.records import Group, Member, Prompt
 from grpokit.rewards import think_format_reward
 from grpokit.scoring import Scorer, load_rewards
@@ -45,6 +47,19 @@ def test_the_policys_subfolder_is_not_the_reward_models(tmp_path, args):
     assert score == torch.tensor(score).bfloat16().item() != 0
 
 
+def test_an_adapter_is_a_reward_model_only_with_a_head(model_folder, tmp_path, args):
+    base = AutoModelForSequenceClassification.from_pretrained(model_folder, num_labels=1)
+    judge = get_peft_model(base, LoraConfig(task_type="SEQ_CLS", init_lora_weights=False)).eval()
+    policy = get_peft_model(AutoModelForCausalLM.from_pretrained(model_folder), LoraConfig(task_type="CAUSAL_LM"))
+    judge.save_pretrained(tmp_path / "judge")
+    policy.save_pretrained(tmp_path / "policy")
+    rewards = load_rewards(tmp_path / "judge", make_tokenizer(), args, [])
+    expected = judge(torch.tensor([[WORDS.index("a"), WORDS.index("b")]])).logits.item()
+    assert rewards.score({"prompts": ["a"], "completions": ["b"]}) == [[pytest.approx(expected, abs=1e-6)]]
+    with pytest.raises(ValueError, match="its scores would be random"):
+        load_rewards(tmp_path / "policy", make_tokenizer(), args, [])
+
+
 def test_added_rewards_come_last_and_outside_the_weights_and_tokenizers(args):
     rewards = load_rewards(make_judge(), make_tokenizer(), args, [Recorder()])
     assert (rewards.names, rewards.weights) == (["LlamaForSequenceClassification", "Recorder"], [3, 1])
@@ -82,7 +97,8 @@ def test_the_format_reward_sees_a_block_however_it_is_encoded(args, opening, spe
     replies = [tokenizer.encode(text.removeprefix(opening)) for text in ("<think>b</think>1<eos>", "<think>b1<eos>")]
     members = [Member(messages, prompt_ids, Completion(tuple(ids), (0.0,) * len(ids), True)) for ids in replies]
     rewards = load_rewards(think_format_reward, None, args, [])
-    scorer = Scorer(rewards=rewards, advantages=settings.advantages(args), tokenizer=tokenizer, span=Profiler().span)
+    advantages = AdvantageRule(args.scale_rewards, args.multi_objective_aggregation, None)
+    scorer = Scorer(rewards=rewards, advantages=advantages, tokenizer=tokenizer, span=Profiler().span)
     [scored] = scorer.score([Group(Prompt(0, messages, prompt_ids, {}, 0), tuple(members))], TrainerState(), print)
     assert scored.scores == ((1,), (0,))
     assert (scored.texts[0][0].get("reasoning_content") == "b") == (template is not None)

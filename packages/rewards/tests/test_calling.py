@@ -92,3 +92,12 @@ def test_bad_arguments(funcs, weights, message):
 def test_a_result_without_an_order_of_numbers_is_refused(result):
     with pytest.raises(ValueError, match=f"returned one {type(result).__name__} for 2"):
         Rewards([lambda: result]).score(ARGUMENTS)
+
+
+def test_a_completion_that_no_function_scores_gets_one_warning(caplog):
+    Rewards([lambda: [None, 1], lambda: [1, None]]).score(ARGUMENTS)
+    assert not caplog.records
+    rewards = Rewards([lambda: [None, 1], lambda: [None, None]])
+    for _ in range(2):
+        rewards.score(ARGUMENTS)
+    assert caplog.text.count("1 of 2 completions got None from every reward function") == 1

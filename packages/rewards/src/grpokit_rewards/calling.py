@@ -3,11 +3,14 @@
 import asyncio
 import functools
 import inspect
+import logging
 import math
 import threading
 from collections.abc import Awaitable, Callable, Collection, Iterable, Iterator, Mapping, Sequence, Set
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
+
+logger = logging.getLogger("grpokit.rewards")
 
 RewardFunc = Callable[..., Any]
 Span = Callable[[str], AbstractContextManager[Any]]
@@ -36,6 +39,7 @@ class Rewards:
                 name = f"{name}_{position}"
             self._rewards.append(_Reward(name, func))
         self.weights = [1.0] * len(funcs) if weights is None else [float(weight) for weight in weights]
+        self._warned = False
 
     @property
     def names(self) -> list[str]:
@@ -85,6 +89,14 @@ class Rewards:
                 run(reward)
         if waiting := [run_async(reward) for reward in self._rewards if reward.is_async]:
             _wait(*waiting)
+        unscored = sum(all(map(math.isnan, row)) for row in zip(*scores.values(), strict=True))
+        if unscored and not self._warned:
+            self._warned = True
+            logger.warning(
+                "%d of %d completions got None from every reward function (%s), so they teach nothing. "
+                "Check their rows, such as their solutions. This warning comes once.",
+                *(unscored, rows, ", ".join(self.names)),
+            )
         return [scores[name] for name in self.names]
 
 

@@ -1,39 +1,60 @@
 """Load a reward model and its tokenizer, and refuse a checkpoint whose scores would be random."""
 
+import json
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
 _HUB_OPTIONS = ("revision", "token", "cache_dir", "local_files_only", "subfolder")
+_HEADS = {"classifier", "score"}
 _TRAINED_ONE = "Choose a model that was trained for sequence classification with one label."
 
 
 def load_classifier(name: str, options: Mapping[str, Any]) -> Any:
-    from transformers import AutoConfig, AutoModelForSequenceClassification
     from transformers.utils import find_adapter_config_file
 
     with _loading(name):
-        is_adapter = find_adapter_config_file(name, **_hub_options(options)) is not None
-        config = None if is_adapter else AutoConfig.from_pretrained(name, **_file_options(options))
-    if config is not None:  # It tells most wrong choices apart before any weights are fetched.
-        kind = (config.architectures or [""])[0]
-        if kind.endswith(("ForCausalLM", "LMHeadModel", "ForMaskedLM")):
-            raise ValueError(f"The reward model {name!r} is a {kind}, so its scores would be random. {_TRAINED_ONE}")
-        if kind.endswith("ForSequenceClassification") and config.num_labels != 1:
-            raise ValueError(
-                f"The reward model {name!r} has {config.num_labels} labels. {_TRAINED_ONE} "
-                "Or call this one inside a reward function that picks the label."
-            )
+        path = find_adapter_config_file(name, **_hub_options(options))
+    if path is None:
+        return _load_whole(name, options, needs_head=True)
+
+    # transformers can load an adapter itself, but 5.17 then drops the adapter's score head.
+    try:
+        from peft import PeftModel
+    except ImportError as error:
+        raise ImportError(f"The reward model {name!r} is an adapter. Run `pip install peft`.") from error
+    adapter = json.loads(Path(path).read_bytes())
+    has_head = adapter.get("task_type") == "SEQ_CLS" or bool(_HEADS & set(adapter.get("modules_to_save") or ()))
+    base_options = {**options, "revision": adapter.get("revision"), "subfolder": ""}
+    base = _load_whole(adapter.get("base_model_name_or_path") or "", base_options, needs_head=not has_head)
+    base.config.name_or_path = name
+    return PeftModel.from_pretrained(base, name, **_hub_options(options))
+
+
+def _load_whole(name: str, options: Mapping[str, Any], needs_head: bool) -> Any:
+    from transformers import AutoConfig, AutoModelForSequenceClassification
+
+    with _loading(name):
+        config = AutoConfig.from_pretrained(name, **_file_options(options))
+    # The config tells most wrong choices apart before any weights are fetched.
+    kind = (config.architectures or [""])[0]
+    if needs_head and kind.endswith(("ForCausalLM", "LMHeadModel", "ForMaskedLM")):
+        raise ValueError(f"The reward model {name!r} is a {kind}, so its scores would be random. {_TRAINED_ONE}")
+    if kind.endswith("ForSequenceClassification") and config.num_labels != 1:
+        raise ValueError(
+            f"The reward model {name!r} has {config.num_labels} labels. {_TRAINED_ONE} "
+            "Or call this one inside a reward function that picks the label."
+        )
     with _loading(name):
         model, report = AutoModelForSequenceClassification.from_pretrained(
             name, **{**options, "num_labels": 1, "output_loading_info": True}
         )
-    if missing := sorted(report["missing_keys"]):
+    if missing := sorted(key for key in report["missing_keys"] if needs_head or key.partition(".")[0] not in _HEADS):
         raise ValueError(
             f"The reward model {name!r} has no weights for {', '.join(missing[:3])}, so its scores would be random. "
             f"{_TRAINED_ONE}"
         )
-    model.config.name_or_path = name  # An adapter leaves its base model's name there.
     return model
 
 

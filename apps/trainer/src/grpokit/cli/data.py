@@ -1,30 +1,25 @@
 """Find the dataset that the flags name, and give its columns the names that training expects."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping, Sequence, Sized
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from grpokit.cli.errors import UsageError
 from grpokit.cli.files import SUFFIXES, Record, read_file, same_name
-from grpokit.cli.flags import Job
+from grpokit.cli.job import Job
 
 
 @dataclass(frozen=True)
-class NamedRows:
-    """A view of a dataset with `prompt` and, where there are answers, `solution`."""
+class Naming:
+    """Gives a row `prompt` and, where there are answers, `solution`."""
 
-    rows: Any
     prompt_column: str
     answer_column: str | None
     as_chat: bool
     system_prompt: str | None
 
-    def __len__(self) -> int:
-        return len(self.rows)
-
-    def __getitem__(self, index: int) -> Record:
-        row = dict(self.rows[index])
+    def __call__(self, row: Mapping[str, Any]) -> Record:
         prompt = row.get(self.prompt_column)
         if isinstance(prompt, str) and prompt and (self.as_chat or self.system_prompt):
             prompt = [{"role": "user", "content": prompt}]
@@ -35,18 +30,40 @@ class NamedRows:
         return {**row, "prompt": prompt, **answer}
 
 
-def load_rows(name: str, split: str, job: Job) -> NamedRows:
-    path = Path(name).expanduser()
+@dataclass(frozen=True)
+class NamedRows:
+    rows: Any
+    naming: Naming
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def __getitem__(self, index: int) -> Record:
+        return self.naming(self.rows[index])
+
+
+Named = Any  # `NamedRows`, or a `datasets.IterableDataset` of such rows
+
+
+def load_rows(name: str, split: str, job: Job) -> Named:
+    streaming = job.dataset_streaming if job.datasets is None else job.streaming
+    config = job.dataset_config if job.datasets is None else None
+    return name_columns(load_split(name, split, job.prompt_column, streaming, name=config), name, job)
+
+
+def load_split(source: str, split: str, prompt_column: str, streaming: bool, **options: Any) -> Any:
+    """A file's list of rows, or one split of a folder or a Hub dataset. The options are those of `load_dataset`."""
+    path = Path(source).expanduser()
     if path.is_file():
-        records = read_file(path, job.prompt_column)
-        return name_columns(records, list(dict.fromkeys(key for record in records for key in record)), name, job)
-    if not path.exists() and (path.suffix.lower() in SUFFIXES or path.is_absolute() or name.startswith(".")):
-        raise UsageError(f"The dataset {name!r} does not exist. Check the path; the working folder is {Path.cwd()}.")
-    dataset = _load_split(str(path) if path.exists() else name, split, job.dataset_config)
-    return name_columns(dataset, dataset.column_names, name, job)
+        return read_file(path, prompt_column)
+    if not path.exists() and (path.suffix.lower() in SUFFIXES or path.is_absolute() or source.startswith(".")):
+        raise UsageError(f"The dataset {source!r} does not exist. Check the path; the working folder is {Path.cwd()}.")
+    return _load_split(str(path) if path.exists() else source, split, streaming, options)
 
 
-def name_columns(rows: Any, columns: Sequence[str], source: str, job: Job) -> NamedRows:
+def name_columns(rows: Any, source: str, job: Job) -> Named:
+    columns = columns_of(rows, source)
+
     def require(column: str, flag: str) -> str:
         if (found := _find(column, columns)) is None:
             raise UsageError(f"{source} has no column {column!r}. Set {flag} to one of: {', '.join(columns)}.")
@@ -57,25 +74,42 @@ def name_columns(rows: Any, columns: Sequence[str], source: str, job: Job) -> Na
         answer = _find("solution", columns) or _find("answer", columns)
     else:
         answer = require(job.answer_column, "--answer_column")
-    return NamedRows(rows, prompt, answer, job.as_chat, job.system_prompt)
+    naming = Naming(prompt, answer, job.as_chat, job.system_prompt)
+    return NamedRows(rows, naming) if isinstance(rows, Sized) else rows.map(naming)
+
+
+def columns_of(rows: Any, source: str) -> list[str]:
+    if isinstance(rows, list):
+        return list(dict.fromkeys(key for row in rows for key in row))
+    return rows.column_names or list(first_row(rows, source))
+
+
+def first_row(rows: Any, source: str) -> Record:
+    for row in rows:
+        return row
+    raise UsageError(f"{source} has no rows. Add at least one prompt.")
 
 
 def _find(column: str, columns: Sequence[str]) -> str | None:
     return column if column in columns else next((name for name in columns if same_name(name, column)), None)
 
 
-def _load_split(name: str, split: str, config: str | None) -> Any:
+def _load_split(name: str, split: str, streaming: bool, options: Mapping[str, Any]) -> Any:
     import datasets
 
     saved = any((Path(name) / marker).is_file() for marker in ("state.json", "dataset_dict.json"))
     try:
-        dataset = datasets.load_from_disk(name) if saved else datasets.load_dataset(name, name=config, split=split)
+        if saved:
+            dataset = datasets.load_from_disk(name)
+        else:
+            dataset = datasets.load_dataset(name, split=split, streaming=streaming, **options)
     except Exception as error:  # datasets and the Hub client have many error types with no common base.
         cause = " ".join(str(error).split())[:400]
         raise UsageError(
-            f"Cannot load the dataset {name!r}. Check --dataset_name (a file, a folder or a Hub id), "
-            f"--dataset_config and the split. Cause: {cause}"
+            f"Cannot load the dataset {name!r}. Check its name (a file, a folder or a Hub id), "
+            f"its configuration and the split. Cause: {cause}"
         ) from error
     if isinstance(dataset, Mapping) and split not in dataset:
         raise UsageError(f"{name} has no split {split!r}. Choose one of: {', '.join(dataset)}.")
-    return dataset[split] if isinstance(dataset, Mapping) else dataset
+    dataset = dataset[split] if isinstance(dataset, Mapping) else dataset
+    return dataset.to_iterable_dataset() if saved and streaming else dataset

@@ -5,63 +5,34 @@ import json
 import os
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass, field, fields
+from dataclasses import fields
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any, NoReturn, get_args, get_type_hints
 
 import yaml
 from transformers import HfArgumentParser
 from transformers.hf_argparser import string_to_bool
 
 from grpokit.cli.errors import UsageError, did_you_mean
-from grpokit.config import GRPOConfig, option
+from grpokit.cli.job import LORA_SETTINGS, NAMES, Job
+from grpokit.config import GRPOConfig
 
-DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+# `trl grpo` hands the flags that it does not know to torchrun or to `accelerate launch`.
+_PROCESS_COUNTS = ("nnodes", "nproc_per_node", "num_machines", "num_processes")
+_LAUNCHER = re.compile(
+    r"(master|main_process|rdzv|fsdp|deepspeed|dynamo|megatron_lm|zero3?|offload)_.*|(node|machine)_rank"
+    r"|accelerate_config|config_file|standalone|multi_gpu|max_restarts|use_(fsdp|deepspeed)"
+)
+_ONE_PROCESS = "grpokit trains in one process, on one device, with no launcher."
+_REPLACED = {
+    "cpu": "Use use_cpu.",
+    "gpu_ids": "Set CUDA_VISIBLE_DEVICES.",
+    "max_prompt_length": "Prompts are never cut: filter the dataset.",
+    "mixed_precision": "Use bf16 or fp16.",
+    "torch_dtype": "Use dtype.",
+    "warmup_ratio": "Use warmup_steps, which takes a share too.",
+}
 _EXPONENT = re.compile(r"[-+]?\d+(\.\d*)?[eE][-+]?\d+")
-
-
-@dataclass(frozen=True)
-class Job:
-    """What to train, on what and for what. `GRPOConfig` says how."""
-
-    _argument_group_name = "model, data and rewards"
-
-    model_name_or_path: str = option(DEFAULT_MODEL, f"A Hub id or a folder. Default: {DEFAULT_MODEL}.")
-    model_revision: str | None = option(None, "A branch, tag or commit of the model.")
-    dtype: str = field(
-        default="float32",
-        metadata={"help": "Of the weights. Default: float32.", "choices": ["auto", "bfloat16", "float16", "float32"]},
-    )
-    attn_implementation: str | None = option(None, "transformers' attention, where grpokit's own does not run.")
-
-    dataset_name: str | None = option(
-        None, "A Hub id, a folder, or a JSONL, JSON, CSV, TSV or Parquet file. Default: a generated arithmetic task."
-    )
-    dataset_config: str | None = option(None, "The configuration of a Hub dataset.")
-    dataset_train_split: str = option("train", "The split to train on. Default: train.")
-    dataset_test_split: str = option("test", "The split to evaluate on, if eval_strategy is set. Default: test.")
-    eval_dataset_name: str | None = option(None, "Another dataset or file to evaluate on.")
-    prompt_column: str = option("prompt", "The column of prompts. Default: prompt.")
-    answer_column: str | None = option(
-        None, "The column of right answers, which rewards get as `solution`. Default: solution or answer."
-    )
-    as_chat: bool = option(False, "Send text prompts through the chat template, as a user's message.")
-    system_prompt: str | None = option(None, "The system message of every prompt. Implies --as_chat.")
-
-    reward_funcs: list[str] | None = option(
-        None, "Each is a built-in name, file.py:function or module.function. Default: answer_reward."
-    )
-
-    use_peft: bool = option(False, "Train a LoRA adapter instead of the weights.")
-    lora_r: int = option(16, "LoRA rank. Default: 16.")
-    lora_alpha: int = option(32, "LoRA scale. Default: 32.")
-    lora_dropout: float = option(0.05, "Stored with the adapter; dropout is off during GRPO.")
-    lora_target_modules: list[str] | None = option(None, "Modules to adapt, or all-linear. Default: PEFT's choice.")
-    lora_target_parameters: list[str] | None = option(None, "Parameters to adapt, such as fused experts.")
-    lora_modules_to_save: list[str] | None = option(None, "Modules to train in full beside the adapter.")
-    lora_task_type: str = option("CAUSAL_LM", "PEFT's task type.")
-    use_rslora: bool = option(False, "Scale by lora_alpha / sqrt(lora_r).")
-    use_dora: bool = option(False, "Train a magnitude beside the direction (DoRA).")
 
 
 class _Parser(HfArgumentParser):
@@ -77,6 +48,9 @@ class _Parser(HfArgumentParser):
             formatter_class=argparse.HelpFormatter,
         )
         self.add_argument("--config", metavar="FILE.yaml", help="The same settings as YAML. Flags override it.")
+        for name in _PROCESS_COUNTS:
+            self.add_argument(f"--{name}", f"--{name.replace('_', '-')}", help=argparse.SUPPRESS)
+        self._negative_number_matcher = re.compile(r"-\.?\d")  # argparse would take -1e-3 for a flag.
         self.source = ""
         for action in self._actions:
             action.default = argparse.SUPPRESS
@@ -84,6 +58,8 @@ class _Parser(HfArgumentParser):
                 action.nargs, action.const = "?", True
             elif action.dest == "report_to":
                 action.nargs, action.type = "+", str
+            elif action.type is int and str in _types(action.dest):
+                action.type = _number_or_word
 
     def error(self, message: str) -> NoReturn:
         raise UsageError(f"{self.source}{message}")
@@ -98,8 +74,8 @@ class _Parser(HfArgumentParser):
         return vars(values)
 
 
-_JOB_NAMES = [item.name for item in fields(Job)]
-_NAMES = [*_JOB_NAMES, *(item.name for item in fields(GRPOConfig) if item.init)]
+_DEFAULTS = {item.name: item.default for item in (*fields(Job), *fields(GRPOConfig)) if item.init}
+_HINTS = get_type_hints(Job) | get_type_hints(GRPOConfig)
 
 
 def read_flags(argv: Sequence[str]) -> tuple[Job, dict[str, Any]]:
@@ -108,20 +84,45 @@ def read_flags(argv: Sequence[str]) -> tuple[Job, dict[str, Any]]:
     values = parser.given(argv)
     if path := values.pop("config", None):
         parser.source = f"{path}: "
-        values = {**parser.given(_as_flags(_read_yaml(path))), **values}
-    lora = [name for name in values if "lora" in name or name == "use_dora"]
+        settings = _read_yaml(path)
+        values = {**_nulls(settings, path), **parser.given(_as_flags(settings)), **values}
+    for name in _PROCESS_COUNTS:
+        if (processes := values.pop(name, "1")) != "1":
+            raise UsageError(f"{name} is {processes}, but {_ONE_PROCESS} Remove it.")
+    lora = [name for name in values if name in LORA_SETTINGS and values[name] != _DEFAULTS[name]]
     if lora and "use_peft" not in values:
         raise UsageError(f"--{lora[0]} has no effect without --use_peft. Add that, or drop the LoRA settings.")
-    if len(values.get("report_to", ())) == 1:
+    if len(values.get("report_to") or ()) == 1:
         values["report_to"] = values["report_to"][0]  # transformers reads "none" and "all" only as bare words.
-    job = Job(**{name: values.pop(name) for name in _JOB_NAMES if name in values})
+    job = Job(**{name: values.pop(name) for name in NAMES if name in values})
     return job, values
 
 
+def _types(name: str) -> tuple[Any, ...]:
+    """The members of a setting's union. The parser keeps only one, and overwrites the field's own type with it."""
+    return get_args(_HINTS[name])
+
+
+def _number_or_word(text: str) -> int | str:
+    return int(text) if text.isdecimal() else text
+
+
 def _advice(name: str, prefix: str = "") -> str:
-    if "vllm" in name:
-        return " Remove it: grpokit samples on its own engine."
-    return did_you_mean(name, _NAMES, prefix)
+    name = name.replace("-", "_")
+    if name in _REPLACED:
+        return f" {_REPLACED[name]}"
+    if _LAUNCHER.fullmatch(name):
+        return f" Remove it: {_ONE_PROCESS}"
+    return did_you_mean(name, _DEFAULTS, prefix)
+
+
+def _nulls(settings: dict[str, Any], path: str) -> dict[str, None]:
+    """The settings that a null switches off. No flag can spell that."""
+    names = [name for name, value in settings.items() if value is None and _DEFAULTS.get(name) is not None]
+    for name in names:
+        if type(None) not in _types(name):
+            raise UsageError(f"{path}: {name} cannot be null. Give it a value, or remove the line.")
+    return dict.fromkeys(names)
 
 
 def _read_yaml(path: str) -> dict[str, Any]:
@@ -139,7 +140,7 @@ def _read_yaml(path: str) -> dict[str, Any]:
         raise UsageError(f"{path}: env must hold `NAME: value` lines.")
     os.environ.update({str(name): str(value) for name, value in environment.items()})
     for name in settings:
-        if name not in _NAMES:
+        if name not in _DEFAULTS and name not in _PROCESS_COUNTS:
             raise UsageError(f"{path}: {name!r} is not a setting.{_advice(str(name))}")
     return settings
 
@@ -148,7 +149,11 @@ def _as_flags(settings: dict[str, Any]) -> list[str]:
     """Spell the values as flags, so that each gets its field's type: YAML alone reads 1e-6 as text."""
     flags = []
     for name, value in settings.items():
-        if isinstance(value, list):
+        if name == "datasets":
+            flags += (
+                [f"--datasets={value if isinstance(value, str) else json.dumps(value, default=str)}"] if value else []
+            )
+        elif isinstance(value, list):
             flags += [f"--{name}", *map(str, value)] if value else []
         elif value is False and name.endswith("_strategy"):  # YAML reads a bare `no` as a boolean.
             flags.append(f"--{name}=no")

@@ -3,6 +3,7 @@
 import importlib
 import importlib.util
 import inspect
+import re
 import sys
 import traceback
 from collections.abc import Callable
@@ -11,16 +12,20 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+from grpokit import rewards
 from grpokit.cli.errors import UsageError, did_you_mean
-from grpokit.rewards import answer_reward
 
-BUILT_IN = {"answer_reward": answer_reward}
+BUILT_IN = rewards.__all__
+
+_OUR_PLACES = re.compile(r"(trl|grpokit)\.rewards(\.\w+)?|grpokit_rewards")
 
 
-def load_reward(name: str) -> Callable[..., Any]:
-    if name in BUILT_IN:
-        return BUILT_IN[name]
+def load_reward(name: str, max_completion_length: int) -> Callable[..., Any]:
     place, _, function = name.rpartition(":" if ":" in name else ".")
+    if function in BUILT_IN and (not place or _OUR_PLACES.fullmatch(place)):
+        return _built_in(function, max_completion_length)
+    if _OUR_PLACES.fullmatch(place):
+        raise UsageError(f"{name!r} is not a built-in reward. They are: {', '.join(BUILT_IN)}.")
     if not place or not function or name.endswith(".py"):
         raise UsageError(
             f"{name!r} does not name a reward function.{did_you_mean(name, BUILT_IN)} "
@@ -39,14 +44,26 @@ def load_reward(name: str) -> Callable[..., Any]:
             if frame.filename.endswith(Path(place).name)
         ]
         where = f" at line {lines[-1]}" if lines else ""
+        needs_trl = isinstance(error, ImportError) and str(error.name).partition(".")[0] == "trl"
+        fix = ". Import from grpokit.rewards in place of trl.rewards." if needs_trl else ""
         raise UsageError(
-            f"Cannot load the reward {name!r}: {place} fails{where} with {type(error).__name__}: {error}"
+            f"Cannot load the reward {name!r}: {place} fails{where} with {type(error).__name__}: {error}{fix}"
         ) from error
     found = getattr(module, function, None)
     if not callable(found) or inspect.isclass(found):
         known = [key for key, value in vars(module).items() if inspect.isfunction(value) and not key.startswith("_")]
         raise UsageError(f"{place} has no function {function!r}. It defines: {', '.join(known) or 'none'}.")
     return found
+
+
+def _built_in(name: str, max_completion_length: int) -> Callable[..., Any]:
+    settings = {
+        "get_cosine_scaled_reward": (max_completion_length,),
+        "get_repetition_penalty_reward": (),
+        "get_soft_overlong_punishment": (1280, 256),  # as in `trl grpo`
+    }
+    found = getattr(rewards, name)
+    return found(*settings[name]) if name in settings else found
 
 
 @cache
@@ -61,5 +78,5 @@ def _run_file(path: Path) -> ModuleType:
 
 
 def _import(name: str) -> ModuleType:
-    sys.path.append(str(Path.cwd()))
+    sys.path.insert(0, str(Path.cwd()))
     return importlib.import_module(name)

@@ -1,27 +1,31 @@
 """`grpokit train`: check everything, then train, save and report."""
 
+import inspect
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence, Sized
 from dataclasses import replace
 from itertools import count
 from pathlib import Path
 from typing import Any
 
 import torch
-from peft import LoraConfig
 from transformers import get_scheduler
 from transformers.integrations import get_reporting_integration_callbacks
 
 from grpokit.cli import arithmetic
-from grpokit.cli.data import NamedRows, load_rows, name_columns
+from grpokit.cli.adapters import lora_config, quantization_config
+from grpokit.cli.data import Named, first_row, load_rows, name_columns
 from grpokit.cli.errors import UsageError, as_usage_errors
-from grpokit.cli.flags import Job, read_flags
+from grpokit.cli.files import Record
+from grpokit.cli.flags import read_flags
 from grpokit.cli.held_out import report_accuracy
+from grpokit.cli.job import Job
+from grpokit.cli.mixture import load_mixture
 from grpokit.cli.rewards import load_reward
 from grpokit.config import GRPOConfig
 from grpokit.loading import load_config, load_tokenizer
 from grpokit.resuming import find_checkpoint
-from grpokit.rewards import answer_reward
+from grpokit.scoring import load_reward_model
 from grpokit.settings import mapping
 from grpokit.trainer import GRPOTrainer
 
@@ -31,24 +35,35 @@ _BUILT_IN_METRICS = ("reward", "reward_std", "rewards", "loss", "entropy", "kl",
 def train(argv: Sequence[str]) -> None:
     with as_usage_errors():
         job, values = read_flags(argv)
-        is_demo = job.dataset_name is None
         args = _config(job, values)
         checkpoint = find_checkpoint(_resume(args.resume_from_checkpoint), args)
-        rewards = [load_reward(name) for name in job.reward_funcs or ["answer_reward"]]
+        adapter, quantization = lora_config(job), quantization_config(job, args)
+        names = job.reward_funcs or ([] if job.reward_model_name_or_path else ["answer_reward"])
+        rewards = [load_reward(name, args.max_completion_length) for name in names]
+        for sentence in job.idle_settings():
+            print(sentence, file=sys.stderr)
         train_rows, eval_rows = _datasets(job, args)
-        if answer_reward in rewards and train_rows.answer_column is None:
-            raise UsageError(
-                f"answer_reward needs a column of right answers, and {job.dataset_name} has none named solution or "
-                "answer. Name it with --answer_column, or choose another reward with --reward_funcs."
-            )
-        trainer = GRPOTrainer(job.model_name_or_path, rewards, args, train_rows, eval_rows, peft_config=_lora(job))
+        task = "the mixture" if job.datasets else job.dataset_name or "arithmetic"
+        first = first_row(train_rows, task)
+        _check_answers(names, rewards, first, task)
+        if job.reward_model_name_or_path:
+            rewards.insert(0, _reward_model(job, args, first["prompt"]))
+        trainer = GRPOTrainer(
+            job.model_name_or_path,
+            rewards,
+            args,
+            train_rows,
+            eval_rows,
+            quantization_config=quantization,
+            peft_config=adapter,
+        )
         trainer._get_ready(checkpoint)
 
-    task = job.dataset_name or "arithmetic"
-    print(f"Training {job.model_name_or_path} on {task} ({len(train_rows):,} prompts), on {args.device}.")
-    if isinstance(train_rows[0]["prompt"], str) and getattr(trainer.processing_class, "chat_template", None):
+    size = f"{len(train_rows):,} prompts" if isinstance(train_rows, Sized) else "streamed"
+    print(f"Training {job.model_name_or_path} on {task} ({size}), on {args.device}.")
+    if isinstance(first["prompt"], str) and getattr(trainer.processing_class, "chat_template", None):
         print("The prompts go in as plain text. --as_chat would use the model's chat template.", file=sys.stderr)
-    before = report_accuracy(trainer, eval_rows, "before") if is_demo and eval_rows else None
+    before = report_accuracy(trainer, eval_rows, "before") if job.is_demo and eval_rows else None
     trainer.train(resume_from_checkpoint=checkpoint)
     trainer.save_model()
     trainer.save_state()
@@ -61,14 +76,19 @@ def train(argv: Sequence[str]) -> None:
     print(f"\nWhere the time went (trace.json opens in Perfetto):\n{trainer.profiler.summary()}")
     print(f"\nThe trained {'adapter' if job.use_peft else 'model'} is in {folder}")
     if args.push_to_hub:
-        trainer.push_to_hub()
+        from_hub = job.datasets is None and job.dataset_name and not Path(job.dataset_name).expanduser().exists()
+        trainer.push_to_hub(dataset_name=job.dataset_name if from_hub else None)
 
 
 def _config(job: Job, values: dict[str, Any]) -> GRPOConfig:
     if "output_dir" not in values:
         values = {**values, "output_dir": str(_output_folder(_resume(values.get("resume_from_checkpoint"))))}
-    args = GRPOConfig(**(arithmetic.settings(values) if job.dataset_name is None else values))
-    loading = {"dtype": job.dtype, "revision": job.model_revision, "attn_implementation": job.attn_implementation}
+    args = GRPOConfig(**(arithmetic.settings(values) if job.is_demo else values))
+    loading = {
+        "dtype": job.dtype or "auto",
+        "revision": job.model_revision,
+        "attn_implementation": job.attn_implementation,
+    }
     given = {name.removeprefix("torch_"): value for name, value in mapping(args.model_init_kwargs).items()}
     args.model_init_kwargs = {name: value for name, value in loading.items() if value is not None} | given
 
@@ -98,37 +118,42 @@ def _resume(value: str | None) -> str | bool | None:
     return {"true": True, "false": False}.get(str(value).lower(), value)
 
 
-def _datasets(job: Job, args: GRPOConfig) -> tuple[NamedRows, NamedRows | None]:
-    if job.dataset_name is None:
+def _datasets(job: Job, args: GRPOConfig) -> tuple[Named, Named | None]:
+    if job.is_demo:
         if job.eval_dataset_name is not None:
             raise UsageError("--eval_dataset_name needs --dataset_name, the data to train on.")
         load_config(job.model_name_or_path, args)
         chat = replace(job, as_chat=load_tokenizer(job.model_name_or_path, args, None).chat_template is not None)
-        training, held_out = (
-            name_columns(rows, list(rows[0]), "The arithmetic task", chat) for rows in arithmetic.problems()
-        )
+        training, held_out = (name_columns(rows, "The arithmetic task", chat) for rows in arithmetic.problems())
         return training, held_out
-    training = load_rows(job.dataset_name, job.dataset_train_split, job)
-    if args.eval_strategy == "no" and not args.eval_on_start:
-        if job.eval_dataset_name is not None:
-            raise UsageError("--eval_dataset_name has no effect without --eval_strategy. Set it to steps or epoch.")
-        return training, None
-    if job.eval_dataset_name is None and Path(job.dataset_name).is_file():
+    evaluates = args.eval_strategy != "no" or args.eval_on_start
+    if job.eval_dataset_name is not None and not evaluates:
+        raise UsageError("--eval_dataset_name has no effect without --eval_strategy. Set it to steps or epoch.")
+    splits = [job.dataset_train_split, *([job.dataset_test_split] if evaluates and not job.eval_dataset_name else [])]
+    if job.datasets is not None:
+        loaded = load_mixture(job, splits, args.seed if args.data_seed is None else args.data_seed)
+    elif len(splits) > 1 and Path(str(job.dataset_name)).expanduser().is_file():
         raise UsageError(f"{job.dataset_name} has no test split to evaluate on. Name a file with --eval_dataset_name.")
-    return training, load_rows(job.eval_dataset_name or job.dataset_name, job.dataset_test_split, job)
+    else:
+        loaded = [load_rows(str(job.dataset_name), split, job) for split in splits]
+    if job.eval_dataset_name:
+        loaded.append(load_rows(job.eval_dataset_name, job.dataset_test_split, job))
+    return loaded[0], loaded[1] if evaluates else None
 
 
-def _lora(job: Job) -> LoraConfig | None:
-    if not job.use_peft:
-        return None
-    return LoraConfig(
-        task_type=job.lora_task_type,
-        r=job.lora_r,
-        lora_alpha=job.lora_alpha,
-        lora_dropout=job.lora_dropout,
-        target_modules="all-linear" if job.lora_target_modules == ["all-linear"] else job.lora_target_modules,
-        target_parameters=job.lora_target_parameters,
-        modules_to_save=job.lora_modules_to_save,
-        use_rslora=job.use_rslora,
-        use_dora=job.use_dora,
-    )
+def _check_answers(names: Sequence[str], rewards: Sequence[Callable[..., Any]], row: Record, task: str) -> None:
+    for name, reward in zip(names, rewards, strict=True):
+        wanted = inspect.signature(reward).parameters.get("solution")
+        if wanted and wanted.default is wanted.empty and "solution" not in row:
+            raise UsageError(
+                f"{name} needs a column of right answers, and {task} has none named solution or answer. "
+                "Name it with --answer_column, or choose another reward with --reward_funcs."
+            )
+
+
+def _reward_model(job: Job, args: GRPOConfig, prompt: Any) -> Callable[..., Any]:
+    load_config(job.model_name_or_path, args)  # A wrong name should not wait for another model's weights.
+    reward = load_reward_model(job.reward_model_name_or_path, None, args)
+    if prompt and isinstance(prompt, list):  # Its chat template may be missing, or reject these roles.
+        reward([prompt], [[{"role": "assistant", "content": "."}]])
+    return reward

@@ -1,0 +1,54 @@
+"""The LoRA and quantization settings that the flags describe."""
+
+import re
+from importlib.util import find_spec
+
+from peft import LoraConfig
+from transformers import BitsAndBytesConfig
+
+from grpokit.cli.errors import UsageError
+from grpokit.cli.job import Job
+from grpokit.config import GRPOConfig
+from grpokit.loading import load_config
+
+
+def lora_config(job: Job) -> LoraConfig | None:
+    if not job.use_peft:
+        return None
+    targets = job.lora_target_modules or []
+    # PEFT reads a pattern, or all-linear, only from a bare string.
+    is_pattern = len(targets) == 1 and re.search(r"[^\w.]", targets[0])
+    return LoraConfig(
+        task_type=job.lora_task_type,
+        r=job.lora_r,
+        lora_alpha=job.lora_alpha,
+        lora_dropout=job.lora_dropout,
+        target_modules=targets[0] if is_pattern else job.lora_target_modules,
+        target_parameters=job.lora_target_parameters,
+        modules_to_save=job.lora_modules_to_save,
+        use_rslora=job.use_rslora,
+        use_dora=job.use_dora,
+    )
+
+
+def quantization_config(job: Job, args: GRPOConfig) -> BitsAndBytesConfig | None:
+    if not job.load_in_4bit and not job.load_in_8bit:
+        return None
+    if job.load_in_4bit and job.load_in_8bit:
+        raise UsageError("--load_in_4bit and --load_in_8bit are both set. Keep one.")
+    flag = "--load_in_4bit" if job.load_in_4bit else "--load_in_8bit"
+    if not job.use_peft:
+        raise UsageError(f"{flag} freezes the weights. Add --use_peft, to train an adapter on them.")
+    if find_spec("bitsandbytes") is None:
+        raise UsageError(f"{flag} needs bitsandbytes. Run `pip install bitsandbytes`.")
+    if job.load_in_8bit:
+        return BitsAndBytesConfig(load_in_8bit=True)
+    return BitsAndBytesConfig(
+        load_in_4bit=True,
+        bnb_4bit_compute_dtype=load_config(job.model_name_or_path, args).dtype
+        if job.dtype in (None, "auto")
+        else job.dtype,
+        bnb_4bit_quant_type=job.bnb_4bit_quant_type,
+        bnb_4bit_use_double_quant=job.use_bnb_nested_quant,
+        bnb_4bit_quant_storage=job.bnb_4bit_quant_storage,
+    )

@@ -1,0 +1,95 @@
+"""The command's own settings, under the names of `trl grpo`."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field, fields
+from pathlib import Path
+
+from grpokit.config import option
+
+DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+@dataclass(frozen=True)
+class Job:
+    """What to train, on what and for what. `GRPOConfig` says how."""
+
+    _argument_group_name = "model, data and rewards"
+
+    model_name_or_path: str = option(DEFAULT_MODEL, f"A Hub id or a folder. Default: {DEFAULT_MODEL}.")
+    model_revision: str | None = option(None, "A branch, tag or commit of the model.")
+    dtype: str | None = field(
+        default="float32",
+        metadata={"help": "Of the weights. Default: float32.", "choices": ["auto", "bfloat16", "float16", "float32"]},
+    )
+    attn_implementation: str | None = option(None, "transformers' attention, where grpokit's own does not run.")
+
+    dataset_name: str | None = option(
+        None, "A Hub id, a folder, or a JSONL, JSON, CSV, TSV or Parquet file. Default: a generated arithmetic task."
+    )
+    dataset_config: str | None = option(None, "The configuration of a Hub dataset.")
+    dataset_train_split: str = option("train", "The split to train on. Default: train.")
+    dataset_test_split: str = option("test", "The split to evaluate on, if eval_strategy is set. Default: test.")
+    dataset_streaming: bool = option(False, "Read a folder or a Hub dataset as training goes. Needs --max_steps.")
+    datasets: str | None = option(
+        None,
+        "A mixture in place of dataset_name: a JSON list of objects with path, and optionally name, data_dir, "
+        "data_files, split, columns and fraction.",
+    )
+    streaming: bool = option(False, "Read the mixture as training goes. Needs --max_steps.")
+    test_split_size: float | None = option(None, "The share, or the number, of the mixture's rows to hold out.")
+    eval_dataset_name: str | None = option(None, "Another dataset or file to evaluate on.")
+    prompt_column: str = option("prompt", "The column of prompts. Default: prompt.")
+    answer_column: str | None = option(
+        None, "The column of right answers, which rewards get as `solution`. Default: solution or answer."
+    )
+    as_chat: bool = option(False, "Send text prompts through the chat template, as a user's message.")
+    system_prompt: str | None = option(None, "The system message of every prompt. Implies --as_chat.")
+
+    reward_funcs: list[str] | None = option(
+        None, "Each is a built-in name, file.py:function or module.function. Default: answer_reward, if no model."
+    )
+    reward_model_name_or_path: str | None = option(None, "A sequence classifier, which comes before reward_funcs.")
+
+    use_peft: bool = option(False, "Train a LoRA adapter instead of the weights.")
+    lora_r: int = option(16, "LoRA rank. Default: 16.")
+    lora_alpha: int = option(32, "LoRA scale. Default: 32.")
+    lora_dropout: float = option(0.05, "Stored with the adapter; dropout is off during GRPO.")
+    lora_target_modules: list[str] | None = option(None, "Modules to adapt, or all-linear. Default: PEFT's choice.")
+    lora_target_parameters: list[str] | None = option(None, "Parameters to adapt, such as fused experts.")
+    lora_modules_to_save: list[str] | None = option(None, "Modules to train in full beside the adapter.")
+    lora_task_type: str = option("CAUSAL_LM", "PEFT's task type.")
+    use_rslora: bool = option(False, "Scale by lora_alpha / sqrt(lora_r).")
+    use_dora: bool = option(False, "Train a magnitude beside the direction (DoRA).")
+
+    load_in_4bit: bool = option(False, "Quantize the model to 4 bits with bitsandbytes (QLoRA). Needs --use_peft.")
+    load_in_8bit: bool = option(False, "Quantize the model to 8 bits with bitsandbytes. Needs --use_peft.")
+    bnb_4bit_quant_type: str = field(default="nf4", metadata={"help": "Default: nf4.", "choices": ["fp4", "nf4"]})
+    use_bnb_nested_quant: bool = option(False, "Quantize the scales of 4-bit weights too.")
+    bnb_4bit_quant_storage: str | None = option(None, "The dtype that 4-bit weights are packed in. Default: uint8.")
+
+    ignore_bias_buffers: bool = option(False, "No effect, as in `trl grpo`.")
+
+    @property
+    def is_demo(self) -> bool:
+        return self.dataset_name is None and self.datasets is None
+
+    def idle_settings(self) -> Iterator[str]:
+        """A sentence for each group of settings that were changed in vain."""
+        from_file = self.dataset_name is not None and Path(self.dataset_name).expanduser().is_file()
+        single = ["dataset_config", "dataset_streaming"]
+        groups = [
+            (not self.use_peft, "use_peft is off", LORA_SETTINGS),
+            (not self.load_in_4bit, "load_in_4bit is off", [name for name in NAMES if "bnb_" in name]),
+            (self.datasets is None, "only a `datasets` mixture reads it", ["streaming", "test_split_size"]),
+            (self.datasets is not None, "`datasets` names the data", ["dataset_name", *single]),
+            (self.datasets is None and from_file, "a file is read whole", [*single, "dataset_train_split"]),
+            (self.is_demo, "there is no dataset_name", [*single, "dataset_train_split", "dataset_test_split"]),
+            (True, "GRPO does not read it", ["ignore_bias_buffers"]),
+        ]
+        for idle, reason, names in groups:
+            if idle and (changed := [name for name in names if getattr(self, name) != getattr(Job, name)]):
+                yield f"No effect, as {reason}: {', '.join(changed)}."
+
+
+NAMES = [item.name for item in fields(Job)]
+LORA_SETTINGS = [name for name in NAMES if "lora" in name or name == "use_dora"]

@@ -1,0 +1,115 @@
+"""Join the datasets that a `datasets` setting lists."""
+
+import json
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, fields
+from typing import Any
+
+import datasets
+import pyarrow
+
+from grpokit.cli.data import Named, columns_of, load_split, name_columns
+from grpokit.cli.errors import UsageError, did_you_mean
+from grpokit.cli.files import same_name
+from grpokit.cli.job import Job
+
+
+@dataclass(frozen=True)
+class Part:
+    path: str
+    name: str | None = None
+    data_dir: str | None = None
+    data_files: Any = None
+    split: str = "train"
+    columns: list[str] | None = None
+    fraction: float | None = None
+
+
+def load_mixture(job: Job, splits: Sequence[str], seed: int) -> list[Named]:
+    """The named splits. The seed chooses the test rows, so that a resumed run holds out the same."""
+    parts = _read_parts(str(job.datasets))
+    _check(parts, splits, job)
+    loaded = _in_proportion([_load(part, job) for part in parts], [part.fraction for part in parts])
+    try:
+        whole = datasets.concatenate_datasets(loaded)
+    except ValueError as error:
+        raise UsageError(
+            f"The mixture's datasets disagree on a column's type. Keep matching ones with `columns`. Cause: {error}"
+        ) from error
+    found = {"train": whole}
+    if size := job.test_split_size:
+        if not 0 < size < len(whole) or (size > 1 and size % 1):
+            raise UsageError(f"test_split_size is {size:g}. Give a share below 1, or a count below {len(whole)} rows.")
+        found = whole.train_test_split(test_size=size if size < 1 else int(size), seed=seed)
+    return [name_columns(found[split], "The mixture", job) for split in splits]
+
+
+def _read_parts(text: str) -> list[Part]:
+    try:
+        entries = json.loads(text)
+    except json.JSONDecodeError:
+        entries = None
+    if not entries or not isinstance(entries, list) or not all(isinstance(entry, dict) for entry in entries):
+        raise UsageError(f'datasets is {text:.80}. Give a list of entries, such as [{{"path": "problems.jsonl"}}].')
+    keys = [item.name for item in fields(Part)]
+    for number, entry in enumerate(entries, start=1):
+        where = f"Entry {number} of datasets"
+        if unknown := [key for key in entry if key not in keys]:
+            advice = did_you_mean(unknown[0], keys) or f" The keys are: {', '.join(keys)}."
+            raise UsageError(f"{where} has the key {unknown[0]!r}.{advice}")
+        if not isinstance(entry.get("path"), str):
+            raise UsageError(f"{where} has no path. Give a file, a folder or a Hub id.")
+        if not isinstance(entry.get("columns"), list | None):
+            raise UsageError(f"{where} has columns: {entry['columns']}. Give a list, such as [prompt, solution].")
+        fraction = entry.get("fraction")
+        if fraction is not None and not (isinstance(fraction, int | float) and 0 <= fraction < math.inf):
+            raise UsageError(f"{where} has fraction: {fraction}. Give a number, 0 or more.")
+    return [Part(**{key: value for key, value in entry.items() if value is not None}) for entry in entries]
+
+
+def _check(parts: Sequence[Part], splits: Sequence[str], job: Job) -> None:
+    fractions = [part.fraction for part in parts if part.fraction is not None]
+    if fractions and (len(fractions) < len(parts) or not sum(fractions)):
+        raise UsageError("Give a fraction to every entry of datasets, one of them above 0, or give it to none.")
+    if job.streaming and fractions:
+        raise UsageError("A fraction needs the size of its dataset, which a stream lacks. Drop it, or drop streaming.")
+    if job.streaming and job.test_split_size:
+        raise UsageError("test_split_size cannot split a stream. Name other data with --eval_dataset_name.")
+    for split in splits:
+        if split == "test" and not job.test_split_size:
+            raise UsageError("The mixture has no test split to evaluate on. Set test_split_size or eval_dataset_name.")
+        if split not in ("train", "test"):
+            raise UsageError(f"A mixture has the splits train and test, not {split!r}. Set `split` in its entries.")
+
+
+def _load(part: Part, job: Job) -> Any:
+    options = {"name": part.name, "data_dir": part.data_dir, "data_files": part.data_files}
+    rows = load_split(part.path, part.split, job.prompt_column, job.streaming, **options)
+    columns = columns_of(rows, part.path)
+    if missing := [column for column in part.columns or () if column not in columns]:
+        raise UsageError(f"{part.path} has no column {missing[0]!r}. Choose `columns` among: {', '.join(columns)}.")
+    kept = part.columns or columns
+    if not any(same_name(column, job.prompt_column) for column in kept):
+        raise UsageError(
+            f"{part.path} gives the mixture no column {job.prompt_column!r}. "
+            f"Set --prompt_column to one of: {', '.join(kept)}."
+        )
+    if not isinstance(rows, list):
+        return rows.select_columns(kept) if part.columns else rows
+    if given := [key for key in (*options, "split") if getattr(part, key) != getattr(Part, key)]:
+        raise UsageError(f"{part.path} is a single file, so `{given[0]}` cannot apply. Remove it from that entry.")
+    try:
+        table = datasets.Dataset.from_dict({column: [row.get(column) for row in rows] for column in kept})
+    except (pyarrow.ArrowException, OverflowError) as error:
+        raise UsageError(f"{part.path}: in a mixture, a column's values need one type. Cause: {error}") from error
+    return table.to_iterable_dataset() if job.streaming else table
+
+
+def _in_proportion(loaded: list[Any], fractions: Sequence[float | None]) -> list[Any]:
+    """The first rows of each: as many as keep the proportions without repeating a row."""
+    if fractions[0] is None:
+        return loaded
+    pairs = [(rows, fraction) for rows, fraction in zip(loaded, fractions, strict=True) if fraction]
+    scale = min(len(rows) / fraction for rows, fraction in pairs)
+    return [rows.take(round(scale * fraction)) for rows, fraction in pairs]
