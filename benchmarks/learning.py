@@ -119,10 +119,8 @@ def main() -> None:
         report[library] = [run(library, start, tokenizer, seed, options.steps) for seed in range(options.seeds)]
         for seed, curve in enumerate(report[library]):
             first, last = curve["reward"][0], statistics.mean(curve["reward"][-10:])
-            print(
-                f"{library}, seed {seed}: {first:.2f} at first, {last:.2f} over the last ten steps, {curve['seconds'][-1]:.1f} s",
-                flush=True,
-            )
+            took = f"{curve['seconds'][-1]:.1f} s"
+            print(f"{library}, seed {seed}: {first:.2f} at first, {last:.2f} in the last ten steps, {took}", flush=True)
     if options.output:
         options.output.write_text(json.dumps(report))
     if options.image:

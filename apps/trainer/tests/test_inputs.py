@@ -3,6 +3,7 @@
 import copy
 from pathlib import Path
 
+import pyarrow.parquet as pq
 import pytest
 import torch
 from datasets import Dataset
@@ -124,6 +125,19 @@ def test_other_fields_of_a_rollout_reach_the_rewards(make_trainer):
     trainer.train()
     assert calls == [(["easy"] * 8, [*"3456789a"])]
     assert trainer.state.log_history[0]["reward"] == 3.5
+
+
+def test_a_rollout_func_needs_no_chat_template_and_its_extras_may_be_anything(make_trainer, tmp_path):
+    def reward(completion_ids, log_extra):
+        log_extra("arguments", [{}] * 8)
+        return [ids[0] for ids in completion_ids]
+
+    rows, broken = (
+        [{"prompt": [{"role": "user", "content": "a"}]}] * 2,
+        {"chat_template": "{{ raise_exception('no') }}"},
+    )
+    make_trainer(None, reward, rows, rollout_func=rollout(), chat_template_kwargs=broken, log_completions=True).train()
+    assert pq.read_table(tmp_path / "run/completions/completions_00001.parquet")["arguments"].to_pylist() == ["{}"] * 8
 
 
 def test_a_rollout_func_can_call_generate(make_trainer):

@@ -48,6 +48,8 @@ def log_completions(
 
 def _column(values: list[Any]) -> pa.Array:
     try:
-        return pa.array(values)
-    except pa.ArrowException:  # Mixed types, which Parquet has no column for.
+        column = pa.array(values)
+        pq.write_table(pa.table({"trial": column[:0]}), pa.BufferOutputStream())
+        return column
+    except (pa.ArrowException, OverflowError):  # Parquet has no column for mixed types, or for dicts without keys.
         return pa.array([json.dumps(value, default=str) for value in values])

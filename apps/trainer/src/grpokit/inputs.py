@@ -7,7 +7,7 @@ from typing import Any
 from grpokit import loading, settings
 from grpokit.assembly import Plugins
 from grpokit.config import GRPOConfig
-from grpokit.prompts import PromptReader, Rows, check_dataset, prompt_limit
+from grpokit.prompts import PromptReader, Rows, UntokenizedReader, check_dataset, prompt_limit
 from grpokit.scoring import check_columns
 from grpokit.streams import is_stream, preview
 
@@ -43,7 +43,7 @@ def checked_reader(
     for name, rows in datasets:
         check_rows(rows, name, plugins, args)
     config = loading.load_config(model, args)
-    reader = PromptReader(
+    reader = (UntokenizedReader if plugins.rollout_func else PromptReader)(
         tokenizer=loading.load_tokenizer(model, args, tokenizer),
         template_kwargs=settings.mapping(args.chat_template_kwargs),
         keep_columns=not args.remove_unused_columns,

@@ -5,7 +5,6 @@ from dataclasses import dataclass
 from typing import Any, Protocol
 
 from jinja2 import TemplateError
-from torch.utils.data import IterableDataset
 from transformers import PretrainedConfig, PreTrainedTokenizerBase
 
 from grpokit.records import Messages, Prompt
@@ -25,10 +24,9 @@ def check_dataset(dataset: Any, name: str, *, needs_prompt: bool = True) -> None
     """Raise unless the dataset has rows and each row has a well-formed prompt. This needs no model."""
     if isinstance(dataset, Mapping):
         raise TypeError(f"{name} is a mapping with the keys {list(dataset)}. Pass one split, or a list of rows.")
-    if isinstance(dataset, IterableDataset | str) or not hasattr(dataset, "__len__"):
+    if isinstance(dataset, str) or not hasattr(dataset, "__len__"):
         raise TypeError(
-            f"{name} is a {type(dataset).__name__}. Pass a datasets.Dataset or a list of dicts; "
-            "streaming datasets are not supported."
+            f"{name} is a {type(dataset).__name__}. Pass a datasets.Dataset, a streaming one or a list of dicts."
         )
     if len(dataset) == 0:
         raise ValueError(f"{name} has no rows. Pass at least one row with a 'prompt'.")
@@ -101,6 +99,13 @@ class PromptReader:
                 f"The chat template rejects the prompt in row {index} (counted from 0): {error}"
             ) from error
         return ids
+
+
+class UntokenizedReader(PromptReader):
+    """For a `rollout_func`, which applies its own template and tokenizer."""
+
+    def encode(self, content: str | Messages, index: int) -> tuple[int, ...]:
+        return ()
 
 
 def prompt_limit(config: PretrainedConfig, max_completion_length: int) -> int | None:
