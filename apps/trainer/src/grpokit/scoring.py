@@ -42,7 +42,7 @@ def load_rewards(funcs: Any, processing_classes: Any, args: GRPOConfig, added: S
         load_reward_model(func, tokenizer, args) if isinstance(func, str | os.PathLike | torch.nn.Module) else func
         for func, tokenizer in zip(given, tokenizers, strict=True)
     ]
-    return Rewards([*loaded, *added], [*weights, *[1.0] * len(added)])
+    return Rewards([*loaded, *added], [*weights, *[1.0] * len(added)], timeout=args.reward_timeout)
 
 
 def load_reward_model(model: Any, tokenizer: Any, args: GRPOConfig) -> RewardModel:
@@ -89,7 +89,8 @@ class Scorer:
         hooks = {"trainer_state": state, "log_extra": log_extra, "log_metric": log_metric}
         arguments = {**self._arguments(groups), **hooks}
         texts = tuple(arguments["completions"])
-        by_function = self.rewards.score(arguments, on_request=self._raw_texts(groups), span=self.span)
+        labels = [f"a completion of dataset row {group.prompt.index}" for group in groups for _ in group.members]
+        by_function = self.rewards.score(arguments, on_request=self._raw_texts(groups), span=self.span, labels=labels)
         scores = torch.tensor(by_function, dtype=torch.float64).T
         result = self.advantages(scores, size, self.rewards.weights)
         spans = [slice(first, first + size) for first in range(0, rows, size)]

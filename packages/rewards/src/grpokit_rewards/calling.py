@@ -1,14 +1,14 @@
 """Call reward functions by keyword, and check what they return."""
 
-import asyncio
 import functools
 import inspect
 import logging
 import math
-import threading
-from collections.abc import Awaitable, Callable, Collection, Iterable, Iterator, Mapping, Sequence, Set
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence, Set
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from typing import Any
+
+from grpokit_rewards.waiting import check_timeout, gather, limited
 
 logger = logging.getLogger("grpokit.rewards")
 
@@ -22,9 +22,13 @@ class Rewards:
     Args:
         funcs: Plain or async functions, or callable objects such as a `RewardModel`.
         weights: One for each function. Default: 1.
+        timeout: Seconds that a function may take on one batch, after which it is interrupted by a TimeoutError.
     """
 
-    def __init__(self, funcs: Sequence[RewardFunc], weights: Sequence[float] | None = None) -> None:
+    def __init__(
+        self, funcs: Sequence[RewardFunc], weights: Sequence[float] | None = None, *, timeout: float | None = None
+    ) -> None:
+        check_timeout(timeout)
         if not funcs:
             raise ValueError("reward_funcs is empty. Pass a function that returns one number per completion.")
         if weights is not None and len(weights) != len(funcs):
@@ -39,7 +43,7 @@ class Rewards:
                 name = f"{name}_{position}"
             self._rewards.append(_Reward(name, func))
         self.weights = [1.0] * len(funcs) if weights is None else [float(weight) for weight in weights]
-        self._warned = False
+        self._timeout, self._warned = timeout, False
 
     @property
     def names(self) -> list[str]:
@@ -60,6 +64,7 @@ class Rewards:
         *,
         on_request: Mapping[str, Callable[[], Any]] | None = None,
         span: Span = nullcontext,
+        labels: Sequence[str] = (),
     ) -> list[list[float]]:
         """Each function's score for each completion, unweighted, with NaN where it does not apply.
 
@@ -68,27 +73,41 @@ class Rewards:
                 that it names.
             on_request: Makers of costly arguments. Each runs at most once, for the functions that name its argument.
             span: Gives a context to time each function in, from the function's name.
+            labels: What to call each completion in an error. Default: its position.
         """
         rows = len(arguments["completions"])
         makers = {name: functools.cache(make) for name, make in (on_request or {}).items()}
         scores: dict[str, list[float]] = {}
 
+        failures: list[tuple[_Reward, Exception]] = []
+
         def run(reward: _Reward) -> None:
-            with span(reward.name), reward.named_in_errors():
-                result = reward.call(arguments, makers)
-                result = _listed(_wait(result) if inspect.isawaitable(result) else result)
+            with span(reward.name), reward.watched(failures):
+                result = reward.result(arguments, makers)
             scores[reward.name] = reward.check(result, rows)
 
         async def run_async(reward: _Reward) -> None:
-            with span(reward.name), reward.named_in_errors():
+            with span(reward.name), reward.watched(failures):
                 result = _listed(await reward.call(arguments, makers))
             scores[reward.name] = reward.check(result, rows)
 
-        for reward in self._rewards:
-            if not reward.is_async:
-                run(reward)
-        if waiting := [run_async(reward) for reward in self._rewards if reward.is_async]:
-            _wait(*waiting)
+        def overdue(rewards: Sequence[_Reward]) -> str:
+            names = " and ".join(repr(reward.name) for reward in rewards if reward.name not in scores)
+            return f"The reward function {names} took over {self._timeout} s. Mend it, or raise reward_timeout."
+
+        try:
+            for reward in (reward for reward in self._rewards if not reward.is_async):
+                with limited(self._timeout, functools.partial(overdue, [reward])):
+                    run(reward)
+            if waiting := [reward for reward in self._rewards if reward.is_async]:
+                with limited(self._timeout, functools.partial(overdue, waiting)):
+                    gather([run_async(reward) for reward in waiting])
+        except Exception as error:
+            for reward in (reward for reward, failure in failures if failure is error):
+                error.add_note(f"This error came from the reward function {reward.name!r}.")
+                with suppress(TimeoutError), limited(self._timeout, str):
+                    error.add_note(reward.blame(error, arguments, makers, labels))
+            raise
         unscored = sum(all(map(math.isnan, row)) for row in zip(*scores.values(), strict=True))
         if unscored and not self._warned:
             self._warned = True
@@ -116,13 +135,46 @@ class _Reward:
         # Lists of its own, so that a function which sorts or edits them cannot move the next one's scores.
         return self._func(**_copied(given | made))
 
+    def result(self, arguments: Mapping[str, Any], makers: Mapping[str, Callable[[], Any]]) -> Any:
+        result = self.call(arguments, makers)
+        return _listed(gather([result])[0] if inspect.isawaitable(result) else result)
+
     @contextmanager
-    def named_in_errors(self) -> Iterator[None]:
+    def watched(self, failures: list[tuple["_Reward", Exception]]) -> Iterator[None]:
         try:
             yield
         except Exception as error:
-            error.add_note(f"This error came from the reward function {self.name!r}.")
+            failures.append((self, error))
             raise
+
+    def blame(
+        self,
+        error: Exception,
+        arguments: Mapping[str, Any],
+        makers: Mapping[str, Callable[[], Any]],
+        labels: Sequence[str],
+    ) -> str:
+        """Call the function on ever smaller halves of the batch, to find a completion that gives the same error."""
+        completions = arguments["completions"]
+        whole = {name: make() for name, make in makers.items() if name in self._named} | dict(arguments)
+        whole |= {hook: lambda *_, **__: None for hook in ("log_extra", "log_metric") if hook in whole}
+        columns = [name for name, value in whole.items() if isinstance(value, list) and len(value) == len(completions)]
+
+        def fails(rows: range) -> bool:
+            try:
+                self.result(whole | {name: whole[name][rows.start : rows.stop] for name in columns}, {})
+            except Exception as again:
+                return repr(again) == repr(error)
+            return False
+
+        suspects = range(len(completions))
+        while len(suspects) > 1:
+            halves = suspects[: len(suspects) // 2], suspects[len(suspects) // 2 :]
+            suspects = next(filter(fails, halves), range(0))
+        if not suspects:
+            return "It did not fail that way on any one completion, so the cause may have passed, or lie in the batch."
+        row = suspects[0]
+        return f"It fails on {labels[row] if labels else f'completion {row}'}: {completions[row]!r:.300}"
 
     def check(self, result: Any, rows: int) -> list[float]:
         if not isinstance(result, list) or len(result) != rows:
@@ -143,33 +195,6 @@ class _Reward:
                 "Return a finite number, or None where the function does not apply."
             )
         return float(value)
-
-
-def _wait(*awaitables: Awaitable[Any]) -> Any:
-    """Run them together, and return the first one's result. The first failure cancels the rest."""
-
-    async def together() -> Any:
-        tasks = [asyncio.ensure_future(item) for item in awaitables]
-        try:
-            return (await asyncio.gather(*tasks))[0]
-        finally:
-            for task in tasks:
-                task.cancel()
-            await asyncio.wait(tasks)
-
-    future = asyncio.run_coroutine_threadsafe(together(), _event_loop())
-    try:
-        return future.result()
-    finally:
-        future.cancel()  # After Ctrl-C, the functions would otherwise go on in the background.
-
-
-@functools.cache
-def _event_loop() -> asyncio.AbstractEventLoop:
-    """One lasting loop on a thread of its own: clients stay bound to it, and a notebook's own loop is no obstacle."""
-    loop = asyncio.new_event_loop()
-    threading.Thread(target=loop.run_forever, name="grpokit-rewards", daemon=True).start()
-    return loop
 
 
 def _listed(result: Any) -> Any:
