@@ -63,7 +63,9 @@ def test_everything_trains_without_triton_and_liger(tmp_path):
 import sys
 sys.modules["triton"] = sys.modules["liger_kernel"] = None
 from benchmarks.step_run import measure
-print(measure("grpokit", "cpu-smoke", 1, False, 1, {})["logged"]["sampling/sampling_logp_difference/max"])
+from grpokit import GRPOConfig, GRPOTrainer
+logged = measure(GRPOTrainer, GRPOConfig, "cpu-smoke", 1, False, 1, {})["logged"]
+print(logged["sampling/sampling_logp_difference/max"])
 """
     environment = {"CUDA_VISIBLE_DEVICES": "", "PYTHONPATH": ":".join(sys.path)}
     result = subprocess.run([sys.executable, "-c", script], cwd=ROOT, env=environment, capture_output=True, text=True)

@@ -103,7 +103,8 @@ def test_true_resumes_from_the_newest_checkpoint(make_trainer):
 )
 def test_unreadable_state_is_refused(make_trainer, tmp_path, text, message):
     make_trainer(save_strategy="steps", save_steps=1).train()
-    (tmp_path / "run" / "checkpoint-1" / "grpokit_state.json").write_text(text)
+    (tmp_path / "run/checkpoint-1/grpokit_state.json").write_text(text)
+    (tmp_path / "run/checkpoint-1/grpokit_manifest.json").unlink()
     with pytest.raises(ValueError, match=message):
         make_trainer().train(resume_from_checkpoint=True)
 
@@ -129,3 +130,24 @@ def test_the_saved_model_loads_with_its_own_generation_settings(make_trainer):
     assert (loaded.generation_config.top_k, loaded.generation_config.repetition_penalty) == (1, 1.5)
     assert loaded.config.use_cache
     assert AutoTokenizer.from_pretrained(folder).chat_template == trainer.processing_class.chat_template
+
+
+def test_a_change_that_breaks_exactness_is_named_and_the_run_goes_on(make_trainer, caplog):
+    make_trainer(**SAVING, max_steps=3).train()
+    make_trainer(**SAVING, max_steps=4).train(resume_from_checkpoint=True)
+    assert "will differ" not in caplog.text
+    rows = [{"prompt": prompt + "?"} for prompt in PROMPTS]
+    changed = make_trainer(rows=rows, max_steps=5, temperature=0.5, learning_rate=0.2)
+    changed.train(resume_from_checkpoint=True)
+    for change in ("temperature was 1.0 and is 0.5", "is 0.2 (the checkpoint wins)", "train_dataset's prompts"):
+        assert change in caplog.text
+    assert (changed.state.global_step, changed.optimizer.param_groups[0]["lr"]) == (5, 0.1)
+
+
+def test_resuming_a_finished_run_adds_no_step(make_trainer):
+    done, reward = make_trainer(**SAVING, max_steps=3), Recorder()
+    done.train()
+    again = make_trainer(reward=reward, **SAVING, max_steps=3)
+    again.train(resume_from_checkpoint="auto")
+    assert not reward.calls
+    assert torch.equal(flat(again.model), flat(done.model))

@@ -144,6 +144,10 @@ class GRPOConfig(CarriedFields):
     vllm_importance_sampling_clip_min: float | None = option(None, "Smaller weights are truncated or masked.")
     vllm_importance_sampling_cap: float | None = option(None, "The older name of vllm_importance_sampling_clip_max.")
 
+    # Safety
+    overwrite_output_dir: bool = option(False, "Replace an earlier run in output_dir, and delete its checkpoints.")
+    reward_timeout: float | None = option(None, "Seconds that a reward function may take on a rollout. Default: any.")
+
     # Logging
     log_completions: bool = option(False, "At each log, print the last rollout and save it as Parquet.")
     num_completions_to_print: int | None = option(None, "How many of them to print. Default: all.")

@@ -15,6 +15,7 @@ if TYPE_CHECKING:
 
 logger = logging.getLogger("grpokit")
 
+OBJECTIVE = "See [objectives](objectives.md)"
 SUPPORTED = {
     "As in transformers": """
         output_dir num_train_epochs max_steps learning_rate lr_scheduler_type lr_scheduler_kwargs warmup_steps optim
@@ -22,7 +23,7 @@ SUPPORTED = {
         torch_empty_cache_steps logging_strategy logging_steps logging_first_step logging_nan_inf_filter
         include_num_input_tokens_seen log_level disable_tqdm report_to run_name project trackio_space_id
         trackio_bucket_id trackio_static_space_id eval_strategy eval_steps eval_delay eval_on_start save_only_model
-        save_strategy save_steps save_total_limit enable_jit_checkpoint push_to_hub hub_token hub_private_repo
+        save_strategy save_steps save_total_limit push_to_hub hub_token hub_private_repo
         hub_model_id hub_strategy hub_always_push hub_revision load_best_model_at_end metric_for_best_model
         greater_is_better restore_callback_states_from_checkpoint full_determinism seed data_seed use_cpu
         accelerator_config debug skip_memory_metrics do_train do_eval do_predict resume_from_checkpoint""",
@@ -34,7 +35,7 @@ SUPPORTED = {
         shuffle_dataset generation_batch_size steps_per_generation num_iterations temperature top_p top_k min_p
         generation_kwargs chat_template_kwargs repetition_penalty cache_implementation max_tool_calling_iterations
         log_completions num_completions_to_print log_unique_prompts""",
-    "See [objectives](objectives.md)": """
+    OBJECTIVE: """
         loss_type beta use_bias_correction_kl epsilon epsilon_high delta sapo_temperature_pos sapo_temperature_neg
         vespo_k_pos vespo_lambda_pos vespo_k_neg vespo_lambda_neg importance_sampling_level reward_weights
         multi_objective_aggregation scale_rewards mask_truncated_completions sync_ref_model ref_model_mixup_alpha
@@ -64,6 +65,7 @@ HARMLESS = {
         average_tokens_across_devices ddp_find_unused_parameters ddp_bucket_cap_mb ddp_broadcast_buffers
         ddp_static_graph ddp_backend ddp_timeout fsdp_config ds3_gather_for_generation local_rank log_on_each_node
         log_level_replica save_on_each_node""",
+    "SIGTERM always saves the last finished step": "enable_jit_checkpoint",
     "only text is logged": "log_multimodal",
 }
 REFUSED = {
@@ -118,7 +120,7 @@ def defaults(args: GRPOConfig) -> dict[str, Any]:
 
 
 def screen(args: GRPOConfig, earlier: Mapping[str, Any]) -> list[str]:
-    """The fields that differ from `earlier`. Raises for a refused one, and keeps transformers from compiling."""
+    """The fields that differ from `earlier`. Raises for a refused one, and keeps harmless ones from acting."""
     changed = [name for name, value in earlier.items() if getattr(args, name) != value]
     for alternative, names in REFUSED.items():
         for name in names.split():
@@ -126,6 +128,7 @@ def screen(args: GRPOConfig, earlier: Mapping[str, Any]) -> list[str]:
             if value and (not name.startswith("vllm_") or (args.use_vllm and value != "colocate")):
                 raise ValueError(f"{name}={value!r:.80} is not supported. {alternative}")
     args.torch_compile, args.torch_compile_backend, args.torch_compile_mode = False, None, None
+    args.enable_jit_checkpoint = False
     return changed
 
 

@@ -47,8 +47,9 @@ class Pipeline:
         started, metrics = time.perf_counter(), Averages()
         sampled: list[ScoredGroup] = []
         rows: list[Row] = []
+        kept = self.kept
         for share in schedule.shares(state.global_step):
-            rollout = self.kept
+            rollout = kept
             if rollout is None or (rollout.epoch, rollout.index) != (share.epoch, share.rollout):
                 prompts = self.reader.read(dataset, schedule.draw(share.epoch, share.rollout))
                 groups = self.rollout(prompts, schedule.group_size, state, metrics)
@@ -56,9 +57,10 @@ class Pipeline:
                 rollout = KeptRollout(share.epoch, share.rollout, self._pin(fresh) if share.outlives_step else fresh)
                 sampled += groups
             rows += [rollout.rows[i] for i in share.rows]
-            self.kept = rollout if share.outlives_step else None
+            kept = rollout if share.outlives_step else None
 
         loss = self.planner.update(rows, lambda budget: self._update(rows, budget, metrics, backward))
+        self.kept = kept  # Only now, so that a step which fails leaves the last one's state to be saved.
         metrics.add("step_time", time.perf_counter() - started)
         return StepReport(loss, tuple(sampled), metrics.take())
 

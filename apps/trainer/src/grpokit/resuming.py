@@ -1,33 +1,39 @@
 """Find a checkpoint, check that this run can continue it, and carry the pipeline's state through it."""
 
 import json
+import math
+import zlib
+from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 from peft import PeftModel
 from safetensors import safe_open
 
+from grpokit import checkpoints
 from grpokit.config import GRPOConfig
+from grpokit.field_classes import OBJECTIVE, SUPPORTED
 from grpokit.loading import Model
 from grpokit.pipeline import Pipeline
+from grpokit.prompts import Rows
 from grpokit.schedule import Schedule
 from grpokit.stored import load_state, save_state
+from grpokit.streams import Stream
+
+_IN_OPTIMIZER = ("learning_rate", "weight_decay", "adam_beta1", "adam_beta2", "adam_epsilon")
+_RECIPE = f"""
+    {" ".join(_IN_OPTIMIZER)} optim optim_args lr_scheduler_type lr_scheduler_kwargs warmup_steps max_grad_norm
+    bf16 fp16 master_weights cast_lm_head_to_fp32 router_aux_loss_coef max_completion_length temperature top_p
+    top_k min_p repetition_penalty generation_kwargs chat_template_kwargs max_tool_calling_iterations"""
+_SAMPLED_ROWS = 64
 
 
 def find_checkpoint(resume: str | Path | bool | None, args: GRPOConfig) -> Path | None:
-    """The folder to resume from: the one named, or for True the newest in the output folder."""
-    if not resume:
-        return None
-    if resume is True:
-        folders = [path for path in Path(args.output_dir or ".").glob("checkpoint-*") if _step(path).isdecimal()]
-        if not folders:
-            raise ValueError(f"{args.output_dir!r} holds no checkpoint to resume. Set output_dir to the run's folder.")
-        resume = max(folders, key=lambda path: int(_step(path)))
-    if not (Path(resume) / "trainer_state.json").is_file():
-        raise ValueError(
-            f"resume_from_checkpoint={str(resume)!r} is not a whole checkpoint. "
-            "Name a checkpoint-N folder, or pass true for the newest in output_dir."
-        )
-    return Path(resume)
+    return checkpoints.find(resume, Path(args.output_dir or "."))
+
+
+def step_of(checkpoint: Path) -> int:
+    return int(json.loads((checkpoint / "trainer_state.json").read_text())["global_step"])
 
 
 def check_same_kind(folder: Path, adapter: bool, fix: str) -> None:
@@ -39,19 +45,40 @@ def check_same_kind(folder: Path, adapter: bool, fix: str) -> None:
         raise ValueError(f"{folder} holds an adapter, and this run trains the full model. {fix}")
 
 
-def save_pipeline(pipeline: Pipeline, schedule: Schedule, folder: Path, step: int) -> None:
+def recipe(args: GRPOConfig, reward_names: Sequence[str], rows: Rows) -> dict[str, Any]:
+    """What shapes the training besides its schedule, in the form that JSON gives back."""
+    names = [*_RECIPE.split(), *SUPPORTED[OBJECTIVE].split()]
+    values = {name: getattr(args, name) for name in names} | {"reward_funcs": reward_names}
+    if not str(getattr(args.lr_scheduler_type, "value", "")).startswith(
+        "constant"
+    ):  # The rate follows the run's length.
+        values |= {"max_steps": args.max_steps, "num_train_epochs": args.num_train_epochs}
+    if not isinstance(rows, Stream):
+        sample = [rows[i].get("prompt") for i in range(0, len(rows), math.ceil(len(rows) / _SAMPLED_ROWS))]
+        values["the checksum of train_dataset's prompts"] = zlib.crc32(json.dumps(sample, default=str).encode())
+    return dict(json.loads(json.dumps(values, default=lambda value: type(value).__name__)))
+
+
+def save_pipeline(pipeline: Pipeline, schedule: Schedule, recipe: dict[str, Any], folder: Path, step: int) -> None:
     pipeline.entropy.save(folder)
     if reference := pipeline.reference:
         reference.save(folder, step)
-    save_state(folder, schedule, reference.checksum if reference else None, pipeline.kept)
+    save_state(folder, schedule, recipe, reference.checksum if reference else None, pipeline.kept)
 
 
-def load_pipeline(pipeline: Pipeline, schedule: Schedule, folder: Path) -> None:
+def load_pipeline(pipeline: Pipeline, schedule: Schedule, recipe: dict[str, Any], folder: Path) -> list[str]:
+    """Returns the reasons why the resumed run will differ from an unbroken one."""
     reference = pipeline.reference
-    pipeline.kept = load_state(folder, schedule, reference.checksum if reference else None)
+    pipeline.kept, saved = load_state(folder, schedule, reference.checksum if reference else None)
     pipeline.entropy.load(folder)
     if reference:
-        reference.load(folder, json.loads((folder / "trainer_state.json").read_text())["global_step"])
+        reference.load(folder, step_of(folder))
+    changes = [
+        f"{name} was {saved[name]!r} and is {value!r}{' (the checkpoint wins)' if name in _IN_OPTIMIZER else ''}"
+        for name, value in recipe.items()
+        if saved.get(name, value) != value
+    ]
+    return changes if (folder / "optimizer.pt").is_file() else [*changes, "it holds no optimizer state"]
 
 
 def load_renamed_weights(model: Model, folder: Path) -> bool:
@@ -72,7 +99,3 @@ def load_renamed_weights(model: Model, folder: Path) -> bool:
         raise ValueError(f"{folder} lacks {missing[0]}, so it is another model's. Build the trainer as for its run.")
     model.load_state_dict(loaded.state_dict())
     return True
-
-
-def _step(folder: Path) -> str:
-    return folder.name.removeprefix("checkpoint-")

@@ -74,7 +74,7 @@ def check_values(args: GRPOConfig) -> None:
     for name in _MAPPINGS:
         if not isinstance(getattr(args, name), dict | None):
             raise ValueError(f'{name}={getattr(args, name)!r} is not a mapping. Write it as {{"key": value}}.')
-    for name in ("max_memory_gib", "max_cache_gib"):
+    for name in ("max_memory_gib", "max_cache_gib", "reward_timeout"):
         if (value := getattr(args, name)) is not None and not (_is_finite(value) and value > 0):
             raise ValueError(f"{name}={value!r} is not valid. Use a number above 0.")
     _check_checkpointing(args)

@@ -7,11 +7,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from grpokit.checkpoints import FORMAT
 from grpokit.records import Row
 from grpokit.schedule import Schedule
 from grpokit_generation import Completion
 
-FORMAT = 1
 FILE_NAME = "grpokit_state.json"
 
 
@@ -22,24 +22,24 @@ class KeptRollout:
     rows: Sequence[Row]
 
 
-def save_state(folder: Path, schedule: Schedule, reference: int | None, kept: KeptRollout | None) -> None:
+def save_state(
+    folder: Path, schedule: Schedule, recipe: dict[str, Any], reference: int | None, kept: KeptRollout | None
+) -> None:
     """`reference` is the checksum of the KL reference, if there is one."""
     rollout = kept and {"epoch": kept.epoch, "index": kept.index, "rows": [_to_json(row) for row in kept.rows]}
     state = {"format": FORMAT, "schedule": _as_settings(schedule), "reference": reference, "rollout": rollout}
-    partial = folder / f"{FILE_NAME}.partial"
-    partial.write_text(json.dumps(state))
-    partial.replace(folder / FILE_NAME)
+    (folder / FILE_NAME).write_text(json.dumps(state | {"recipe": recipe}))
 
 
-def load_state(folder: Path, schedule: Schedule, reference: int | None) -> KeptRollout | None:
-    """The kept rollout, if this run can continue the saved one. A checkpoint of TRL's has no such file, and so none."""
+def load_state(folder: Path, schedule: Schedule, reference: int | None) -> tuple[KeptRollout | None, dict[str, Any]]:
+    """The kept rollout and the recipe, if this run can continue the saved one. A checkpoint of TRL's has neither."""
     path = folder / FILE_NAME
     if not path.exists():
-        return None
+        return None, {}
     try:
         state = json.loads(path.read_text())
         if (version := state["format"]) == FORMAT:
-            rollout, saved_reference = state["rollout"], state["reference"]
+            rollout, saved_reference, recipe = state["rollout"], state["reference"], dict(state["recipe"])
             kept = rollout and KeptRollout(rollout["epoch"], rollout["index"], [*map(_from_json, rollout["rows"])])
             changes = [
                 f"{name} was {state['schedule'][name]} and is {value}"
@@ -60,7 +60,7 @@ def load_state(folder: Path, schedule: Schedule, reference: int | None) -> KeptR
             f"{folder} was trained against another KL reference, which is the model that a trainer is built with. "
             "Build it with the run's initial model, in the same dtype."
         )
-    return kept
+    return kept, recipe
 
 
 def _as_settings(schedule: Schedule) -> dict[str, int | None]:

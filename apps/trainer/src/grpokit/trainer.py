@@ -1,7 +1,8 @@
 """`GRPOTrainer`: a shell that plugs the pipeline into `transformers.Trainer`. The algorithm is in `pipeline.py`."""
 
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import AbstractContextManager
+import logging
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -9,7 +10,7 @@ import torch
 from accelerate.optimizer import AcceleratedOptimizer
 from peft import PeftConfig, PeftModel
 from torch.utils.data import DataLoader
-from transformers import GenerationConfig, PrinterCallback, ProgressCallback, Trainer, TrainerCallback, set_seed
+from transformers import GenerationConfig, PrinterCallback, ProgressCallback, TrainerCallback, set_seed
 from transformers.trainer_utils import EvalLoopOutput, TrainOutput
 
 from grpokit import field_classes, guards, inputs, loading, resuming, settings, upstream
@@ -18,6 +19,8 @@ from grpokit.agents import load_agent
 from grpokit.assembly import Plugins, assemble
 from grpokit.config import GRPOConfig
 from grpokit.console import LogPrinter, ProgressBar
+from grpokit.durable import DurableTrainer
+from grpokit.health import Health
 from grpokit.journal import Journal
 from grpokit.model_card import Card
 from grpokit.prompts import Rows
@@ -27,8 +30,10 @@ from grpokit.streams import Stream, is_stream
 from grpokit_checkpointing import keep_master_weights
 from grpokit_profiling import Profiler, profiling_context
 
+logger = logging.getLogger("grpokit")
 
-class GRPOTrainer(Trainer):
+
+class GRPOTrainer(DurableTrainer):
     """Train a causal language model with Group Relative Policy Optimization.
 
     Args:
@@ -116,16 +121,24 @@ class GRPOTrainer(Trainer):
         self._pipeline = assemble(model, reader, self._plugins, args, self._span)
         self._journal = Journal(args, self._pipeline.scorer.names, self.profiler)
         sync = self._pipeline.reference.after_step if self._pipeline.reference else None
-        self._hooks = upstream.Hooks(self.accelerator, self._span, self._save_state, sync)
+        self._hooks = upstream.Hooks(self.accelerator, self._span, sync)
         self._finite = guards.FiniteGradients([weight for weight in model.parameters() if weight.requires_grad])
         self.callback_handler.callbacks.insert(0, self._hooks)
         self.remove_callback(PrinterCallback if args.disable_tqdm else ProgressCallback)
         self.add_callback(LogPrinter() if args.disable_tqdm else ProgressBar(self._journal.latest))
 
     def train(self, resume_from_checkpoint: str | Path | bool | None = None, *args: Any, **kwargs: Any) -> TrainOutput:
-        """Train. `resume_from_checkpoint` is a checkpoint folder, or True for the newest in `output_dir`."""
-        folder = self._get_ready(resume_from_checkpoint)
-        with self._hooks.training(self.args), self.profiler.activate(), self._pipeline.planner.capped():
+        """Train. `resume_from_checkpoint` is a folder, True for the newest whole one, or "auto" for that if any."""
+        folder, changes = self._get_ready(resume_from_checkpoint)
+        if changes:
+            logger.warning("This run will differ from the one that wrote %s: %s.", folder, "; ".join(changes))
+        self._health = Health(self.args, self._pipeline.scorer.names, self._plugins.rewards.weights)
+        with (
+            self._running(folder),
+            self._hooks.training(self.args),
+            self.profiler.activate(),
+            self._pipeline.planner.capped(),
+        ):
             return super().train(str(folder) if folder else None, *args, **kwargs)
 
     def get_train_dataloader(self) -> DataLoader[Any]:
@@ -137,9 +150,11 @@ class GRPOTrainer(Trainer):
             return torch.zeros((), device=self.args.device)
         if callable(resume := getattr(self.optimizer, "train", None)):
             resume()  # Schedule-free optimizers hold other weights outside training.
-        report = self._pipeline.step(self._train_rows, self._schedule, self.state, self.accelerator.backward)
+        with self._rescuing():
+            report = self._pipeline.step(self._train_rows, self._schedule, self.state, self.accelerator.backward)
         # Under fp16 an overflow is routine, and the loss scaler skips that step itself.
         skipped = self.accelerator.scaler is None and not self._finite.check(self.state.global_step + 1)
+        self._health.check(report, self.state, self.optimizer)
         self._journal.add_step(report, self.state, skipped)
         return torch.tensor(report.loss, device=self.args.device)
 
@@ -163,7 +178,7 @@ class GRPOTrainer(Trainer):
             pause()
         self.callback_handler.eval_dataloader = dataloader
         reports = []
-        with self._journal.timings_apart(), self._span("evaluate"):
+        with self._rescuing(), self._journal.timings_apart(), self._span("evaluate"):
             for prompts in dataloader:
                 reports.append(self._pipeline.evaluate(prompts, settings.eval_group_size(self.args), self.state))
                 self.control = self.callback_handler.on_prediction_step(self.args, self.state, self.control)
@@ -200,32 +215,28 @@ class GRPOTrainer(Trainer):
             raise ValueError("There is nothing to train on. Pass train_dataset to GRPOTrainer.")
         return settings.schedule(self.args, None if is_stream(self.train_dataset) else len(self.train_dataset))
 
-    def _get_ready(self, resume: str | Path | bool | None) -> Path | None:
-        """Do the checks and the set-up that come before a run, and return the checkpoint to resume."""
-        rows, self._pipeline.kept = self.train_dataset, None
-        self._train_rows: Rows = Stream(rows, self._schedule, self._check_rows) if is_stream(rows) else rows
+    def _get_ready(self, resume: str | Path | bool | None) -> tuple[Path | None, list[str]]:
+        """The checks and set-up before a run. Returns the checkpoint to resume, and what has changed since it."""
+        rows, schedule, self._pipeline.kept, changes = self.train_dataset, self._schedule, None, []
+        self._train_rows: Rows = Stream(rows, schedule, self._check_rows) if is_stream(rows) else rows
+        self._recipe = resuming.recipe(self.args, self._pipeline.scorer.names, self._train_rows)
         if folder := resuming.find_checkpoint(resume, self.args):
             resuming.check_same_kind(folder, isinstance(self.model, PeftModel), "Use the first run's LoRA settings.")
-            resuming.load_pipeline(self._pipeline, self._schedule, folder)
+            changes = resuming.load_pipeline(self._pipeline, schedule, self._recipe, folder)
+        self._check_output(folder)
         if not isinstance(self.optimizer, AcceleratedOptimizer):  # as it is after an earlier run
             optimizer = self.optimizer or self.create_optimizer()
             guards.check_optimizer(optimizer, self.model)
             self.optimizer = keep_master_weights(optimizer) if self.args.master_weights else optimizer
-        return folder
+        return folder, changes
 
     def _save_state(self, folder: Path) -> None:
-        resuming.save_pipeline(self._pipeline, self._schedule, folder, self.state.global_step)
+        resuming.save_pipeline(self._pipeline, self._schedule, self._recipe, folder, self.state.global_step)
 
-    def _load_from_checkpoint(self, resume_from_checkpoint: str, model: Any = None) -> None:
-        if not resuming.load_renamed_weights(self.model, Path(resume_from_checkpoint)):
-            super()._load_from_checkpoint(resume_from_checkpoint, model)
-
-    def _load_best_model(self) -> None:
-        if not resuming.load_renamed_weights(self.model, Path(str(self.state.best_model_checkpoint))):
-            super()._load_best_model()
-
-    def _span(self, name: str) -> AbstractContextManager[Any]:
-        return profiling_context(self, name)
+    @contextmanager
+    def _span(self, name: str) -> Iterator[None]:
+        with self._stop_point(anywhere=name == "scoring"), profiling_context(self, name):
+            yield
 
     def _check_rows(self, rows: Rows, name: str) -> None:
         inputs.check_rows(rows, name, self._plugins, self.args)

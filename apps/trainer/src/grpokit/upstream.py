@@ -3,14 +3,12 @@
 import logging
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from pathlib import Path
 from typing import Any
 
 import torch
 from accelerate import Accelerator
 from torch.utils.data import DataLoader
 from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
-from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR
 
 from grpokit.config import GRPOConfig
 from grpokit.spans import Span
@@ -24,15 +22,8 @@ _OUR_SWITCHES = ("activation_checkpointing", "gradient_checkpointing", "use_lige
 class Hooks(TrainerCallback):
     """Runs ahead of every other callback."""
 
-    def __init__(
-        self,
-        accelerator: Accelerator,
-        span: Span,
-        on_checkpoint: Callable[[Path], None],
-        after_step: Callable[[int], None] | None,
-    ) -> None:
-        self._accelerator, self._span = accelerator, span
-        self._on_checkpoint, self._after_step = on_checkpoint, after_step
+    def __init__(self, accelerator: Accelerator, span: Span, after_step: Callable[[int], None] | None) -> None:
+        self._accelerator, self._span, self._after_step = accelerator, span, after_step
         self._until_train_begin, self._optimizer_span = ExitStack(), ExitStack()
 
     @contextmanager
@@ -60,9 +51,6 @@ class Hooks(TrainerCallback):
     def on_step_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any) -> None:
         if self._after_step:
             self._after_step(state.global_step)
-
-    def on_save(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any) -> None:
-        self._on_checkpoint(Path(args.output_dir or ".") / f"{PREFIX_CHECKPOINT_DIR}-{state.global_step}")
 
 
 @contextmanager

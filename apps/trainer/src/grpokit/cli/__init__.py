@@ -22,6 +22,6 @@ def main(argv: Sequence[str] | None = None) -> int:
         print(f"grpokit train: error: {error}", file=sys.stderr)
         return 2
     except KeyboardInterrupt:
-        print("\nInterrupted. --resume_from_checkpoint continues from a saved checkpoint.", file=sys.stderr)
+        print("\nInterrupted.", file=sys.stderr)
         return INTERRUPTED
     return 0

@@ -106,8 +106,8 @@ def _config(job: Job, values: dict[str, Any]) -> GRPOConfig:
 
 def _output_folder(resume: str | bool | None) -> Path:
     """The folder of the run being resumed, or else a new one, so that no earlier run is overwritten."""
-    if resume is True:
-        raise UsageError("--resume_from_checkpoint true needs --output_dir, the folder of the run to continue.")
+    if resume is True or resume == "auto":
+        raise UsageError("--resume_from_checkpoint true or auto needs --output_dir, the folder of the run to continue.")
     if resume:
         return Path(resume).parent
     folders = (Path("grpokit-output") / f"run-{number}" for number in count(1))
@@ -115,7 +115,8 @@ def _output_folder(resume: str | bool | None) -> Path:
 
 
 def _resume(value: str | None) -> str | bool | None:
-    return {"true": True, "false": False}.get(str(value).lower(), value)
+    words: dict[str, str | bool] = {"true": True, "false": False, "auto": "auto"}
+    return words.get(str(value).lower(), value)
 
 
 def _datasets(job: Job, args: GRPOConfig) -> tuple[Named, Named | None]:

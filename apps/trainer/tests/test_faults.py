@@ -1,0 +1,179 @@
+"""Kills, signals, full disks, damaged files and failing rewards cost no finished step."""
+
+import errno
+import json
+import os
+import random
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import pytest
+import torch
+from tiny import Recorder, flat
+from transformers import TrainerCallback
+
+RUN = {"optim": "adamw_torch", "learning_rate": 1e-2, "max_steps": 6, "num_iterations": 2, "use_cpu": True}
+SAVING = {"save_strategy": "steps", "save_steps": 2}
+posix = pytest.mark.skipif(os.name != "posix", reason="needs signals")
+
+
+def saved(tmp_path):
+    return sorted(path.name for path in (tmp_path / "run").iterdir() if path.is_dir())
+
+
+@pytest.fixture
+def assert_resumes(make_trainer, tmp_path):
+    def check(reward=None, **settings):
+        whole = make_trainer(reward=reward, output_dir=str(tmp_path / "whole"), **RUN | settings)
+        whole.train()
+        resumed = make_trainer(reward=reward, **RUN | settings)
+        resumed.train(resume_from_checkpoint="auto")
+        assert torch.equal(flat(resumed.model), flat(whole.model))
+
+    return check
+
+
+@posix
+def test_twenty_kills_at_random_moments_end_on_the_same_bits(tmp_path):
+    script, environment = Path(__file__).with_name("killed_runs.py"), os.environ | {"CUDA_VISIBLE_DEVICES": ""}
+    result = subprocess.run([sys.executable, script, tmp_path], capture_output=True, text=True, env=environment)
+    assert "same bits: True" in result.stdout, result.stderr[-3000:]
+
+
+@pytest.mark.parametrize("name", ["model.safetensors", "optimizer.pt", "grpokit_state.json", "grpokit_manifest.json"])
+@pytest.mark.parametrize("damage", ["cut", "flipped"])
+def test_a_damaged_newest_checkpoint_is_set_aside(make_trainer, assert_resumes, tmp_path, caplog, capsys, name, damage):
+    make_trainer(**RUN | SAVING | {"max_steps": 4}).train()
+    path = tmp_path / "run/checkpoint-4" / name
+    data = bytearray(path.read_bytes())
+    data[len(data) // 2] ^= 0xFF
+    path.write_bytes(data if damage == "flipped" else data[:10])
+    with pytest.raises(ValueError, match=f"not a whole checkpoint: {name}"):
+        make_trainer(**RUN).train(resume_from_checkpoint=path.parent)
+    assert_resumes()
+    assert f"checkpoint-4 is damaged ({name}" in caplog.text
+    assert "checkpoint-2, after step 2" in capsys.readouterr().err
+    assert saved(tmp_path) == ["_damaged-checkpoint-4", "checkpoint-2"]
+
+
+def test_auto_does_not_start_afresh_over_checkpoints_that_it_cannot_read(make_trainer, tmp_path):
+    make_trainer(**SAVING, max_steps=2).train()
+    (tmp_path / "run/checkpoint-2/scheduler.pt").unlink()
+    with pytest.raises(ValueError, match=r"No checkpoint.*scheduler.pt is missing"):
+        make_trainer().train(resume_from_checkpoint="auto")
+    (tmp_path / "run/checkpoint-2/grpokit_manifest.json").write_text(json.dumps({"format": 2}))
+    with pytest.raises(ValueError, match=r"format 2.*Upgrade"):
+        make_trainer().train(resume_from_checkpoint="auto")
+
+
+def test_a_full_disk_keeps_the_last_good_checkpoint(make_trainer, assert_resumes, tmp_path, monkeypatch):
+    save = torch.save
+
+    def fill(value, path, **options):
+        if "checkpoint-4" in str(path):
+            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+        save(value, path, **options)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(torch, "save", fill)
+        with pytest.raises(OSError, match=r"Step 4 could not be written.*No space left"):
+            make_trainer(**RUN | SAVING, save_total_limit=1).train()
+    assert saved(tmp_path) == ["checkpoint-2"]
+    assert_resumes()
+
+
+def test_rotation_keeps_the_newest_and_the_best(make_trainer, tmp_path):
+    def falling(completion_ids, trainer_state):
+        return [sum(ids) % 3 - 10 * trainer_state.global_step for ids in completion_ids]
+
+    best = {
+        "load_best_model_at_end": True,
+        "metric_for_best_model": "reward",
+        "eval_strategy": "steps",
+        "eval_steps": 2,
+    }
+    make_trainer(reward=falling, eval_dataset=[{"prompt": "a"}], save_total_limit=2, **RUN | SAVING | best).train()
+    assert saved(tmp_path) == ["checkpoint-2", "checkpoint-6"]
+    state = json.loads((tmp_path / "run/checkpoint-2/trainer_state.json").read_text())
+    assert Path(state["best_model_checkpoint"]) == tmp_path / "run/checkpoint-2"
+
+
+@pytest.mark.parametrize("checkpointed", [False, True])
+def test_a_fresh_run_replaces_an_earlier_one_only_when_asked(make_trainer, tmp_path, checkpointed):
+    first = make_trainer(max_steps=4, **SAVING if checkpointed else {})
+    first.train()
+    first.save_model()
+    with pytest.raises(ValueError, match=r"already holds a run.*overwrite_output_dir"):
+        make_trainer().train()
+    make_trainer(**SAVING, max_steps=2, overwrite_output_dir=True).train()
+    assert saved(tmp_path) == ["checkpoint-2"]
+
+
+def noisy(completion_ids, **_):
+    return [random.random() + float(torch.rand(())) for _ in completion_ids]
+
+
+@pytest.mark.parametrize(
+    "geometry", [{}, {"num_iterations": 1, "steps_per_generation": 3, "gradient_accumulation_steps": 2}]
+)
+def test_a_failing_reward_is_named_after_the_last_step_is_saved(make_trainer, assert_resumes, tmp_path, geometry):
+    def flaky(completion_ids, trainer_state):
+        scores = noisy(completion_ids)
+        if trainer_state.global_step:
+            raise ConnectionError("the judge is down")
+        return scores
+
+    with pytest.raises(ConnectionError) as caught:
+        make_trainer(reward=flaky, **RUN | geometry).train()
+    notes = " ".join(caught.value.__notes__)
+    assert "'flaky'" in notes
+    assert "dataset row" in notes
+    assert f"Step {1 if geometry else 2} is saved" in notes
+    assert_resumes(noisy, **geometry)
+
+
+@posix
+@pytest.mark.parametrize(("number", "expected"), [(signal.SIGINT, KeyboardInterrupt), (signal.SIGTERM, SystemExit)])
+@pytest.mark.parametrize(("event", "step"), [("on_pre_optimizer_step", 3), ("on_step_begin", 2), ("on_step_end", 2)])
+def test_a_signal_saves_the_last_finished_step(make_trainer, assert_resumes, tmp_path, number, expected, event, step):
+    def send(self, args, state, *_, **__):
+        if state.global_step == 2:
+            signal.raise_signal(number)
+
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job starts with it ignored.
+    try:
+        with pytest.raises(expected):
+            make_trainer(**RUN, callbacks=[type("Sender", (TrainerCallback,), {event: send})()]).train()
+    finally:
+        signal.signal(signal.SIGINT, before)
+    assert saved(tmp_path) == [f"checkpoint-{step}"]
+    assert signal.getsignal(signal.SIGTERM) == signal.SIG_DFL
+    assert_resumes()
+
+
+@posix
+def test_a_signal_ends_a_reward_that_hangs(make_trainer, tmp_path):
+    def hanging(trainer_state, **arguments):
+        if trainer_state.global_step:
+            signal.raise_signal(signal.SIGTERM)
+            time.sleep(60)
+            raise AssertionError("the signal had to wait")
+        return Recorder()(**arguments)
+
+    with pytest.raises(SystemExit, match="143"):
+        make_trainer(reward=hanging, **RUN).train()
+    assert saved(tmp_path) == ["checkpoint-2"]
+
+
+@posix
+def test_a_reward_that_hangs_is_ended_by_its_timeout(make_trainer, tmp_path):
+    def hanging(trainer_state, **arguments):
+        time.sleep(60 * trainer_state.global_step)
+        return Recorder()(**arguments)
+
+    with pytest.raises(TimeoutError, match="'hanging' took over 1 s"):
+        make_trainer(reward=hanging, reward_timeout=1, **RUN).train()
+    assert saved(tmp_path) == ["checkpoint-2"]
