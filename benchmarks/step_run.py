@@ -55,13 +55,19 @@ def make_prompts(workload: StepWorkload, count: int, vocab_size: int) -> Dataset
     return Dataset.from_dict({"prompt": [" ".join(f"t{i}" for i in row) for row in ids.tolist()]})
 
 
+def stopping_model(workload: StepWorkload) -> Any:
+    on_gpu, vocab_size = torch.cuda.is_available(), MODELS[workload.model]["vocab_size"]
+    model = build_model(workload.model, torch.bfloat16 if on_gpu else torch.float32, "cuda" if on_gpu else "cpu")
+    model.generation_config.eos_token_id = list(range(vocab_size - vocab_size // workload.mean_completion, vocab_size))
+    return model
+
+
 def measure(
     trainer_class: type, config_class: type, name: str, steps: int, lora: bool, scale: int, settings: dict[str, Any]
 ) -> dict[str, Any]:
     workload, on_gpu = STEPS[name], torch.cuda.is_available()
     vocab_size = MODELS[workload.model]["vocab_size"]
-    model = build_model(workload.model, torch.bfloat16 if on_gpu else torch.float32, "cuda" if on_gpu else "cpu")
-    model.generation_config.eos_token_id = list(range(vocab_size - vocab_size // workload.mean_completion, vocab_size))
+    model = stopping_model(workload)
     if settings.pop("liger_layers", False):
         from liger_kernel.transformers import apply_liger_kernel_to_qwen2
 

@@ -163,12 +163,14 @@ def test_a_late_row_that_the_template_rejects(make_trainer):
         make_trainer(rows=rows, chat_template_kwargs={"chat_template": template})
 
 
-def test_a_gradient_that_is_not_finite_never_reaches_the_weights(make_trainer):
+@pytest.mark.parametrize(("fp16", "skips"), [(False, 4), (True, 20)])  # The loss scale takes 16 steps to fall to 1.
+def test_a_gradient_that_is_not_finite_never_reaches_the_weights(make_trainer, fp16, skips):
     model = make_model()
     start = flat(model)
     model.model.norm.weight.register_hook(lambda gradient: gradient * torch.nan)
-    trainer = make_trainer(model, optim="adamw_torch", weight_decay=0.1, max_grad_norm=1.0, max_steps=9)
+    settings = {"optim": "adamw_torch", "weight_decay": 0.1, "max_grad_norm": 1.0, "max_completion_length": 2}
+    trainer = make_trainer(model, max_steps=30, fp16=fp16, **settings)
     with pytest.raises(FloatingPointError, match="5 steps in a row"):
         trainer.train()
     assert torch.equal(flat(model), start)
-    assert [entry["frac_skipped_steps"] for entry in trainer.state.log_history] == [1] * 4
+    assert [entry["frac_skipped_steps"] for entry in trainer.state.log_history] == [1] * skips

@@ -137,7 +137,7 @@ def eager(case):
     chosen = keep if batch.policy_mask is None else keep & batch.policy_mask
     old = logprobs.detach() if batch.old_logprobs is None else batch.old_logprobs.to(logprobs.dtype)
     sampled = old if batch.sampler_logprobs is None else batch.sampler_logprobs
-    loss = -batch.entropy_bonus * entropy[chosen].sum()
+    loss = -batch.entropy_bonus * entropy[chosen].sum() if batch.entropy_bonus else 0
     reported = {"kl": None, "clipped_low": torch.zeros_like(keep), "clipped_high": torch.zeros_like(keep)}
     for row, places in enumerate(torch.arange(len(keep), device=DEVICE).split(batch.lengths)):
         at, advantage = places[keep[places]], batch.advantages[row].item()

@@ -1,6 +1,7 @@
 """Stop a run that would go on without training as the user meant."""
 
 import logging
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -52,14 +53,17 @@ class FiniteGradients:
         self._parameters = parameters
         self._in_a_row = 0
 
-    def check(self, step: int) -> bool:
+    def check(self, step: int, scaler: Any) -> bool:
         """Whether the step goes ahead."""
         gradients = [parameter.grad for parameter in self._parameters if parameter.grad is not None]
-        if torch.nn.utils.get_total_norm(gradients).isfinite():
+        if torch.nn.utils.get_total_norm(gradients, math.inf if scaler else 2).isfinite():
             self._in_a_row = 0
             return True
-        for parameter in self._parameters:
-            parameter.grad = None
+        if scaler is None:
+            for parameter in self._parameters:
+                parameter.grad = None
+        elif scaler.get_scale() > 1:
+            return False  # Under fp16 an overflow is routine: the loss scaler skips the step, and lowers its scale.
         self._in_a_row += 1
         if self._in_a_row >= _MOST_SKIPS:
             raise FloatingPointError(

@@ -152,8 +152,7 @@ class GRPOTrainer(DurableTrainer):
             resume()  # Schedule-free optimizers hold other weights outside training.
         with self._rescuing():
             report = self._pipeline.step(self._train_rows, self._schedule, self.state, self.accelerator.backward)
-        # Under fp16 an overflow is routine, and the loss scaler skips that step itself.
-        skipped = self.accelerator.scaler is None and not self._finite.check(self.state.global_step + 1)
+        skipped = not self._finite.check(self.state.global_step + 1, self.accelerator.scaler)
         self._health.check(report, self.state, self.optimizer)
         self._journal.add_step(report, self.state, skipped)
         return torch.tensor(report.loss, device=self.args.device)
