@@ -2,6 +2,7 @@
 
 import errno
 import json
+import multiprocessing
 import os
 import random
 import signal
@@ -177,3 +178,65 @@ def test_a_reward_that_hangs_is_ended_by_its_timeout(make_trainer, tmp_path):
     with pytest.raises(TimeoutError, match="'hanging' took over 1 s"):
         make_trainer(reward=hanging, reward_timeout=1, **RUN).train()
     assert saved(tmp_path) == ["checkpoint-2"]
+
+
+@posix
+@pytest.mark.filterwarnings("ignore:.*fork")
+def test_a_child_process_of_a_reward_can_still_be_terminated(make_trainer):
+    def forking(**arguments):
+        context = multiprocessing.get_context("fork")
+        ready = context.Event()
+        child = context.Process(target=lambda: (ready.set(), time.sleep(20)))
+        child.start()
+        assert ready.wait(20)
+        child.terminate()
+        child.join()
+        assert child.exitcode == -signal.SIGTERM
+        return Recorder()(**arguments)
+
+    make_trainer(reward=forking).train()
+
+
+def test_an_evaluation_that_was_cut_short_runs_on_resuming(make_trainer, tmp_path):
+    outages = [ConnectionError()]
+
+    def peaking(completion_ids, prompts, trainer_state):
+        if prompts[0] == "q" and trainer_state.global_step == 4 and outages:
+            raise outages.pop()
+        return [sum(ids) % 3 - 10 * abs(trainer_state.global_step - 4) for ids in completion_ids]
+
+    settings = {"load_best_model_at_end": True, "metric_for_best_model": "reward", "eval_strategy": "steps"}
+    settings |= {"eval_steps": 2, "eval_dataset": [{"prompt": "q"}], "save_total_limit": 1, **RUN, **SAVING}
+    with pytest.raises(ConnectionError):
+        make_trainer(reward=peaking, **settings).train()
+    resumed = make_trainer(reward=peaking, **settings)
+    resumed.train(resume_from_checkpoint="auto")
+    assert [entry["step"] for entry in resumed.state.log_history if "eval_reward" in entry] == [2, 4, 6]
+    assert Path(resumed.state.best_model_checkpoint) == tmp_path / "run/checkpoint-4"
+
+
+@pytest.mark.parametrize(("event", "step"), [("on_log", 4), ("on_step_end", 3), ("on_step_begin", 4)])
+def test_an_error_in_a_callback_saves_the_step_even_at_the_end_of_an_epoch(make_trainer, assert_resumes, event, step):
+    def fail(self, args, state, *_, **__):
+        if state.global_step == step:
+            raise ConnectionError
+
+    callbacks, settings = [type("Tracker", (TrainerCallback,), {event: fail})()], {"num_iterations": 1}
+    with pytest.raises(ConnectionError) as caught:
+        make_trainer(reward=noisy, callbacks=callbacks, **RUN | settings).train()
+    assert f"Step {step} is saved" in caught.value.__notes__[0]
+    assert_resumes(noisy, **settings)
+
+
+def test_auto_stays_on_a_run_that_was_taken_back(make_trainer, tmp_path):
+    make_trainer(**RUN | SAVING).train()
+    make_trainer(**RUN | SAVING | {"max_steps": 3}).train(resume_from_checkpoint=tmp_path / "run/checkpoint-2")
+    assert saved(tmp_path) == ["_abandoned-checkpoint-4", "_abandoned-checkpoint-6", "checkpoint-2", "checkpoint-3"]
+
+
+def test_a_trainer_that_was_built_earlier_does_not_overwrite_either(make_trainer):
+    first, second = (make_trainer(**SAVING, max_steps=2) for _ in range(2))
+    first.save_model()
+    first.train()
+    with pytest.raises(ValueError, match="already holds a run"):
+        second.train()

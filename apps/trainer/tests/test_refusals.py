@@ -128,6 +128,11 @@ def test_a_setting_cannot_be_assigned_to_the_trainer_in_vain(make_trainer):
     assert (trainer.temperature, trainer.generation_config.temperature, trainer.num_generations) == (0.7, 0.7, 4)
     with pytest.raises(AttributeError, match="Set it in GRPOConfig"):
         trainer.temperature = 0.5
+    with pytest.raises(TypeError):
+        trainer.reward_weights[0] = 2
+    trainer.generation_config.temperature = 0.5
+    with pytest.raises(ValueError, match="generation_config has been edited"):
+        trainer.train()
 
 
 def test_fields_assigned_after_construction_take_effect(model_folder, tmp_path):

@@ -144,10 +144,23 @@ def test_a_change_that_breaks_exactness_is_named_and_the_run_goes_on(make_traine
     assert (changed.state.global_step, changed.optimizer.param_groups[0]["lr"]) == (5, 0.1)
 
 
+def test_another_adapter_or_base_model_is_named(make_trainer, caplog):
+    def build(alpha, **changes):
+        adapter = LoraConfig(task_type="CAUSAL_LM", lora_alpha=alpha, target_modules="all-linear")
+        return make_trainer(make_model(**changes), peft_config=adapter, **SAVING, max_steps=3)
+
+    build(4).train()
+    build(4).train(resume_from_checkpoint=True)
+    assert "will differ" not in caplog.text
+    build(64, initializer_range=0.2).train(resume_from_checkpoint=True)
+    assert "lora_alpha was 4 and is 64" in caplog.text
+    assert "frozen base model" in caplog.text
+
+
 def test_resuming_a_finished_run_adds_no_step(make_trainer):
     done, reward = make_trainer(**SAVING, max_steps=3), Recorder()
     done.train()
-    again = make_trainer(reward=reward, **SAVING, max_steps=3)
-    again.train(resume_from_checkpoint="auto")
+    again = make_trainer(reward=reward, **SAVING, max_steps=3, resume_from_checkpoint="auto")
+    again.train()
     assert not reward.calls
     assert torch.equal(flat(again.model), flat(done.model))

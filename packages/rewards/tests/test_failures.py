@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import functools
 import re
 import signal
 import time
@@ -92,3 +93,13 @@ def test_a_function_that_hangs_is_interrupted(func):
 def test_a_wrong_timeout_is_named(timeout):
     with pytest.raises(ValueError, match="timeout"):
         Rewards([prompt], timeout=timeout)
+
+
+def test_a_decorator_may_supply_the_arguments_of_what_it_wraps():
+    @functools.wraps(parse)
+    def renamed(completions, answer, **_):
+        return parse(completions, answer, lambda *_: None)
+
+    rewards = Rewards([renamed])
+    rewards.check(["completions", "answer"])
+    assert rewards.score({"completions": ["5"], "answer": [2]}) == [[3]]

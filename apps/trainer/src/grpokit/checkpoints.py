@@ -95,6 +95,8 @@ def fault(folder: Path) -> str | None:
 
 def find(resume: str | Path | bool | None, run: Path) -> Path | None:
     """The folder named, or for True and "auto" the newest whole one. With "auto", a run without any starts afresh."""
+    if str(resume).lower() in ("true", "false"):  # as a flag gives it
+        resume = str(resume).lower() == "true"
     if not resume:
         return None
     if resume is not True and resume != "auto":
@@ -108,7 +110,7 @@ def find(resume: str | Path | bool | None, run: Path) -> Path | None:
     for folder in reversed(listed(run).values()):
         if (reason := fault(folder)) is None:
             for other, reason in damaged.items():
-                logger.warning("%s is damaged (%s), and is now %s.", other, reason, _set_aside(other).name)
+                logger.warning("%s is damaged (%s), and is now %s.", other, reason, set_aside(other, "damaged").name)
             return folder
         damaged[folder] = reason
     if damaged:
@@ -119,8 +121,8 @@ def find(resume: str | Path | bool | None, run: Path) -> Path | None:
     return None
 
 
-def _set_aside(folder: Path) -> Path:
-    names = (folder.with_name(f"_damaged-{folder.name}{f'.{n}' if n else ''}") for n in count())
+def set_aside(folder: Path, label: str) -> Path:
+    names = (folder.with_name(f"_{label}-{folder.name}{f'.{n}' if n else ''}") for n in count())
     return folder.rename(next(name for name in names if not name.exists()))
 
 

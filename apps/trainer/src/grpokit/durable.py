@@ -16,6 +16,9 @@ from transformers import Trainer
 from grpokit import checkpoints, resuming
 from grpokit.config import GRPOConfig
 from grpokit.signals import StopSignals
+from grpokit.upstream import OnTrainBegin
+
+_EVALUATION_DUE = "grpokit_evaluation_due"
 
 
 class DurableTrainer(Trainer):
@@ -25,11 +28,15 @@ class DurableTrainer(Trainer):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         self._signals = StopSignals()
-        self._foreign = checkpoints.earlier_output(self._run_folder)  # what another trainer left there
         self._saved_step: int | None = None  # None outside `train`
         self._staging: Path | None = None
-        self._doomed: list[Path] = []  # checkpoints that `overwrite_output_dir` removes once the run starts
-        self._stoppable = False
+        self._saved_model = False  # whether a model in the output folder is this trainer's own
+        self._between_steps = True  # whether weights, optimizer and pipeline all belong to one finished step
+        self._evaluation_due = self._may_stop = False
+
+    def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
+        super().save_model(output_dir, _internal_call)
+        self._saved_model |= Path(output_dir or self._run_folder) == self._run_folder
 
     def _save_state(self, folder: Path) -> None:
         """Add a subclass's files to a checkpoint."""
@@ -39,58 +46,74 @@ class DurableTrainer(Trainer):
     def _run_folder(self) -> Path:
         return Path(self.args.output_dir or ".")
 
+    def _continues(self, checkpoint: Path | None) -> bool:
+        return checkpoint is not None and checkpoint.resolve().parent == self._run_folder.resolve()
+
     def _check_output(self, checkpoint: Path | None) -> None:
-        continues = checkpoint is not None and checkpoint.resolve().parent == self._run_folder.resolve()
-        if self._foreign and self._foreign.exists() and not continues and not self.args.overwrite_output_dir:
+        found = checkpoints.earlier_output(self._run_folder)
+        if found is None or (found.is_file() and self._saved_model) or self._continues(checkpoint):
+            return
+        if not self.args.overwrite_output_dir:
             raise ValueError(
-                f"output_dir already holds a run ({self._foreign}). Choose another folder, continue from a checkpoint "
+                f"output_dir already holds a run ({found}). Choose another folder, continue from a checkpoint "
                 "in it with resume_from_checkpoint=auto, or replace it with overwrite_output_dir."
             )
-        if self.args.overwrite_output_dir and not continues:
-            self._doomed = list(checkpoints.listed(self._run_folder).values())
 
     @contextmanager
     def _running(self, checkpoint: Path | None) -> Iterator[None]:
-        for folder in self._doomed:
-            checkpoints.remove(folder)
-        self._foreign, self._doomed = None, []
+        """Around `train`: if it fails or is told to stop, the last finished step is saved."""
+        if not self._continues(checkpoint) and self.args.overwrite_output_dir:
+            for folder in checkpoints.listed(self._run_folder).values():
+                checkpoints.remove(folder)
         self._saved_step = resuming.step_of(checkpoint) if checkpoint else 0
+        self._between_steps, self._evaluation_due = False, bool(checkpoint and (checkpoint / _EVALUATION_DUE).exists())
         if checkpoint:
             tqdm.write(f"Resuming from {checkpoint}, after step {self._saved_step}.", file=sys.stderr)
-        try:
-            with self._signals.installed():
+        self.add_callback(starter := OnTrainBegin(self._catch_up))
+        with self._signals.installed():
+            try:
                 yield
-                with self._rescuing():  # for a signal that came during the last step
-                    pass
-        finally:
-            self._saved_step = None
+                self._signals.check()
+            except BaseException as error:
+                # Diverged weights are not worth keeping, and a second Ctrl-C may have struck anywhere.
+                unsound = (
+                    isinstance(error, FloatingPointError | KeyboardInterrupt) and error is not self._signals.requested
+                )
+                if self._between_steps and self.state.global_step and not unsound:
+                    self._rescue(error)
+                raise
+            finally:
+                self._saved_step = None
+                self.remove_callback(starter)
+
+    def _catch_up(self) -> None:
+        """Make good the evaluation that the resumed checkpoint's run was stopped in."""
+        self._between_steps = True
+        due = self._evaluation_due and self.args.eval_strategy != "no"
+        if due and self._determine_best_metric(self._evaluate(None, None), None):
+            self.state.best_model_checkpoint = str(self._run_folder / f"checkpoint-{self.state.global_step}")
+        self._evaluation_due = False
 
     @contextmanager
-    def _rescuing(self) -> Iterator[None]:
-        """For work that changes no weight. If it fails or is told to stop, the last finished step is saved."""
-        if self._saved_step is None:
-            yield
-            return
-        generators, self._stoppable = self._generators(), True
+    def _stoppable(self, *, step: bool) -> Iterator[None]:
+        """Around a step's gradient, or an evaluation. Only a step that completes moves the global random states."""
+        generators, self._may_stop = _generators(self.args.device), self._saved_step is not None
         try:
-            self._signals.check()
-            yield
-        except BaseException as error:
-            # Diverged weights are not worth keeping, and a second Ctrl-C may have struck anywhere.
-            sound = error is self._signals.requested or not isinstance(error, FloatingPointError | KeyboardInterrupt)
-            if sound and self.state.global_step:
-                self._restore_generators(generators)
-                self._rescue(error)
-            raise
+            with self._stop_point(anywhere=False):
+                yield
+            if step:
+                generators, self._between_steps = None, False
         finally:
-            self._stoppable = False
+            self._may_stop = False
+            if generators:
+                _restore(generators, self.args.device)
 
     @contextmanager
     def _stop_point(self, anywhere: bool) -> Iterator[None]:
         """A signal takes effect at the start of this block, or anywhere in it."""
-        if self._stoppable:
+        if self._may_stop:
             self._signals.check()
-        with self._signals.at_once() if self._stoppable and anywhere else nullcontext():
+        with self._signals.at_once() if self._may_stop and anywhere else nullcontext():
             yield
 
     def _rescue(self, error: BaseException) -> None:
@@ -98,29 +121,43 @@ class DurableTrainer(Trainer):
         try:
             if step != self._saved_step:
                 self.model.zero_grad()
-                self._save_checkpoint(self.model, None)
+                self._write_checkpoint(None, self._evaluation_due or self.control.should_evaluate)
                 self.callback_handler.on_save(self.args, self.state, self.control)
         except Exception as failure:  # It must not hide the first error.
-            note = f"Step {step} could not be saved: {failure}"
+            note = f"While saving step {step}: {failure}"
         else:
             note = f"Step {step} is saved. resume_from_checkpoint=auto continues the run in {self._run_folder}."
         error.add_note(note)
         tqdm.write(note, file=sys.stderr)
 
+    def _maybe_log_save_evaluate(self, *args: Any, **kwargs: Any) -> None:
+        self._evaluation_due = self.control.should_evaluate  # The control forgets it after the first of several sets.
+        super()._maybe_log_save_evaluate(*args, **kwargs)
+        self._evaluation_due = False
+
     def _save_checkpoint(self, model: torch.nn.Module, trial: Any) -> None:
+        self._evaluation_due = False
+        if self.state.global_step != self._saved_step:
+            self._write_checkpoint(trial, evaluation_due=False)
+
+    def _write_checkpoint(self, trial: Any, evaluation_due: bool) -> None:
         run, state = Path(self._get_output_dir(trial)), self.state
-        if state.global_step == self._saved_step:
-            return
+        for step, folder in checkpoints.listed(run).items():
+            if self._saved_step is not None and step > self._saved_step:  # The run was taken back to an earlier step.
+                tqdm.write(f"{folder} is now {checkpoints.set_aside(folder, 'abandoned').name}.", file=sys.stderr)
         try:
             with checkpoints.staged(run, state.global_step) as folder:
                 self._staging = folder.parent
-                super()._save_checkpoint(model, trial)
+                super()._save_checkpoint(self.model, trial)
                 best = run / f"checkpoint-{state.best_global_step}"
                 if state.best_global_step == state.global_step or best.is_dir():
                     state.best_model_checkpoint = str(best)
                     state.save_to_json(str(folder / "trainer_state.json"))
                 self._save_state(folder)
+                if evaluation_due:
+                    (folder / _EVALUATION_DUE).touch()
         except (OSError, RuntimeError, SafetensorError) as error:  # torch reports a full disk as a RuntimeError.
+            self._between_steps = False  # A second try would fail as well.
             raise OSError(
                 f"Step {state.global_step} could not be written to {run}: {error}. Earlier checkpoints are untouched. "
                 "If the disk is full, make room, and continue with resume_from_checkpoint=auto."
@@ -153,14 +190,16 @@ class DurableTrainer(Trainer):
         if not resuming.load_renamed_weights(self.model, Path(str(self.state.best_model_checkpoint))):
             super()._load_best_model()
 
-    def _generators(self) -> tuple[Any, ...]:
-        """The global random states, which the user's rewards and rollouts may draw from."""
-        device = torch.cuda.get_rng_state(self.args.device) if self.args.device.type == "cuda" else None
-        return random.getstate(), np.random.get_state(), torch.get_rng_state(), device
 
-    def _restore_generators(self, states: tuple[Any, ...]) -> None:
-        random.setstate(states[0])
-        np.random.set_state(states[1])
-        torch.set_rng_state(states[2])
-        if states[3] is not None:
-            torch.cuda.set_rng_state(states[3], self.args.device)
+def _generators(device: torch.device) -> tuple[Any, ...] | None:
+    """The global random states, which the user's rewards and rollouts may draw from."""
+    on_device = torch.cuda.get_rng_state(device) if device.type == "cuda" else None
+    return random.getstate(), np.random.get_state(), torch.get_rng_state(), on_device
+
+
+def _restore(states: tuple[Any, ...], device: torch.device) -> None:
+    random.setstate(states[0])
+    np.random.set_state(states[1])
+    torch.set_rng_state(states[2])
+    if states[3] is not None:
+        torch.cuda.set_rng_state(states[3], device)

@@ -128,7 +128,7 @@ def screen(args: GRPOConfig, earlier: Mapping[str, Any]) -> list[str]:
             if value and (not name.startswith("vllm_") or (args.use_vllm and value != "colocate")):
                 raise ValueError(f"{name}={value!r:.80} is not supported. {alternative}")
     args.torch_compile, args.torch_compile_backend, args.torch_compile_mode = False, None, None
-    args.enable_jit_checkpoint = False
+    args.enable_jit_checkpoint = args.ignore_data_skip = False
     return changed
 
 

@@ -68,23 +68,10 @@ class FiniteGradients:
         if self._in_a_row >= _MOST_SKIPS:
             raise FloatingPointError(
                 f"The gradient was NaN or infinite in {_MOST_SKIPS} steps in a row, up to step {step}. None of them "
-                "reached the weights. Resume from an earlier checkpoint with a lower learning rate, or train in fp32."
+                "reached the weights. Start again from an earlier checkpoint's model, with a lower learning_rate."
             )
         logger.warning("Step %d is skipped: its gradient is NaN or infinite.", step)
         return False
-
-
-class Setting:
-    """A field of the config that TRL's trainer repeats as an attribute. Assigning to it would change nothing here."""
-
-    def __set_name__(self, owner: type, name: str) -> None:
-        self._name = name
-
-    def __get__(self, trainer: Any, owner: type) -> Any:
-        return self if trainer is None else getattr(trainer.args, self._name)
-
-    def __set__(self, trainer: Any, value: object) -> None:
-        raise AttributeError(f"{self._name} is fixed once the trainer is built. Set it in GRPOConfig.")
 
 
 def check_combination(args: GRPOConfig, adapter: bool, has_agent: bool, rollout_func: object) -> None:

@@ -47,7 +47,7 @@ class Health:
             self._say(
                 "entropy",
                 f"Entropy has collapsed to {metrics['entropy']:.2g}, so a group's completions are all alike. Raise "
-                "temperature or entropy_coef, or resume an earlier checkpoint with a lower learning_rate.",
+                "temperature or entropy_coef, or start again from an earlier model with a lower learning_rate.",
             )
         if self._persists("gap", (gap := metrics.get("sampling/sampling_logp_difference/mean", 0)) > _LARGE_GAP):
             self._say(

@@ -1,6 +1,6 @@
 """The reference policy of the KL penalty."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -11,6 +11,11 @@ from torch import nn
 
 FILE_NAME = "grpokit_reference.safetensors"
 _CHECKED = 65536  # entries of each weight
+
+
+def checksum_of(weights: Iterable[torch.Tensor]) -> int:
+    """A sum of integers, which is the same on every device."""
+    return sum(int(weight.data.flatten()[:_CHECKED].contiguous().view(torch.uint8).sum()) for weight in weights)
 
 
 class Reference:
@@ -26,9 +31,9 @@ class Reference:
         self._names = [name for name, parameter in model.named_parameters() if parameter.requires_grad]
         self._parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]
         self._weights = [parameter.detach().clone() for parameter in self._parameters]
-        # Integer sums are the same on every device. A fresh LoRA's random half has no effect, and may differ by run.
-        self.checksum = sum(
-            int(parameter.detach().flatten()[:_CHECKED].contiguous().view(torch.uint8).sum())
+        # A fresh LoRA's random half has no effect, and may differ by run.
+        self.checksum = checksum_of(
+            parameter
             for name, parameter in model.named_parameters()
             if parameter.requires_grad and "lora_A" not in name and "lora_embedding_B" not in name
         )

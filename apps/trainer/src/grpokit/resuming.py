@@ -1,9 +1,6 @@
 """Find a checkpoint, check that this run can continue it, and carry the pipeline's state through it."""
 
 import json
-import math
-import zlib
-from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -12,20 +9,11 @@ from safetensors import safe_open
 
 from grpokit import checkpoints
 from grpokit.config import GRPOConfig
-from grpokit.field_classes import OBJECTIVE, SUPPORTED
 from grpokit.loading import Model
 from grpokit.pipeline import Pipeline
-from grpokit.prompts import Rows
+from grpokit.recipe import differences
 from grpokit.schedule import Schedule
 from grpokit.stored import load_state, save_state
-from grpokit.streams import Stream
-
-_IN_OPTIMIZER = ("learning_rate", "weight_decay", "adam_beta1", "adam_beta2", "adam_epsilon")
-_RECIPE = f"""
-    {" ".join(_IN_OPTIMIZER)} optim optim_args lr_scheduler_type lr_scheduler_kwargs warmup_steps max_grad_norm
-    bf16 fp16 master_weights cast_lm_head_to_fp32 router_aux_loss_coef max_completion_length temperature top_p
-    top_k min_p repetition_penalty generation_kwargs chat_template_kwargs max_tool_calling_iterations"""
-_SAMPLED_ROWS = 64
 
 
 def find_checkpoint(resume: str | Path | bool | None, args: GRPOConfig) -> Path | None:
@@ -45,20 +33,6 @@ def check_same_kind(folder: Path, adapter: bool, fix: str) -> None:
         raise ValueError(f"{folder} holds an adapter, and this run trains the full model. {fix}")
 
 
-def recipe(args: GRPOConfig, reward_names: Sequence[str], rows: Rows) -> dict[str, Any]:
-    """What shapes the training besides its schedule, in the form that JSON gives back."""
-    names = [*_RECIPE.split(), *SUPPORTED[OBJECTIVE].split()]
-    values = {name: getattr(args, name) for name in names} | {"reward_funcs": reward_names}
-    if not str(getattr(args.lr_scheduler_type, "value", "")).startswith(
-        "constant"
-    ):  # The rate follows the run's length.
-        values |= {"max_steps": args.max_steps, "num_train_epochs": args.num_train_epochs}
-    if not isinstance(rows, Stream):
-        sample = [rows[i].get("prompt") for i in range(0, len(rows), math.ceil(len(rows) / _SAMPLED_ROWS))]
-        values["the checksum of train_dataset's prompts"] = zlib.crc32(json.dumps(sample, default=str).encode())
-    return dict(json.loads(json.dumps(values, default=lambda value: type(value).__name__)))
-
-
 def save_pipeline(pipeline: Pipeline, schedule: Schedule, recipe: dict[str, Any], folder: Path, step: int) -> None:
     pipeline.entropy.save(folder)
     if reference := pipeline.reference:
@@ -73,11 +47,7 @@ def load_pipeline(pipeline: Pipeline, schedule: Schedule, recipe: dict[str, Any]
     pipeline.entropy.load(folder)
     if reference:
         reference.load(folder, step_of(folder))
-    changes = [
-        f"{name} was {saved[name]!r} and is {value!r}{' (the checkpoint wins)' if name in _IN_OPTIMIZER else ''}"
-        for name, value in recipe.items()
-        if saved.get(name, value) != value
-    ]
+    changes = differences(saved, recipe)
     return changes if (folder / "optimizer.pt").is_file() else [*changes, "it holds no optimizer state"]
 
 

@@ -1,5 +1,6 @@
 """Turn Ctrl-C and SIGTERM into an exception at a point where the model is in a state that can be saved."""
 
+import functools
 import os
 import signal
 import threading
@@ -21,6 +22,7 @@ class StopSignals:
     def installed(self) -> Iterator[None]:
         """A signal that the program handles or ignores itself is left to it."""
         self.requested = None
+        _spare_children()
         with ExitStack() as stack:
             for number, default in _DEFAULTS.items():
                 if _on_main_thread() and signal.getsignal(number) == default:
@@ -34,11 +36,12 @@ class StopSignals:
     @contextmanager
     def at_once(self) -> Iterator[None]:
         """For a block that does not touch the model, and so can be left anywhere."""
-        self._at_once = True
+        before, self._at_once = self._at_once, True
         try:
+            self.check()
             yield
         finally:
-            self._at_once = False
+            self._at_once = before
 
     def _handle(self, number: int, _: object) -> None:
         if self.requested is None:
@@ -51,6 +54,19 @@ class StopSignals:
         if self._at_once:
             self._at_once = False
             raise self.requested
+
+
+@functools.cache
+def _spare_children() -> None:
+    """A forked child would inherit the handler, and `terminate` would no longer end it."""
+
+    def restore() -> None:
+        for number, default in _DEFAULTS.items():
+            if isinstance(getattr(signal.getsignal(number), "__self__", None), StopSignals):
+                signal.signal(number, default)
+
+    if hasattr(os, "register_at_fork"):
+        os.register_at_fork(after_in_child=restore)
 
 
 def _on_main_thread() -> bool:

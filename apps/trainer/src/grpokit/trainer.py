@@ -1,5 +1,6 @@
 """`GRPOTrainer`: a shell that plugs the pipeline into `transformers.Trainer`. The algorithm is in `pipeline.py`."""
 
+import functools
 import logging
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -10,7 +11,7 @@ import torch
 from accelerate.optimizer import AcceleratedOptimizer
 from peft import PeftConfig, PeftModel
 from torch.utils.data import DataLoader
-from transformers import GenerationConfig, PrinterCallback, ProgressCallback, TrainerCallback, set_seed
+from transformers import PrinterCallback, ProgressCallback, TrainerCallback, set_seed
 from transformers.trainer_utils import EvalLoopOutput, TrainOutput
 
 from grpokit import field_classes, guards, inputs, loading, resuming, settings, upstream
@@ -22,8 +23,10 @@ from grpokit.console import LogPrinter, ProgressBar
 from grpokit.durable import DurableTrainer
 from grpokit.health import Health
 from grpokit.journal import Journal
+from grpokit.mirrors import Mirrors, with_mirrors
 from grpokit.model_card import Card
 from grpokit.prompts import Rows
+from grpokit.recipe import recipe_of
 from grpokit.schedule import Schedule, derive_seed
 from grpokit.scoring import RewardFunc, load_rewards
 from grpokit.streams import Stream, is_stream
@@ -33,6 +36,7 @@ from grpokit_profiling import Profiler, profiling_context
 logger = logging.getLogger("grpokit")
 
 
+@with_mirrors
 class GRPOTrainer(DurableTrainer):
     """Train a causal language model with Group Relative Policy Optimization.
 
@@ -60,10 +64,6 @@ class GRPOTrainer(DurableTrainer):
     train_dataset: Any
     eval_dataset: Any
     model: loading.Model
-
-    num_generations, max_completion_length = guards.Setting(), guards.Setting()
-    temperature, top_p, top_k, min_p = (guards.Setting() for _ in range(4))
-    beta, loss_type, entropy_coef = (guards.Setting() for _ in range(3))
 
     def __init__(
         self,
@@ -97,7 +97,9 @@ class GRPOTrainer(DurableTrainer):
             advantages=AdvantageRule(args.scale_rewards, args.multi_objective_aggregation, advantage_func),
             rewards=load_rewards(reward_funcs, reward_processing_classes, args, agent.reward_funcs if agent else ()),
             agent=agent,
-            rollout_func=(lambda prompts: rollout_func(prompts, self)) if rollout_func else None,
+            rollout_func=functools.wraps(rollout_func)(lambda prompts: rollout_func(prompts, self))
+            if rollout_func
+            else None,
         )
         if train_dataset is None and agent:
             train_dataset = agent.default_rows(args)
@@ -119,9 +121,9 @@ class GRPOTrainer(DurableTrainer):
         upstream.scale_fp16_on_cpu(self.accelerator, args)
         self.profiler, self._card = Profiler(), Card()
         self._pipeline = assemble(model, reader, self._plugins, args, self._span)
+        self._mirrors = Mirrors(args, self._plugins.rewards, self._pipeline.sampler.config)
         self._journal = Journal(args, self._pipeline.scorer.names, self.profiler)
-        sync = self._pipeline.reference.after_step if self._pipeline.reference else None
-        self._hooks = upstream.Hooks(self.accelerator, self._span, sync)
+        self._hooks = upstream.Hooks(self.accelerator, self._span, self._after_step)
         self._finite = guards.FiniteGradients([weight for weight in model.parameters() if weight.requires_grad])
         self.callback_handler.callbacks.insert(0, self._hooks)
         self.remove_callback(PrinterCallback if args.disable_tqdm else ProgressCallback)
@@ -129,7 +131,8 @@ class GRPOTrainer(DurableTrainer):
 
     def train(self, resume_from_checkpoint: str | Path | bool | None = None, *args: Any, **kwargs: Any) -> TrainOutput:
         """Train. `resume_from_checkpoint` is a folder, True for the newest whole one, or "auto" for that if any."""
-        folder, changes = self._get_ready(resume_from_checkpoint)
+        resume = self.args.resume_from_checkpoint if resume_from_checkpoint is None else resume_from_checkpoint
+        folder, changes = self._get_ready(resume)
         if changes:
             logger.warning("This run will differ from the one that wrote %s: %s.", folder, "; ".join(changes))
         self._health = Health(self.args, self._pipeline.scorer.names, self._plugins.rewards.weights)
@@ -150,7 +153,8 @@ class GRPOTrainer(DurableTrainer):
             return torch.zeros((), device=self.args.device)
         if callable(resume := getattr(self.optimizer, "train", None)):
             resume()  # Schedule-free optimizers hold other weights outside training.
-        with self._rescuing():
+        self._mirrors.check()
+        with self._stoppable(step=True):
             report = self._pipeline.step(self._train_rows, self._schedule, self.state, self.accelerator.backward)
         skipped = not self._finite.check(self.state.global_step + 1, self.accelerator.scaler)
         self._health.check(report, self.state, self.optimizer)
@@ -177,7 +181,7 @@ class GRPOTrainer(DurableTrainer):
             pause()
         self.callback_handler.eval_dataloader = dataloader
         reports = []
-        with self._rescuing(), self._journal.timings_apart(), self._span("evaluate"):
+        with self._stoppable(step=False), self._journal.timings_apart(), self._span("evaluate"):
             for prompts in dataloader:
                 reports.append(self._pipeline.evaluate(prompts, settings.eval_group_size(self.args), self.state))
                 self.control = self.callback_handler.on_prediction_step(self.args, self.state, self.control)
@@ -200,11 +204,6 @@ class GRPOTrainer(DurableTrainer):
         self._card = self._card.updated(model_name=model_name, dataset_name=dataset_name, tags=tags)
         self._card.write(self, self.args.output_dir)
 
-    @property
-    def generation_config(self) -> GenerationConfig:
-        """The sampling settings, for a `rollout_func` that calls `generate`."""
-        return self._pipeline.sampler.config.to_generation_config()
-
     def predict(self, *args: Any, **kwargs: Any) -> NoReturn:
         raise NotImplementedError("GRPO has no labels to predict. Use evaluate, with log_completions to see samples.")
 
@@ -218,7 +217,7 @@ class GRPOTrainer(DurableTrainer):
         """The checks and set-up before a run. Returns the checkpoint to resume, and what has changed since it."""
         rows, schedule, self._pipeline.kept, changes = self.train_dataset, self._schedule, None, []
         self._train_rows: Rows = Stream(rows, schedule, self._check_rows) if is_stream(rows) else rows
-        self._recipe = resuming.recipe(self.args, self._pipeline.scorer.names, self._train_rows)
+        self._recipe = recipe_of(self.args, self.model, self._plugins, rows)
         if folder := resuming.find_checkpoint(resume, self.args):
             resuming.check_same_kind(folder, isinstance(self.model, PeftModel), "Use the first run's LoRA settings.")
             changes = resuming.load_pipeline(self._pipeline, schedule, self._recipe, folder)
@@ -229,12 +228,17 @@ class GRPOTrainer(DurableTrainer):
             self.optimizer = keep_master_weights(optimizer) if self.args.master_weights else optimizer
         return folder, changes
 
+    def _after_step(self, step: int) -> None:
+        if self._pipeline.reference:
+            self._pipeline.reference.after_step(step)
+        self._between_steps = True
+
     def _save_state(self, folder: Path) -> None:
         resuming.save_pipeline(self._pipeline, self._schedule, self._recipe, folder, self.state.global_step)
 
     @contextmanager
     def _span(self, name: str) -> Iterator[None]:
-        with self._stop_point(anywhere=name == "scoring"), profiling_context(self, name):
+        with self._stop_point(anywhere=name in ("scoring", "tools", "reset")), profiling_context(self, name):
             yield
 
     def _check_rows(self, rows: Rows, name: str) -> None:

@@ -22,7 +22,7 @@ _OUR_SWITCHES = ("activation_checkpointing", "gradient_checkpointing", "use_lige
 class Hooks(TrainerCallback):
     """Runs ahead of every other callback."""
 
-    def __init__(self, accelerator: Accelerator, span: Span, after_step: Callable[[int], None] | None) -> None:
+    def __init__(self, accelerator: Accelerator, span: Span, after_step: Callable[[int], None]) -> None:
         self._accelerator, self._span, self._after_step = accelerator, span, after_step
         self._until_train_begin, self._optimizer_span = ExitStack(), ExitStack()
 
@@ -49,8 +49,15 @@ class Hooks(TrainerCallback):
         self._optimizer_span.close()
 
     def on_step_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any) -> None:
-        if self._after_step:
-            self._after_step(state.global_step)
+        self._after_step(state.global_step)
+
+
+class OnTrainBegin(TrainerCallback):
+    def __init__(self, action: Callable[[], None]) -> None:
+        self._action = action
+
+    def on_train_begin(self, *args: Any, **kwargs: Any) -> None:
+        self._action()
 
 
 @contextmanager
@@ -64,7 +71,8 @@ def keeping_use_cache(model: Any) -> Iterator[None]:
 
 def ticks(count: int) -> DataLoader[Any]:
     """Empty batches that only drive the Trainer's loop. The schedule says what a step trains on."""
-    return DataLoader(range(count), collate_fn=lambda _: {})  # type: ignore[arg-type]
+    # Without a generator of its own, each epoch would draw from the global one.
+    return DataLoader(range(count), collate_fn=lambda _: {}, generator=torch.Generator())  # type: ignore[arg-type]
 
 
 def use_one_device(args: GRPOConfig) -> None:

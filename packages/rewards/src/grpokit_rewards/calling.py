@@ -43,6 +43,7 @@ class Rewards:
                 name = f"{name}_{position}"
             self._rewards.append(_Reward(name, func))
         self.weights = [1.0] * len(funcs) if weights is None else [float(weight) for weight in weights]
+        self.funcs = tuple(funcs)
         self._timeout, self._warned = timeout, False
 
     @property
@@ -123,10 +124,10 @@ class _Reward:
     def __init__(self, name: str, func: RewardFunc) -> None:
         self.name, self._func = name, func
         self.is_async = any(map(inspect.iscoroutinefunction, (_unwrap(func), type(_unwrap(func)).__call__)))
-        parameters = inspect.signature(func).parameters.values()
+        parameters = inspect.signature(func, follow_wrapped=not inspect.isfunction(func)).parameters.values()
         named = [item for item in parameters if item.kind not in (item.VAR_POSITIONAL, item.VAR_KEYWORD)]
         self.required = [item.name for item in named if item.default is item.empty]
-        self._named = {item.name for item in named}
+        self._named = {item.name for item in named} | set(inspect.signature(func).parameters)  # of what it wraps too
         self._takes_all = any(item.kind is item.VAR_KEYWORD for item in parameters)
 
     def call(self, arguments: Mapping[str, Any], makers: Mapping[str, Callable[[], Any]]) -> Any:
