@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from command import DATA, ROWS, command  # noqa: F401
 from datasets import Dataset, DatasetDict
 from tiny import flat, make_model, make_tokenizer
 from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification
@@ -15,34 +16,6 @@ from grpokit.cli.adapters import lora_config, quantization_config
 from grpokit.cli.arithmetic import problems
 from grpokit.cli.flags import read_flags
 from grpokit.config import GRPOConfig
-
-REWARDS = """
-import json
-
-def digits(prompts, completions, solution=None, **_):
-    with open("seen.jsonl", "a") as file:
-        file.write(json.dumps([prompts[0], solution and solution[0]]) + "\\n")
-    return [sum(map(str.isdigit, str(text))) for text in completions]
-"""
-ROWS = [{"question": "1 + 1?", "result": "a b\n#### 2"}, {"question": "2 + 2?", "result": "#### 4"}]
-DATA = "--dataset_name sums.jsonl --prompt_column question --answer_column result"
-
-
-@pytest.fixture
-def grpokit(tmp_path, monkeypatch, model_folder, capsys):
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(sys, "path", list(sys.path))
-    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
-    monkeypatch.setattr("datasets.config.HF_HUB_OFFLINE", True)
-    Path("sums.jsonl").write_text("".join(json.dumps(row) + "\n" for row in ROWS))
-    Path("rewards.py").write_text(REWARDS)
-
-    def run(flags):
-        base = f"--model_name_or_path {model_folder} --max_steps 2 --max_completion_length 6 --no_shuffle_dataset"
-        capsys.readouterr()
-        return main(["train", *f"{base} {flags}".split()]), *capsys.readouterr()
-
-    return run
 
 
 def first_seen():
@@ -89,6 +62,24 @@ def test_lora_on_a_saved_dataset_with_evaluation_and_resume(grpokit):
     Path("out/adapter_model.safetensors").unlink()
     assert grpokit(f"{flags} --resume_from_checkpoint out/checkpoint-1")[0] == 0
     torch.testing.assert_close(flat(AutoModelForCausalLM.from_pretrained("out")), whole, rtol=0, atol=1e-4)
+
+
+def test_rewards_get_the_rows_that_data_prints_and_their_own_spelling(grpokit, capsys):
+    Path("mixed.jsonl").write_text('{"Question ": "a", "ANSWER": "1"}\n{"question": "b", "groundTruth": "x"}')
+    Path("spy.py").write_text(
+        "import json\ndef spy(prompts, answer, solution, groundtruth, groundTruth, **_):\n"
+        "    json.dump([prompts, answer, solution, groundtruth, groundTruth], open('got.json', 'w'))\n"
+        "    return [0] * len(prompts)"
+    )
+    flags = "--prompt_column QUESTION --system_prompt c"
+    assert main(["data", "mixed.jsonl", *flags.split()]) == 0
+    printed = [json.loads(line) for line in capsys.readouterr().out.splitlines()]
+    status, _, err = grpokit(f"--dataset_name mixed.jsonl {flags} --reward_funcs spy.py:spy --num_generations 4")
+    assert status == 0, err
+    assert "read in lower case: groundTruth" in err
+    got = list(zip(*json.loads(Path("got.json").read_text()), strict=True))[::4]
+    assert got == [(r["prompt"], r["answer"], r["solution"], r["groundtruth"], r["groundtruth"]) for r in printed]
+    assert [row[1:] for row in got] == [("1", "1", None, None), (None, None, "x", "x")]
 
 
 def first_log():
@@ -224,7 +215,7 @@ def test_yaml_values_get_their_types_and_flags_override_them(tmp_path, monkeypat
         ("--lora_r 4", "without --use_peft"),
         ("--use_peft --lora_target_modules nothing", "nothing"),
         ("--config absent.yaml", "Cannot read --config absent.yaml"),
-        ("--config typo.yaml", "typo.yaml: 'betta' is not a setting. Did you mean beta?"),
+        ("--config typo.yaml", "typo.yaml, line 1: 'betta' is not a setting. Did you mean beta?"),
         ("--config value.yaml", "value.yaml: .*num_generations.*'many'"),
         ("--config broken.yaml", "broken.yaml is not valid YAML.*line 1"),
         ("--model_name_or_path nobody/nothing", "Cannot load the model 'nobody/nothing'"),
@@ -241,6 +232,7 @@ def test_yaml_values_get_their_types_and_flags_override_them(tmp_path, monkeypat
         ("--reward_funcs rewards.py:digit", "no function 'digit'. It defines: digits"),
         ("--reward_funcs crash.py:f", "crash.py fails at line 2 with ZeroDivisionError"),
         ("--resume_from_checkpoint true", "needs --output_dir"),
+        ("--resume_from_checkpoint auto", "needs --output_dir"),
         ("--resume_from_checkpoint nowhere", "not a whole checkpoint"),
         ("--output_dir rewards.py", "is a file"),
     ],

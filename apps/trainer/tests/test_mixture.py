@@ -2,6 +2,7 @@ import json
 from pathlib import Path
 
 import pytest
+from datasets import Dataset
 
 from grpokit.cli.errors import UsageError
 from grpokit.cli.job import Job
@@ -27,6 +28,19 @@ def test_files_join_in_order_and_lack_each_others_columns():
     [rows] = load([A | {"fraction": 1}, B | {"fraction": 2}])
     assert [row["prompt"] for row in rows] == ["a0", "a1", "b0", "b1", "b2", "b3"]
     assert [(row["solution"], row["level"]) for row in rows[1:3]] == [("1", None), (None, 0)]
+
+
+def test_a_column_joins_whatever_its_case_in_each_dataset():
+    Dataset.from_list([{"Prompt": "h", "Answer ": "9"}]).save_to_disk("saved")
+    [rows] = load([{"path": "saved"}, A | {"columns": ["PROMPT", "Answer"]}])
+    assert [(row["prompt"], row["solution"]) for row in rows[:2]] == [("h", "9"), ("a0", "0")]
+
+
+def test_a_name_that_fits_two_columns_is_refused():
+    Dataset.from_list([{"Prompt": "a", "PROMPT": "b"}]).save_to_disk("saved")
+    with pytest.raises(UsageError, match="'prompt' could mean 'Prompt' or 'PROMPT'"):
+        load([{"path": "saved"}])
+    assert load([{"path": "saved"}], prompt_column="PROMPT")[0][0]["prompt"] == "b"
 
 
 @pytest.mark.parametrize(("size", "count"), [(0.5, 7), (3.0, 3)])

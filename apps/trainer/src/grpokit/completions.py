@@ -31,7 +31,7 @@ def log_completions(
         for member in range(len(scored.texts))
     ]
     for row in rows[: args.num_completions_to_print]:
-        numbers = " ".join(f"{name}={row[name]:.3g}" for name in (*reward_names, "advantage"))
+        numbers = " ".join(f"{one_line(name)}={row[name]:.3g}" for name in (*reward_names, "advantage"))
         tqdm.write(f"{one_line(row['prompt'])}\n  -> {one_line(row['completion'])}\n     {numbers}")
 
     names = list(dict.fromkeys(name for row in rows for name in row))
@@ -51,5 +51,6 @@ def _column(values: list[Any]) -> pa.Array:
         column = pa.array(values)
         pq.write_table(pa.table({"trial": column[:0]}), pa.BufferOutputStream())
         return column
-    except (pa.ArrowException, OverflowError):  # Parquet has no column for mixed types, or for dicts without keys.
+    except (pa.ArrowException, OverflowError, UnicodeEncodeError):
+        # Parquet has no column for mixed types, for dicts without keys, or for text with half a surrogate pair.
         return pa.array([json.dumps(value, default=str) for value in values])

@@ -7,13 +7,13 @@ from typing import Any
 from tqdm.auto import tqdm
 from transformers import PrinterCallback, ProgressCallback, TrainerControl, TrainerState, TrainingArguments
 
+from grpokit.cli.inert import inert
 from grpokit.records import Messages
 
 # Logged, but too many to read as they scroll by.
 _UNPRINTED = re.compile(
     r"profiling/|clip_ratio/|sampling/|total_flos|skipped|rewards/.*/std|completions/(min|max|mean_term)"
 )
-_CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
 
 
 class ProgressBar(ProgressCallback):
@@ -52,7 +52,7 @@ def one_line(content: str | Messages, width: int = 200) -> str:
     text = content if isinstance(content, str) else str(content[-1].get("content"))
     if len(text) > width:
         text = f"{text[: width // 2]} [...] {text[-width // 2 :]}"
-    return _CONTROL.sub(lambda match: match.group().encode("unicode_escape").decode(), text)
+    return inert(text)
 
 
 def _print_log(state: TrainerState, logs: Mapping[str, Any]) -> None:
@@ -61,4 +61,4 @@ def _print_log(state: TrainerState, logs: Mapping[str, Any]) -> None:
         fields = [
             f"{name}={value:.4g}" if isinstance(value, float) else f"{name}={value}" for name, value in shown.items()
         ]
-        tqdm.write(f"step {state.global_step}: {' '.join(fields)}")
+        tqdm.write(inert(f"step {state.global_step}: {' '.join(fields)}"))

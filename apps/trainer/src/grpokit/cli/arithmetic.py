@@ -3,7 +3,7 @@
 import random
 from typing import Any
 
-from grpokit.cli.files import Record
+from grpokit.cli.columns import Record
 
 HELD_OUT = 100
 

@@ -5,8 +5,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from grpokit.cli.columns import Record, find_column, require_column
 from grpokit.cli.errors import UsageError
-from grpokit.cli.files import SUFFIXES, Record, read_file, same_name
+from grpokit.cli.files import SUFFIXES, read_file
 from grpokit.cli.job import Job
 
 
@@ -18,6 +19,7 @@ class Naming:
     answer_column: str | None
     as_chat: bool
     system_prompt: str | None
+    columns: Mapping[str, str]  # by the name that rewards get
 
     def __call__(self, row: Mapping[str, Any]) -> Record:
         prompt = row.get(self.prompt_column)
@@ -27,7 +29,8 @@ class Naming:
             others = [message for message in prompt if not isinstance(message, dict) or message.get("role") != "system"]
             prompt = [{"role": "system", "content": self.system_prompt}, *others]
         answer = {} if self.answer_column is None else {"solution": row.get(self.answer_column)}
-        return {**row, "prompt": prompt, **answer}
+        named = {name: row.get(column) for name, column in self.columns.items()}
+        return {"prompt": None, **named, **row} | {"prompt": prompt, **answer}
 
 
 @dataclass(frozen=True)
@@ -45,10 +48,10 @@ class NamedRows:
 Named = Any  # `NamedRows`, or a `datasets.IterableDataset` of such rows
 
 
-def load_rows(name: str, split: str, job: Job) -> Named:
+def load_rows(name: str, split: str, job: Job, wanted: Sequence[str] = ()) -> Named:
     streaming = job.dataset_streaming if job.datasets is None else job.streaming
     config = job.dataset_config if job.datasets is None else None
-    return name_columns(load_split(name, split, job.prompt_column, streaming, name=config), name, job)
+    return name_columns(load_split(name, split, job.prompt_column, streaming, name=config), name, job, wanted)
 
 
 def load_split(source: str, split: str, prompt_column: str, streaming: bool, **options: Any) -> Any:
@@ -61,20 +64,17 @@ def load_split(source: str, split: str, prompt_column: str, streaming: bool, **o
     return _load_split(str(path) if path.exists() else source, split, streaming, options)
 
 
-def name_columns(rows: Any, source: str, job: Job) -> Named:
+def name_columns(rows: Any, source: str, job: Job, wanted: Sequence[str] = ()) -> Named:
+    """`wanted` holds the rewards' parameters. A column also goes by their spelling of its name."""
     columns = columns_of(rows, source)
-
-    def require(column: str, flag: str) -> str:
-        if (found := _find(column, columns)) is None:
-            raise UsageError(f"{source} has no column {column!r}. Set {flag} to one of: {', '.join(columns)}.")
-        return found
-
-    prompt = require(job.prompt_column, "--prompt_column")
+    prompt = require_column(job.prompt_column, "--prompt_column", columns, source)
     if job.answer_column is None:
-        answer = _find("solution", columns) or _find("answer", columns)
+        answer = find_column("solution", columns, source) or find_column("answer", columns, source)
     else:
-        answer = require(job.answer_column, "--answer_column")
-    naming = Naming(prompt, answer, job.as_chat, job.system_prompt)
+        answer = require_column(job.answer_column, "--answer_column", columns, source)
+    names = {column: column for column in sorted(columns)}
+    names |= {name: column for name in wanted if (column := find_column(name, columns, source))}
+    naming = Naming(prompt, answer, job.as_chat, job.system_prompt, names)
     return NamedRows(rows, naming) if isinstance(rows, Sized) else rows.map(naming)
 
 
@@ -88,10 +88,6 @@ def first_row(rows: Any, source: str) -> Record:
     for row in rows:
         return row
     raise UsageError(f"{source} has no rows. Add at least one prompt.")
-
-
-def _find(column: str, columns: Sequence[str]) -> str | None:
-    return column if column in columns else next((name for name in columns if same_name(name, column)), None)
 
 
 def _load_split(name: str, split: str, streaming: bool, options: Mapping[str, Any]) -> Any:

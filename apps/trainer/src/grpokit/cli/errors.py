@@ -4,10 +4,18 @@ import difflib
 import os
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from pathlib import Path
 
 
 class UsageError(Exception):
     """Its message names the cause and the fix."""
+
+
+class FileError(UsageError):
+    """A fault at one line of a file, or at one row of a Parquet file."""
+
+    def __init__(self, path: Path, number: int, cause: str) -> None:
+        super().__init__(f"{path}, {'row' if path.suffix.lower() == '.parquet' else 'line'} {number}: {cause}")
 
 
 @contextmanager
@@ -21,6 +29,8 @@ def as_usage_errors() -> Iterator[None]:
         if isinstance(error, UsageError):
             raise
         message = " ".join(str(error).split())
+        if "trust_remote_code=True" in str(error.__cause__):
+            message += " If you trust that code, add --trust_remote_code."
         if not isinstance(error, ValueError | OSError | ImportError):
             message = f"{type(error).__name__}: {message} (GRPOKIT_DEBUG=1 shows the traceback.)"
         raise UsageError(message) from error

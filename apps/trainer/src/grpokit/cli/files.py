@@ -1,130 +1,123 @@
 """Read a file of prompts as people save it. Nothing here imports torch."""
 
-import codecs
-import csv
-import io
-import json
-from collections import Counter
-from collections.abc import Iterator
+import re
+from collections.abc import Generator, Iterator
+from contextlib import closing
 from pathlib import Path
 from typing import Any
 
-from grpokit.cli.errors import UsageError
-
-Record = dict[str, Any]
+from grpokit.cli import limits
+from grpokit.cli.columns import Record, listing, plain_name, plain_names, require_column
+from grpokit.cli.decoding import decode
+from grpokit.cli.errors import FileError, UsageError
+from grpokit.cli.inert import notify
+from grpokit.cli.json_rows import read_json
+from grpokit.cli.table_rows import read_table
 
 SUFFIXES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet")
 
-_BYTE_ORDER_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-    codecs.BOM_UTF8: "utf-8-sig",
-}
-_DELIMITERS = ",;\t|"
-_HEADER_LINES = 20  # how far down a title may push the header
-_LONGEST_CELL = 2**31 - 1
+_SURROGATE = re.compile(r"[\ud800-\udfff]")
 
 
 def read_file(path: Path, prompt_column: str) -> list[Record]:
-    """The file's rows. Cells of a CSV stay text, and its header is the first row that names `prompt_column`."""
+    """The rows that are not blank, under trimmed, lower-case column names. Each has a sound prompt."""
+    prompt = plain_name(prompt_column)
+    rows: list[Record] = []
+    columns, lacking = _Columns(path), None
+    with closing(_numbered_rows(path, prompt_column)) as numbered:
+        for line, found in numbered:
+            if all(value is None or (isinstance(value, str) and not value.strip()) for value in found.values()):
+                continue
+            if fault := _size_or_text_fault(found):
+                raise FileError(path, line, fault)
+            row = columns.renamed(found, line)
+            if prompt not in row:
+                lacking = lacking or line
+            elif fault := prompt_fault(row[prompt]):
+                raise FileError(path, line, f"the prompt {fault}. Fix or remove that row.")
+            if lacking and prompt in columns.spellings:
+                raise FileError(path, lacking, f"the row has no {prompt_column!r}. Add it, or remove that row.")
+            rows.append(row)
+    if not rows:
+        raise UsageError(f"{path} has no rows. Add at least one prompt.")
+    require_column(prompt, "--prompt_column", columns.spellings, str(path))
+    others = (name for plain, name in columns.spellings.items() if plain not in (prompt, "answer", "solution"))
+    if lowered := [name.strip() for name in others if name != name.lower()]:
+        notify(f"{path}: these column names are read in lower case: {listing(lowered)}.")
+    return rows
+
+
+def prompt_fault(prompt: Any) -> str | None:
+    if prompt is None or prompt == [] or (isinstance(prompt, str) and not prompt.strip()):
+        return "is empty"
+    if isinstance(prompt, str):
+        return None
+    if not isinstance(prompt, list):
+        return f"is {prompt!r:.60}, where text or a list of messages belongs"
+    for message in prompt:
+        if not isinstance(message, dict) or not isinstance(message.get("role"), str) or not message["role"]:
+            return 'is a list, but not of messages such as {"role": "user", "content": "..."}'
+        if not isinstance(message.get("content"), str | list) and not message.get("tool_calls"):
+            return "has a message with no text as its 'content'"
+    return None
+
+
+def _numbered_rows(path: Path, prompt_column: str) -> Generator[tuple[int, Record], None, None]:
     suffix = path.suffix.lower()
-    if suffix == ".parquet":
-        return _read_parquet(path)
     if suffix not in SUFFIXES:
         raise UsageError(f"{path} is not a kind of file that grpokit reads. Save it as one of: {', '.join(SUFFIXES)}.")
-    text = _decode(path)
-    records = list(_read_table(text, path, prompt_column) if suffix in (".csv", ".tsv") else _read_json(text, path))
-    if not records:
-        raise UsageError(f"{path} has no rows. Add at least one prompt.")
-    return records
+    if suffix == ".parquet":
+        from grpokit.cli.parquet_rows import read_parquet  # Only this format waits for pyarrow to load.
 
-
-def same_name(a: str, b: str) -> bool:
-    return a.strip().casefold() == b.strip().casefold()
-
-
-def _decode(path: Path) -> str:
-    data = path.read_bytes()
-    encoding = next((name for mark, name in _BYTE_ORDER_MARKS.items() if data.startswith(mark)), "utf-8")
+        yield from read_parquet(path)
+        return
     try:
-        text = data.decode(encoding)
-    except UnicodeDecodeError as error:
-        # Windows-1252 accepts almost any bytes, so it is right only for a file with no UTF-8 characters at all.
-        if encoding != "utf-8" or not data.decode("utf-8", errors="ignore").isascii():
-            line = data.count(b"\n", 0, error.start) + 1
-            raise UsageError(f"{path}, line {line}: the text is not valid {encoding}. Save it as UTF-8.") from error
-        text = data.decode("cp1252", errors="replace")
-    if "\0" in text:
-        raise UsageError(f"{path} is not a text file, or is UTF-16 with no byte-order mark. Save it as UTF-8.")
-    return text.replace("\r\n", "\n").replace("\r", "\n")
+        text = decode(path.read_bytes(), path)
+    except OSError as error:
+        raise UsageError(f"Cannot read {path}: {error.strerror}. Check the path and its permissions.") from error
+    if text.startswith("```"):
+        raise FileError(path, 1, "this is a Markdown fence, as copied from a chat. Remove it, and the one at the end.")
+    yield from read_table(text, path, prompt_column) if suffix in (".csv", ".tsv") else read_json(text, path)
 
 
-def _read_json(text: str, path: Path) -> Iterator[Record]:
-    """Objects one after another, as in JSON Lines, or in a list."""
-    decoder, position = json.JSONDecoder(), 0
-    while (position := json.decoder.WHITESPACE.match(text, position).end()) < len(text):  # type: ignore[attr-defined]
-        start = position
-        try:
-            value, position = decoder.raw_decode(text, position)
-        except json.JSONDecodeError as error:
-            raise UsageError(f"{path}, line {error.lineno}: this is not valid JSON ({error.msg}). Fix it.") from error
-        for record in value if isinstance(value, list) else [value]:
-            if not isinstance(record, dict):
-                line = text.count("\n", 0, start) + 1
-                raise UsageError(f'{path}, line {line}: a row must be an object such as {{"prompt": "..."}}.')
-            yield record
+class _Columns:
+    def __init__(self, path: Path) -> None:
+        self.spellings: dict[str, str] = {}  # the first of each plain name
+        self._path = path
+        self._plain: dict[tuple[str, ...], list[str]] = {}
+
+    def renamed(self, row: Record, line: int) -> Record:
+        if (names := tuple(row)) not in self._plain:
+            self._plain[names] = plain_names(names, self._path, line)
+            for plain, name in zip(self._plain[names], names, strict=True):
+                self.spellings.setdefault(plain, name)
+            if len(self.spellings) > limits.COLUMNS:
+                raise FileError(self._path, line, limits.TOO_MANY_COLUMNS)
+        return dict(zip(self._plain[names], row.values(), strict=True))
 
 
-def _read_table(text: str, path: Path, prompt_column: str) -> Iterator[Record]:
-    lines = io.StringIO(text).readlines()
-    first, delimiter = _find_header(lines, path, prompt_column)
-    reader = csv.reader(lines[first:], delimiter=delimiter, strict=True, skipinitialspace=delimiter != "\t")
-    limit = csv.field_size_limit(_LONGEST_CELL)
-    try:
-        header = [name.strip() for name in next(reader)]
-        if twice := [name for name, count in Counter(header).items() if name and count > 1]:
-            raise UsageError(f"{path}, line {first + 1}: two columns are named {twice[0]!r}. Rename one.")
-        needed = max(i for i, name in enumerate(header) if name) + 1
-        for cells in reader:
-            if not any(cell.strip() for cell in cells):
-                continue
-            if len(cells) < needed or any(cell.strip() for cell in cells[needed:]):
-                raise UsageError(
-                    f"{path}, line {first + reader.line_num}: the row has {len(cells)} cells, and the header {needed}. "
-                    f"Give each row every column, and put text that holds {delimiter!r} in double quotes."
-                )
-            yield {name: cell for name, cell in zip(header, cells, strict=False) if name}
-    except csv.Error as error:
-        line = first + reader.line_num
-        raise UsageError(
-            f"{path}, line {line}: {error}. Close each quoted cell, and double a quote inside it."
-        ) from error
-    finally:
-        csv.field_size_limit(limit)
+def _size_or_text_fault(row: Record) -> str | None:
+    size = 0
+    level: list[Any] = [row]
+    for _ in range(limits.DEPTH):
+        containers, level = level, []
+        for value in _members(containers):
+            size += 1
+            if isinstance(value, str | bytes):
+                size += len(value)
+                if isinstance(value, str) and not value.isascii() and (half := _SURROGATE.search(value)):
+                    return f"{half.group()!r} is half of a character, as left by cutting an emoji. Remove it."
+            elif isinstance(value, dict | list | tuple):
+                level.append(value)
+        if size > limits.ROW_CHARACTERS:
+            return limits.ROW_TOO_LARGE
+        if not level:
+            return None
+    return limits.TOO_DEEP
 
 
-def _find_header(lines: list[str], path: Path, prompt_column: str) -> tuple[int, str]:
-    """The header's line and the delimiter that makes `prompt_column` a cell of it."""
-    delimiters = "\t" + _DELIMITERS if path.suffix.lower() == ".tsv" else _DELIMITERS
-    for number, line in enumerate(lines[:_HEADER_LINES]):
-        for delimiter in delimiters:
-            cells = next(csv.reader([line[:65536]], delimiter=delimiter, skipinitialspace=True), [])
-            if any(same_name(cell, prompt_column) for cell in cells):
-                return number, delimiter
-    first = next((line.strip() for line in lines if line.strip()), "")
-    raise UsageError(
-        f"{path} has no header with a column {prompt_column!r}; it starts with {first[:100]!r}. "
-        "Name the column of prompts with --prompt_column."
-    )
-
-
-def _read_parquet(path: Path) -> list[Record]:
-    import pyarrow
-    import pyarrow.parquet
-
-    try:
-        return pyarrow.parquet.read_table(path).to_pylist()
-    except pyarrow.ArrowException as error:
-        raise UsageError(f"{path} is not a readable Parquet file ({error}). Export it again.") from error
+def _members(containers: list[Any]) -> Iterator[Any]:
+    for container in containers:
+        yield from container
+        if isinstance(container, dict):
+            yield from container.values()

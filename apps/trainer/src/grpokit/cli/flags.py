@@ -9,11 +9,11 @@ from dataclasses import fields
 from pathlib import Path
 from typing import Any, NoReturn, get_args, get_type_hints
 
-import yaml
 from transformers import HfArgumentParser
 from transformers.hf_argparser import string_to_bool
 
-from grpokit.cli.errors import UsageError, did_you_mean
+from grpokit.cli.config_file import read_config
+from grpokit.cli.errors import FileError, UsageError, did_you_mean
 from grpokit.cli.job import LORA_SETTINGS, NAMES, Job
 from grpokit.config import GRPOConfig
 
@@ -32,7 +32,8 @@ _REPLACED = {
     "torch_dtype": "Use dtype.",
     "warmup_ratio": "Use warmup_steps, which takes a share too.",
 }
-_EXPONENT = re.compile(r"[-+]?\d+(\.\d*)?[eE][-+]?\d+")
+_TEXT_KEYS = ("path", "name", "data_dir", "split", "revision")
+_EXPONENT = re.compile(r"[-+]?(\d+(\.\d*)?|\.\d+)[eE][-+]?\d+")
 
 
 class _Parser(HfArgumentParser):
@@ -60,6 +61,7 @@ class _Parser(HfArgumentParser):
                 action.nargs, action.type = "+", str
             elif action.type is int and str in _types(action.dest):
                 action.type = _number_or_word
+        self.register("type", int, _whole_number)
 
     def error(self, message: str) -> NoReturn:
         raise UsageError(f"{self.source}{message}")
@@ -103,6 +105,10 @@ def _types(name: str) -> tuple[Any, ...]:
     return get_args(_HINTS[name])
 
 
+def _whole_number(text: str) -> int:
+    return int(float(text)) if _EXPONENT.fullmatch(text) and float(text).is_integer() else int(text)
+
+
 def _number_or_word(text: str) -> int | str:
     return int(text) if text.isdecimal() else text
 
@@ -126,22 +132,14 @@ def _nulls(settings: dict[str, Any], path: str) -> dict[str, None]:
 
 
 def _read_yaml(path: str) -> dict[str, Any]:
-    try:
-        settings = yaml.safe_load(Path(path).read_bytes())
-    except OSError as error:
-        raise UsageError(f"Cannot read --config {path}: {error.strerror}. Check the path.") from error
-    except yaml.YAMLError as error:
-        raise UsageError(f"{path} is not valid YAML: {' '.join(str(error).split())}") from error
-    if not isinstance(settings, dict | None):
-        raise UsageError(f"{path} must hold `name: value` lines, and it holds a {type(settings).__name__}.")
-    settings = settings or {}
+    settings, lines = read_config(Path(path))
     environment = settings.pop("env", None) or {}
     if not isinstance(environment, dict):
         raise UsageError(f"{path}: env must hold `NAME: value` lines.")
     os.environ.update({str(name): str(value) for name, value in environment.items()})
     for name in settings:
         if name not in _DEFAULTS and name not in _PROCESS_COUNTS:
-            raise UsageError(f"{path}: {name!r} is not a setting.{_advice(str(name))}")
+            raise FileError(Path(path), lines.get(name, 1), f"{name!r} is not a setting.{_advice(str(name))}")
     return settings
 
 
@@ -150,9 +148,8 @@ def _as_flags(settings: dict[str, Any]) -> list[str]:
     flags = []
     for name, value in settings.items():
         if name == "datasets":
-            flags += (
-                [f"--datasets={value if isinstance(value, str) else json.dumps(value, default=str)}"] if value else []
-            )
+            entries = value if isinstance(value, str) else json.dumps(_with_numbers(value), default=str)
+            flags += [f"--datasets={entries}"] if value else []
         elif isinstance(value, list):
             flags += [f"--{name}", *map(str, value)] if value else []
         elif value is False and name.endswith("_strategy"):  # YAML reads a bare `no` as a boolean.
@@ -166,5 +163,7 @@ def _as_flags(settings: dict[str, Any]) -> list[str]:
 
 def _with_numbers(value: Any) -> Any:
     if isinstance(value, dict):
-        return {key: _with_numbers(item) for key, item in value.items()}
+        return {key: item if key in _TEXT_KEYS else _with_numbers(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_with_numbers(item) for item in value]
     return float(value) if isinstance(value, str) and _EXPONENT.fullmatch(value) else value

@@ -3,10 +3,14 @@
 from collections.abc import Iterator
 from dataclasses import dataclass, field, fields
 from pathlib import Path
-
-from grpokit.config import option
+from typing import Any
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+def option(default: Any, text: str) -> Any:
+    # `grpokit.config` has the same, but imports torch.
+    return field(default=default, metadata={"help": text})
 
 
 @dataclass(frozen=True)
@@ -92,4 +96,5 @@ class Job:
 
 
 NAMES = [item.name for item in fields(Job)]
+COLUMN_SETTINGS = ["prompt_column", "answer_column", "as_chat", "system_prompt"]
 LORA_SETTINGS = [name for name in NAMES if "lora" in name or name == "use_dora"]

@@ -9,9 +9,9 @@ from typing import Any
 import datasets
 import pyarrow
 
+from grpokit.cli.columns import find_column
 from grpokit.cli.data import Named, columns_of, load_split, name_columns
 from grpokit.cli.errors import UsageError, did_you_mean
-from grpokit.cli.files import same_name
 from grpokit.cli.job import Job
 
 
@@ -26,11 +26,11 @@ class Part:
     fraction: float | None = None
 
 
-def load_mixture(job: Job, splits: Sequence[str], seed: int) -> list[Named]:
+def load_mixture(job: Job, splits: Sequence[str], seed: int, wanted: Sequence[str] = ()) -> list[Named]:
     """The named splits. The seed chooses the test rows, so that a resumed run holds out the same."""
     parts = _read_parts(str(job.datasets))
     _check(parts, splits, job)
-    loaded = _in_proportion([_load(part, job) for part in parts], [part.fraction for part in parts])
+    loaded = _in_proportion(_spelt_alike([_load(part, job) for part in parts]), [part.fraction for part in parts])
     try:
         whole = datasets.concatenate_datasets(loaded)
     except ValueError as error:
@@ -42,7 +42,7 @@ def load_mixture(job: Job, splits: Sequence[str], seed: int) -> list[Named]:
         if not 0 < size < len(whole) or (size > 1 and size % 1):
             raise UsageError(f"test_split_size is {size:g}. Give a share below 1, or a count below {len(whole)} rows.")
         found = whole.train_test_split(test_size=size if size < 1 else int(size), seed=seed)
-    return [name_columns(found[split], "The mixture", job) for split in splits]
+    return [name_columns(found[split], "The mixture", job, wanted) for split in splits]
 
 
 def _read_parts(text: str) -> list[Part]:
@@ -87,10 +87,10 @@ def _load(part: Part, job: Job) -> Any:
     options = {"name": part.name, "data_dir": part.data_dir, "data_files": part.data_files}
     rows = load_split(part.path, part.split, job.prompt_column, job.streaming, **options)
     columns = columns_of(rows, part.path)
-    if missing := [column for column in part.columns or () if column not in columns]:
+    if missing := [column for column in part.columns or () if not find_column(str(column), columns, part.path)]:
         raise UsageError(f"{part.path} has no column {missing[0]!r}. Choose `columns` among: {', '.join(columns)}.")
-    kept = part.columns or columns
-    if not any(same_name(column, job.prompt_column) for column in kept):
+    kept = [find_column(str(column), columns, part.path) or column for column in part.columns or columns]
+    if not find_column(job.prompt_column, kept, part.path):
         raise UsageError(
             f"{part.path} gives the mixture no column {job.prompt_column!r}. "
             f"Set --prompt_column to one of: {', '.join(kept)}."
@@ -104,6 +104,18 @@ def _load(part: Part, job: Job) -> Any:
     except (pyarrow.ArrowException, OverflowError) as error:
         raise UsageError(f"{part.path}: in a mixture, a column's values need one type. Cause: {error}") from error
     return table.to_iterable_dataset() if job.streaming else table
+
+
+def _spelt_alike(loaded: list[Any]) -> list[Any]:
+    """Give a column the first dataset's spelling, or `Answer` and `answer` would each be half empty."""
+    known: list[str] = []
+    alike = []
+    for rows in loaded:
+        own = columns_of(rows, "The mixture")
+        names = {name: first for name in own if (first := find_column(name, known, "The mixture")) and first not in own}
+        known += [name for name in own if name not in names and name not in known]
+        alike.append(rows.rename_columns(names) if names else rows)
+    return alike
 
 
 def _in_proportion(loaded: list[Any], fractions: Sequence[float | None]) -> list[Any]:

@@ -1,7 +1,6 @@
 """`grpokit train`: check everything, then train, save and report."""
 
 import inspect
-import sys
 from collections.abc import Callable, Sequence, Sized
 from dataclasses import replace
 from itertools import count
@@ -12,13 +11,15 @@ import torch
 from transformers import get_scheduler
 from transformers.integrations import get_reporting_integration_callbacks
 
+from grpokit import checkpoints
 from grpokit.cli import arithmetic
 from grpokit.cli.adapters import lora_config, quantization_config
+from grpokit.cli.columns import Record
 from grpokit.cli.data import Named, first_row, load_rows, name_columns
 from grpokit.cli.errors import UsageError, as_usage_errors
-from grpokit.cli.files import Record
 from grpokit.cli.flags import read_flags
 from grpokit.cli.held_out import report_accuracy
+from grpokit.cli.inert import inert, notify
 from grpokit.cli.job import Job
 from grpokit.cli.mixture import load_mixture
 from grpokit.cli.rewards import load_reward
@@ -37,12 +38,14 @@ def train(argv: Sequence[str]) -> None:
         job, values = read_flags(argv)
         args = _config(job, values)
         checkpoint = find_checkpoint(_resume(args.resume_from_checkpoint), args)
+        _check_output(args, checkpoint)
         adapter, quantization = lora_config(job), quantization_config(job, args)
         names = job.reward_funcs or ([] if job.reward_model_name_or_path else ["answer_reward"])
         rewards = [load_reward(name, args.max_completion_length) for name in names]
         for sentence in job.idle_settings():
-            print(sentence, file=sys.stderr)
-        train_rows, eval_rows = _datasets(job, args)
+            notify(sentence)
+        wanted = [name for reward in rewards for name in inspect.signature(reward).parameters]
+        train_rows, eval_rows = _datasets(job, args, wanted)
         task = "the mixture" if job.datasets else job.dataset_name or "arithmetic"
         first = first_row(train_rows, task)
         _check_answers(names, rewards, first, task)
@@ -60,9 +63,9 @@ def train(argv: Sequence[str]) -> None:
         trainer._get_ready(checkpoint)
 
     size = f"{len(train_rows):,} prompts" if isinstance(train_rows, Sized) else "streamed"
-    print(f"Training {job.model_name_or_path} on {task} ({size}), on {args.device}.")
+    print(inert(f"Training {job.model_name_or_path} on {task} ({size}), on {args.device}."))
     if isinstance(first["prompt"], str) and getattr(trainer.processing_class, "chat_template", None):
-        print("The prompts go in as plain text. --as_chat would use the model's chat template.", file=sys.stderr)
+        notify("The prompts go in as plain text. --as_chat would use the model's chat template.")
     before = report_accuracy(trainer, eval_rows, "before") if job.is_demo and eval_rows else None
     trainer.train(resume_from_checkpoint=checkpoint)
     trainer.save_model()
@@ -74,7 +77,7 @@ def train(argv: Sequence[str]) -> None:
     folder = Path(args.output_dir or ".")
     trainer.profiler.export_trace(folder / "trace.json")
     print(f"\nWhere the time went (trace.json opens in Perfetto):\n{trainer.profiler.summary()}")
-    print(f"\nThe trained {'adapter' if job.use_peft else 'model'} is in {folder}")
+    print(f"\nThe trained {'adapter' if job.use_peft else 'model'} is in {inert(str(folder))}")
     if args.push_to_hub:
         from_hub = job.datasets is None and job.dataset_name and not Path(job.dataset_name).expanduser().exists()
         trainer.push_to_hub(dataset_name=job.dataset_name if from_hub else None)
@@ -114,12 +117,24 @@ def _output_folder(resume: str | bool | None) -> Path:
     return next(folder for folder in folders if not folder.exists())
 
 
+def _check_output(args: GRPOConfig, checkpoint: Path | None) -> None:
+    """The trainer refuses this too, but only once the model is loaded."""
+    run = Path(args.output_dir or ".")
+    continues = checkpoint is not None and checkpoint.resolve().parent == run.resolve()
+    if (earlier := checkpoints.earlier_output(run)) and not continues and not args.overwrite_output_dir:
+        resume = " continue it with --resume_from_checkpoint auto," if checkpoints.listed(run) else ""
+        raise UsageError(
+            f"--output_dir already holds a run ({earlier}). Choose another folder,{resume} "
+            "or replace it with --overwrite_output_dir."
+        )
+
+
 def _resume(value: str | None) -> str | bool | None:
     words: dict[str, str | bool] = {"true": True, "false": False, "auto": "auto"}
     return words.get(str(value).lower(), value)
 
 
-def _datasets(job: Job, args: GRPOConfig) -> tuple[Named, Named | None]:
+def _datasets(job: Job, args: GRPOConfig, wanted: Sequence[str]) -> tuple[Named, Named | None]:
     if job.is_demo:
         if job.eval_dataset_name is not None:
             raise UsageError("--eval_dataset_name needs --dataset_name, the data to train on.")
@@ -132,13 +147,13 @@ def _datasets(job: Job, args: GRPOConfig) -> tuple[Named, Named | None]:
         raise UsageError("--eval_dataset_name has no effect without --eval_strategy. Set it to steps or epoch.")
     splits = [job.dataset_train_split, *([job.dataset_test_split] if evaluates and not job.eval_dataset_name else [])]
     if job.datasets is not None:
-        loaded = load_mixture(job, splits, args.seed if args.data_seed is None else args.data_seed)
+        loaded = load_mixture(job, splits, args.seed if args.data_seed is None else args.data_seed, wanted)
     elif len(splits) > 1 and Path(str(job.dataset_name)).expanduser().is_file():
         raise UsageError(f"{job.dataset_name} has no test split to evaluate on. Name a file with --eval_dataset_name.")
     else:
-        loaded = [load_rows(str(job.dataset_name), split, job) for split in splits]
+        loaded = [load_rows(str(job.dataset_name), split, job, wanted) for split in splits]
     if job.eval_dataset_name:
-        loaded.append(load_rows(job.eval_dataset_name, job.dataset_test_split, job))
+        loaded.append(load_rows(job.eval_dataset_name, job.dataset_test_split, job, wanted))
     return loaded[0], loaded[1] if evaluates else None
 
 
