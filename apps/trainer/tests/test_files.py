@@ -193,6 +193,13 @@ def test_an_oversized_row_is_refused_without_reading_to_its_end(read, monkeypatc
         read("a.parquet", pa.table({"prompt": ["a"], "x": [[0] * 2000]}))
 
 
+def test_a_row_of_a_table_has_a_limit_of_lines(read, monkeypatch):
+    monkeypatch.setattr(limits, "ROW_LINES", 3)
+    assert read("a.csv", "prompt\n" + '"a\nb\nc"\n' * 2) == [{"prompt": "a\nb\nc"}] * 2
+    with pytest.raises(UsageError, match=r"line 3: the row is over the limit of .* lines"):
+        read("a.csv", 'prompt\na\n"a\nb\nc\nd"\n')
+
+
 def test_a_prompt_of_ten_million_characters_is_read(read):
     rows = [{"prompt": "a" * 10**7}]
     assert all(read(f"a.{suffix}", saved(suffix, rows)) == rows for suffix in ("jsonl", "csv", "parquet"))

@@ -10,8 +10,12 @@ ACTIVE = re.compile(r"[\x00-\x1f\x7f-\x9f\u061c\u200e\u200f\u2028-\u202e\u2066-\
 def inert(text: str) -> str:
     """One line, with an escape in place of each character that is active or that the terminal's encoding lacks."""
     text = ACTIVE.sub(lambda match: match.group().encode("unicode_escape").decode(), text)
-    encoding = getattr(sys.stdout, "encoding", None) or "utf-8"
+    encoding = terminal_encoding()
     return text.encode(encoding, "backslashreplace").decode(encoding)
+
+
+def terminal_encoding() -> str:
+    return getattr(sys.stdout, "encoding", None) or "utf-8"
 
 
 def notify(sentence: str) -> None:

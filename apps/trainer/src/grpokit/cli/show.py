@@ -16,7 +16,7 @@ from typing import Any, NoReturn
 from grpokit.cli.data import load_rows
 from grpokit.cli.errors import UsageError, as_usage_errors, did_you_mean
 from grpokit.cli.files import SUFFIXES
-from grpokit.cli.inert import ACTIVE
+from grpokit.cli.inert import ACTIVE, terminal_encoding
 from grpokit.cli.job import COLUMN_SETTINGS, Job
 
 
@@ -31,7 +31,7 @@ def show(argv: Sequence[str]) -> None:
         rows = load_rows(file, job.dataset_train_split, job)
     print(notices.getvalue(), end="", file=sys.stderr)
     # JSON's own escapes keep the output valid and lossless in any encoding.
-    is_utf8 = codecs.lookup(sys.stdout.encoding or "utf-8").name == "utf-8"
+    is_utf8 = codecs.lookup(terminal_encoding()).name == "utf-8"
     encoder = json.JSONEncoder(ensure_ascii=not is_utf8, allow_nan=False, default=str)
     try:
         for row in rows:
@@ -40,7 +40,7 @@ def show(argv: Sequence[str]) -> None:
             except ValueError:
                 line = encoder.encode(_without_infinities(row))
             print(ACTIVE.sub(lambda match: f"\\u{ord(match.group()):04x}", line))
-        sys.stdout.flush()
+        print(end="", flush=True)
     except OSError as error:
         # Python flushes once more as it exits, and would report the fault again.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

@@ -66,7 +66,9 @@ def _cells(text: str, path: Path, header: _Header) -> Iterator[tuple[int, list[s
 
     def lines() -> Iterator[str]:
         nonlocal size
-        for match in islice(_LINE.finditer(text), header.line - 1, None):
+        for line, match in islice(enumerate(_LINE.finditer(text), start=1), header.line - 1, None):
+            if line - start >= limits.ROW_LINES:
+                raise FileError(path, start, limits.TOO_MANY_LINES)
             if (size := size + match.end() - match.start()) > limits.ROW_CHARACTERS:
                 raise FileError(path, start, f"{limits.ROW_TOO_LARGE} An unclosed quote can cause this.")
             yield match.group()
