@@ -8,6 +8,8 @@ import sys
 import pytest
 import torch
 
+# hypothesis keeps a cache even with no database.
+os.environ.setdefault("HYPOTHESIS_STORAGE_DIRECTORY", os.path.abspath(".pytest_cache/hypothesis"))
 if not torch.cuda.is_available():
     # Triton reads this when a kernel is defined, so it must be set before any test module is imported.
     os.environ.setdefault("TRITON_INTERPRET", "1")

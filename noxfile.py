@@ -28,13 +28,19 @@ def sync(session: nox.Session, *selection: str) -> None:
     session.env["PYTHONDONTWRITEBYTECODE"] = None
 
 
+def run_tests(session: nox.Session, folder: str) -> None:
+    """The models are tiny, so two processes of one thread are faster than one of two."""
+    options = ["-q", "-m", "not slow", "--numprocesses=2", "--dist=worksteal"]
+    session.run("pytest", *options, str(Path(folder) / "tests"), *session.posargs, env={"OMP_NUM_THREADS": "1"})
+
+
 @nox.session
 @nox.parametrize("member", [*MEMBERS, "workspace"], ids=[*MEMBERS, "workspace"])
 def tests(session: nox.Session, member: str) -> None:
     """Each member's tests in its own venv, then `tests/`."""
     package = [] if member == "workspace" else [f"--package=grpokit-{member}"]
     sync(session, *package, "--group=test")
-    session.run("pytest", "-q", "-m", "not slow", str(Path(MEMBERS.get(member, ".")) / "tests"), *session.posargs)
+    run_tests(session, MEMBERS.get(member, "."))
 
 
 @nox.session
@@ -68,4 +74,4 @@ def lowest(session: nox.Session) -> None:
     groups = [f"--group={folder}/pyproject.toml:test" for folder in MEMBERS.values()]
     session.install(*floors, *groups, "trl==1.20.0", *MEMBERS.values())
     for folder in [*MEMBERS.values(), "."]:
-        session.run("pytest", "-q", "-m", "not slow", str(Path(folder) / "tests"), *session.posargs)
+        run_tests(session, folder)

@@ -1,15 +1,12 @@
 from collections import Counter
 from dataclasses import replace
 from itertools import count, product, takewhile
-from pathlib import Path
 
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from hypothesis.configuration import set_hypothesis_home_dir
 
 from grpokit.schedule import Schedule
 
-set_hypothesis_home_dir(Path.cwd() / ".pytest_cache" / "hypothesis")  # It caches even with no database.
 seeded = settings(derandomize=True, database=None, deadline=None, max_examples=100)
 
 

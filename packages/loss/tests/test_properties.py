@@ -1,16 +1,13 @@
 import math
 from itertools import accumulate
-from pathlib import Path
 
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from hypothesis.configuration import set_hypothesis_home_dir
 from loss_cases import make_case, reference, run
 
 import grpokit_loss as gl
 
-set_hypothesis_home_dir(Path.cwd() / ".pytest_cache" / "hypothesis")  # It caches even with no database.
 seeded = settings(derandomize=True, database=None, deadline=None, max_examples=80)
 scales = st.sampled_from(["group", "batch", "none"])
 aggregations = st.sampled_from(["sum_then_normalize", "normalize_then_sum"])

@@ -1,13 +1,10 @@
 from itertools import count
-from pathlib import Path
 
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from hypothesis.configuration import set_hypothesis_home_dir
 
 from grpokit_packing import pack
 
-set_hypothesis_home_dir(Path.cwd() / ".pytest_cache" / "hypothesis")  # It caches even with no database.
 seeded = settings(derandomize=True, database=None, deadline=None, max_examples=150)
 shapes = st.lists(st.tuples(st.integers(1, 20), st.lists(st.integers(0, 20), max_size=6)), max_size=8)
 budgets = st.integers(1, 120)

@@ -7,7 +7,7 @@ from typing import Any
 from tqdm.auto import tqdm
 from transformers import PrinterCallback, ProgressCallback, TrainerControl, TrainerState, TrainingArguments
 
-from grpokit.cli.inert import inert
+from grpokit.inert import inert
 from grpokit.records import Messages
 
 # Logged, but too many to read as they scroll by.

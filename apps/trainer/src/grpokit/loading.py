@@ -158,4 +158,5 @@ def _hub_options(args: GRPOConfig) -> dict[str, Any]:
 
 
 def _first_line(error: Exception) -> str:
-    return str(error).strip().partition("\n")[0]
+    advice = " If you trust that code, set trust_remote_code." if "trust_remote_code=True" in str(error) else ""
+    return str(error).strip().partition("\n")[0] + advice

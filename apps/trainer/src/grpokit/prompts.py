@@ -7,6 +7,7 @@ from typing import Any, Protocol
 from jinja2 import TemplateError
 from transformers import PretrainedConfig, PreTrainedTokenizerBase
 
+from grpokit.prompt_shape import prompt_fault
 from grpokit.records import Messages, Prompt
 
 # A row is tokenized ahead of time only if its bytes, plus this allowance for a chat template, could fill the context.
@@ -38,7 +39,7 @@ def check_dataset(dataset: Any, name: str, *, needs_prompt: bool = True) -> None
     if images := {"image", "images"} & set(first):
         raise ValueError(f"{name} has the column {images.pop()!r}, but only text models are supported. Remove it.")
     for index, content in enumerate(prompt_contents(dataset)):
-        if (needs_prompt or content is not None) and (fault := _fault(content)):
+        if (needs_prompt or content is not None) and (fault := prompt_fault(content)):
             raise ValueError(f"The prompt in row {index} of {name} (counted from 0) {fault}. Fix or remove that row.")
 
 
@@ -131,17 +132,3 @@ def prompt_contents(dataset: Any) -> Iterator[Any]:
             yield from batch["prompt"]
     else:
         yield from (dataset[index].get("prompt") for index in range(len(dataset)))
-
-
-def _fault(content: Any) -> str | None:
-    if content is None or (isinstance(content, str | list) and not content):
-        return "is empty"
-    if isinstance(content, str):
-        return None
-    if not isinstance(content, list):
-        return f"has the type {type(content).__name__}, where text or a list of messages belongs"
-    if not all(isinstance(message, Mapping) and message.get("role") for message in content):
-        return "is a list, but not of messages such as {'role': 'user', 'content': '...'}"
-    if any(message.get("content") is None and not message.get("tool_calls") for message in content):
-        return "has a message without 'content'"
-    return None

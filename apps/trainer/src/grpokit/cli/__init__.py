@@ -6,7 +6,7 @@ import traceback
 from collections.abc import Sequence
 
 from grpokit.cli.errors import UsageError
-from grpokit.cli.inert import notify
+from grpokit.inert import notify
 
 INTERRUPTED = 130
 

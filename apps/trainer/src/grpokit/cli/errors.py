@@ -30,6 +30,7 @@ def as_usage_errors() -> Iterator[None]:
             raise
         message = " ".join(str(error).split())
         if "trust_remote_code=True" in str(error.__cause__):
+            message = message.removesuffix(" If you trust that code, set trust_remote_code.")
             message += " If you trust that code, add --trust_remote_code."
         if not isinstance(error, ValueError | OSError | ImportError):
             message = f"{type(error).__name__}: {message} (GRPOKIT_DEBUG=1 shows the traceback.)"

@@ -10,9 +10,10 @@ from grpokit.cli import limits
 from grpokit.cli.columns import Record, listing, plain_name, plain_names, require_column
 from grpokit.cli.decoding import decode
 from grpokit.cli.errors import FileError, UsageError
-from grpokit.cli.inert import notify
 from grpokit.cli.json_rows import read_json
 from grpokit.cli.table_rows import read_table
+from grpokit.inert import notify
+from grpokit.prompt_shape import prompt_fault
 
 SUFFIXES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet")
 
@@ -45,21 +46,6 @@ def read_file(path: Path, prompt_column: str) -> list[Record]:
     if lowered := [name.strip() for name in others if name != name.lower()]:
         notify(f"{path}: these column names are read in lower case: {listing(lowered)}.")
     return rows
-
-
-def prompt_fault(prompt: Any) -> str | None:
-    if prompt is None or prompt == [] or (isinstance(prompt, str) and not prompt.strip()):
-        return "is empty"
-    if isinstance(prompt, str):
-        return None
-    if not isinstance(prompt, list):
-        return f"is {prompt!r:.60}, where text or a list of messages belongs"
-    for message in prompt:
-        if not isinstance(message, dict) or not isinstance(message.get("role"), str) or not message["role"]:
-            return 'is a list, but not of messages such as {"role": "user", "content": "..."}'
-        if not isinstance(message.get("content"), str | list) and not message.get("tool_calls"):
-            return "has a message with no text as its 'content'"
-    return None
 
 
 def _numbered_rows(path: Path, prompt_column: str) -> Generator[tuple[int, Record], None, None]:

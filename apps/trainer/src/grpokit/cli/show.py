@@ -16,8 +16,8 @@ from typing import Any, NoReturn
 from grpokit.cli.data import load_rows
 from grpokit.cli.errors import UsageError, as_usage_errors, did_you_mean
 from grpokit.cli.files import SUFFIXES
-from grpokit.cli.inert import ACTIVE, terminal_encoding
 from grpokit.cli.job import COLUMN_SETTINGS, Job
+from grpokit.inert import ACTIVE, terminal_encoding
 
 
 class _Parser(argparse.ArgumentParser):

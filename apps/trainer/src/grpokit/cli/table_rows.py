@@ -10,7 +10,7 @@ from pathlib import Path
 from grpokit.cli import limits
 from grpokit.cli.columns import Record, plain_name, plain_names
 from grpokit.cli.errors import FileError
-from grpokit.cli.inert import notify
+from grpokit.inert import notify
 
 _DELIMITERS = ",;\t|"
 _HEADER_LINES = 50  # how far down a title may push the header

@@ -19,11 +19,11 @@ from grpokit.cli.data import Named, first_row, load_rows, name_columns
 from grpokit.cli.errors import UsageError, as_usage_errors
 from grpokit.cli.flags import read_flags
 from grpokit.cli.held_out import report_accuracy
-from grpokit.cli.inert import inert, notify
 from grpokit.cli.job import Job
 from grpokit.cli.mixture import load_mixture
 from grpokit.cli.rewards import load_reward
 from grpokit.config import GRPOConfig
+from grpokit.inert import inert, notify
 from grpokit.loading import load_config, load_tokenizer
 from grpokit.resuming import find_checkpoint
 from grpokit.scoring import load_reward_model
