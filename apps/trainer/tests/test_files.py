@@ -7,7 +7,8 @@ import pytest
 
 from grpokit.cli import limits
 from grpokit.cli.errors import UsageError
-from grpokit.cli.files import prompt_fault, read_file
+from grpokit.cli.files import read_file
+from grpokit.prompt_shape import prompt_fault
 from grpokit.prompts import check_dataset
 
 ROWS = [{"prompt": "Café, 1;2\nor 3?", "answer": "007"}, {"prompt": "NA", "answer": "1/2"}]

@@ -1,5 +1,7 @@
 """Reward functions, reward models and the calling of both, with TRL's interface."""
 
+from grpokit_rewards.waiting import gather
+
 from .accuracy import accuracy_reward, get_cosine_scaled_reward, reasoning_accuracy_reward
 from .answers import answer_reward
 from .calling import Rewards
@@ -11,6 +13,7 @@ __all__ = [
     "Rewards",
     "accuracy_reward",
     "answer_reward",
+    "gather",
     "get_cosine_scaled_reward",
     "get_repetition_penalty_reward",
     "get_soft_overlong_punishment",

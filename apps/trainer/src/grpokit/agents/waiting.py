@@ -4,7 +4,7 @@ import inspect
 from collections.abc import Sequence
 from typing import Any
 
-from grpokit_rewards.waiting import gather  # On the rewards' own event loop, so that both can share a client.
+from grpokit_rewards import gather  # On the rewards' own event loop, so that both can share a client.
 
 
 def resolved(values: Sequence[Any]) -> list[Any]:
