@@ -1,36 +1,7 @@
 import pytest
-from tiny import PROMPTS, Recorder, make_model, make_tokenizer
+from tiny import PROMPTS, SETTINGS, TRAINER_ARGUMENTS, Recorder, make_model, make_tokenizer
 
 from grpokit import GRPOConfig, GRPOTrainer
-
-SETTINGS = {
-    "per_device_train_batch_size": 8,
-    "num_generations": 4,
-    "max_completion_length": 12,
-    "max_steps": 1,
-    "optim": "sgd",
-    "learning_rate": 0.1,
-    "lr_scheduler_type": "constant",
-    "max_grad_norm": 0.0,
-    "logging_steps": 1,
-    "save_strategy": "no",
-    "report_to": "none",
-    "disable_tqdm": True,
-    "bf16": False,
-}
-TRAINER_ARGUMENTS = (
-    "eval_dataset",
-    "callbacks",
-    "peft_config",
-    "optimizers",
-    "quantization_config",
-    "tools",
-    "environment_factory",
-    "reward_processing_classes",
-    "rollout_func",
-    "policy_loss_func",
-    "advantage_func",
-)
 
 
 @pytest.fixture

@@ -25,7 +25,7 @@ def test_bf16_error_is_no_worse_than_eager_autocasts(make_trainer, caplog, famil
     assert not [record for record in caplog.records if record.name == "grpokit"], caplog.text
     assert trainer.args.bf16
     assert pipeline.sampler.captures
-    assert pipeline.policy.kernels.patches
+    assert pipeline.updater.policy.kernels.patches
 
     exact, eager = copy.deepcopy(start).double(), copy.deepcopy(start).cuda()
     sgd_step(exact, reward.rows(0), trainer.args)
@@ -77,7 +77,7 @@ def test_a_real_out_of_memory_error_gives_the_same_update_inside_the_cap(make_tr
     torch.cuda.empty_cache()
     cap = torch.cuda.memory_reserved() / 2**30 + 0.4
     tight = make_trainer(make_model(**WIDER | {"intermediate_size": 16384}), max_memory_gib=cap, **settings)
-    tight._pipeline.planner._trust["update"] = 20  # as if the estimate were far too hopeful
+    tight._pipeline.updater.planner._trust["update"] = 20  # as if the estimate were far too hopeful
     torch.cuda.reset_peak_memory_stats()
     tight.train()
     assert "update ran out of memory" in caplog.text

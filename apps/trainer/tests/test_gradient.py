@@ -40,8 +40,8 @@ def test_every_family_gets_the_plain_gradient(make_trainer, family):
 def test_common_families_take_every_fast_path(make_trainer, family):
     pipeline = make_trainer(make_model(family))._pipeline
     assert pipeline.sampler.fallback_reason is None
-    assert pipeline.policy.packed
-    assert pipeline.policy.head is not None
+    assert pipeline.updater.policy.packed
+    assert pipeline.updater.policy.head is not None
 
 
 def test_a_model_off_the_fast_paths_says_so_once(make_trainer, caplog):
@@ -75,7 +75,7 @@ def test_backends_shift_by_one_with_and_without_logits_to_keep(make_trainer, mon
         model.__class__ = WithoutLogitsToKeep
     split = {"per_device_train_batch_size": 4, "gradient_accumulation_steps": 2, "token_budget": 60}
     trainer = check(make_trainer, model, loss_backend=backend, temperature=0.8, **split)
-    assert trainer._pipeline.policy.packed == packed
+    assert trainer._pipeline.updater.policy.packed == packed
 
 
 def test_a_soft_cap_that_the_config_hides_turns_the_fused_head_off(make_trainer, caplog):

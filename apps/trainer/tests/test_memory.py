@@ -41,7 +41,7 @@ def test_layers_are_checkpointed_only_as_memory_needs(tmp_path, room, longest, s
 
 def test_the_footprint_is_near_what_autograd_holds(make_trainer):
     model = make_model(num_hidden_layers=4)
-    footprint = make_trainer(model, use_cpu=True)._pipeline.planner._footprint
+    footprint = make_trainer(model, use_cpu=True)._pipeline.updater.planner._footprint
     with torch.profiler.profile(profile_memory=True) as profile:
         output = model.model(torch.zeros(4, 64, dtype=torch.long), use_cache=False)
     held = sum(event.self_cpu_memory_usage for event in profile.events())

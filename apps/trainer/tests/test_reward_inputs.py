@@ -99,6 +99,6 @@ def test_the_format_reward_sees_a_block_however_it_is_encoded(args, opening, spe
     rewards = load_rewards(think_format_reward, None, args, [])
     advantages = AdvantageRule(args.scale_rewards, args.multi_objective_aggregation, None)
     scorer = Scorer(rewards=rewards, advantages=advantages, tokenizer=tokenizer, span=Profiler().span)
-    [scored] = scorer.score([Group(Prompt(0, messages, prompt_ids, {}, 0), tuple(members))], TrainerState(), print)
+    [scored] = scorer.judge([Group(Prompt(0, messages, prompt_ids, {}, 0), tuple(members))], TrainerState(), print)
     assert scored.scores == ((1,), (0,))
     assert (scored.texts[0][0].get("reasoning_content") == "b") == (template is not None)

@@ -32,6 +32,35 @@ FAMILIES = {
     "mixtral": {**_GQA, "num_local_experts": 4, "experts_implementation": "eager"},
 }
 
+SETTINGS = {
+    "per_device_train_batch_size": 8,
+    "num_generations": 4,
+    "max_completion_length": 12,
+    "max_steps": 1,
+    "optim": "sgd",
+    "learning_rate": 0.1,
+    "lr_scheduler_type": "constant",
+    "max_grad_norm": 0.0,
+    "logging_steps": 1,
+    "save_strategy": "no",
+    "report_to": "none",
+    "disable_tqdm": True,
+    "bf16": False,
+}
+TRAINER_ARGUMENTS = (
+    "eval_dataset",
+    "callbacks",
+    "peft_config",
+    "optimizers",
+    "quantization_config",
+    "tools",
+    "environment_factory",
+    "reward_processing_classes",
+    "rollout_func",
+    "policy_loss_func",
+    "advantage_func",
+)
+
 
 def make_tokenizer():
     letters = Tokenizer(models.WordLevel({word: i for i, word in enumerate(WORDS)}, unk_token="?"))

@@ -91,6 +91,7 @@ def test_a_completion_depends_on_its_seed_and_not_on_its_neighbours(make):
     assert torch.equal(state, torch.get_rng_state())
     assert all(len(set(group)) == 3 for group in together)
     assert token_ids(sampler.sample(PROMPTS[2:3], 2, seeds=SEEDS[2:3])) == [together[2][:2]]
+    assert token_ids(sampler.sample(PROMPTS[2:3], 2, seeds=SEEDS[2:3], first_members=[1])) == [together[2][1:]]
     assert token_ids(sampler.sample(PROMPTS[::-1], 3, seeds=SEEDS[::-1])) == together[::-1]
     assert token_ids(sampler.sample(PROMPTS[2:3], 3, seeds=[-(2**70)])) != [together[2]]
 

@@ -17,6 +17,9 @@ from grpokit.footprint import measure_footprint
 from grpokit.forward import unwrapped
 from grpokit.layer_kernels import LayerKernels
 from grpokit.loading import Model, stop_token_ids
+from grpokit.parallel.launch import Sharding, sharding
+from grpokit.parallel.ranks import Ranks, ranks_of
+from grpokit.parallel.replicas import Replicas, start_alike
 from grpokit.pipeline import Pipeline
 from grpokit.planner import Planner
 from grpokit.policy import Policy
@@ -26,8 +29,9 @@ from grpokit.reference import Reference
 from grpokit.rollout_func import CustomRollouts
 from grpokit.routing import router_coefficient
 from grpokit.scoring import Rewards, Scorer
-from grpokit.sources import SingleTurn, Source
+from grpokit.sources import SingleTurn, Source, WholeGroups
 from grpokit.spans import Span
+from grpokit.update import Updater
 from grpokit_checkpointing import autocast, disable_checkpointing
 from grpokit_generation import Sampler, SamplingConfig
 from grpokit_loss import Head, Objective, UnsupportedError, check_liger
@@ -47,7 +51,12 @@ class Plugins:
     advantages: AdvantageRule
 
 
-def assemble(model: Model, reader: PromptReader, plugins: Plugins, args: GRPOConfig, span: Span) -> Pipeline:
+def assemble(
+    model: Model, reader: PromptReader, plugins: Plugins, args: GRPOConfig, span: Span, optimizer: Any
+) -> Pipeline:
+    """The probes see the whole model, and FSDP shards it afterwards."""
+    ranks, asked = ranks_of(args), sharding(args)
+    start_alike(model, ranks)
     tokenizer, objective, dtype = reader.tokenizer, plugins.objective, settings.autocast_dtype(args)
     sampling = settings.sampling(args, stop_token_ids(model, tokenizer))
     if args.loss_backend == "liger":
@@ -72,34 +81,67 @@ def assemble(model: Model, reader: PromptReader, plugins: Plugins, args: GRPOCon
         autocast_dtype=dtype,
         backend=args.loss_backend,
         head=head,
+        head_module=head and next(module for module in model.modules() if _holds(module, head)),
         packed=packed,
         kernels=kernels,
         fp32_head=args.cast_lm_head_to_fp32,
         router_coefficient=balancing,
     )
     entropy = EntropyTerms(args)
-    batcher = _batcher(policy, entropy, plugins, args)
+    batcher = replace(_batcher(policy, entropy, plugins, args), rank=ranks.index, ranks=ranks.size)
     rows_per_pass = batcher.fixed_rows or (1 if _positions_depend_on_length(model) else None)
-    planner = Planner(model, sampler, measure_footprint(policy, batcher), args, rows_per_pass)
+    shards = ranks.size if asked else None
+    planner = Planner(model, sampler, measure_footprint(policy, batcher, shards or 1), args, rows_per_pass, shards)
     planner.check_fit()
-    source: Source = SingleTurn(sampler, planner)
-    if plugins.agent:
-        source = plugins.agent.source(sampler, planner, reader, args, span)
-    elif plugins.rollout_func:
-        ends = {*sampler.config.stop_token_ids, tokenizer.pad_token_id}
-        source = CustomRollouts(func=plugins.rollout_func, model=model, autocast_dtype=dtype, stop_token_ids=ends)
+    weights = _weights(model, ranks, asked, optimizer)
     return Pipeline(
         reader=reader,
         sampler=sampler,
-        source=source,
+        source=_source(model, sampler, planner, reader, plugins, args, span),
         scorer=Scorer(rewards=plugins.rewards, advantages=plugins.advantages, tokenizer=tokenizer, span=span),
-        batcher=batcher,
-        policy=policy,
-        reference=_reference(model, args),
-        entropy=entropy,
-        planner=planner,
+        updater=Updater(
+            batcher=batcher,
+            policy=policy,
+            reference=_reference(model, args),
+            entropy=entropy,
+            planner=planner,
+            weights=weights,
+            ranks=ranks,
+            span=span,
+        ),
         span=span,
     )
+
+
+def _source(
+    model: Model,
+    sampler: Sampler,
+    planner: Planner,
+    reader: PromptReader,
+    plugins: Plugins,
+    args: GRPOConfig,
+    span: Span,
+) -> Source:
+    ranks = ranks_of(args)
+    if plugins.agent:
+        return WholeGroups(plugins.agent.source(sampler, planner, reader, args, span), ranks)
+    if plugins.rollout_func:
+        ends, dtype = {*sampler.config.stop_token_ids, reader.tokenizer.pad_token_id}, settings.autocast_dtype(args)
+        custom = CustomRollouts(func=plugins.rollout_func, model=model, autocast_dtype=dtype, stop_token_ids=ends)
+        return WholeGroups(custom, ranks)
+    return SingleTurn(sampler, planner, ranks)
+
+
+def _weights(model: Model, ranks: Ranks, asked: Sharding | None, optimizer: Any) -> Replicas:
+    if asked is None:
+        return Replicas(model, ranks)
+    from grpokit.parallel.shards import Shards  # FSDP takes a second to import.
+
+    return Shards(model, ranks, asked.reshard_after_forward, optimizer)
+
+
+def _holds(module: torch.nn.Module, head: Head) -> bool:
+    return type(module) is torch.nn.Linear and module.weight is head.weight and module.bias is head.bias
 
 
 def _batcher(policy: Policy, entropy: EntropyTerms, plugins: Plugins, args: GRPOConfig) -> Batcher:

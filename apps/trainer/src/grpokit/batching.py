@@ -2,13 +2,15 @@
 
 import math
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import chain, groupby
 
 import torch
 
 from grpokit.padding import Padded, pad, split_by_length
+from grpokit.parallel.dealing import balanced, portion
 from grpokit.records import MicroBatch, Row, StepBatch
+from grpokit_generation import Completion
 from grpokit_loss import LossBatch, Objective, row_weights
 from grpokit_packing import Pack, pack
 
@@ -22,29 +24,43 @@ class Batcher:
     skips_idle: bool  # whether a row with no advantage may be left out, as nothing else needs it
     reads_sampler: bool  # whether the loss compares with the sampler's log-probs
     fixed_rows: int | None  # set where the loss depends on the split: every row is computed, this many at a time
+    rank: int = 0
+    ranks: int = 1
 
     def step_batch(self, rows: Sequence[Row], token_budget: int, *, keep_all: bool = False) -> StepBatch:
         """Weigh the tokens over the whole step first, so that each micro-batch's loss is a plain weighted sum.
 
-        Idle rows still count in the weights. With `keep_all` they are computed too.
+        Idle rows still count in the weights, and with `keep_all` they are computed too. Each rank gets a part.
         """
         counts = [self._trained_tokens(row) for row in rows]
         weights = row_weights(torch.tensor(counts), self.objective)
         needed = [i for i, row in enumerate(rows) if counts[i] and (keep_all or not self.skips_idle or row.advantage)]
         # With one row the gradients are zero instead of missing, so momentum and weight decay still take their step.
         needed = needed or [min(range(len(rows)), key=lambda i: _length(rows[i]))]
-        cut = (
-            self._fixed(rows, self.fixed_rows)
-            if self.fixed_rows
-            else (_pack if self.packed else _pad)(rows, needed, token_budget)
-        )
+        cut: Iterable[tuple[tuple[int, ...], Pack | Padded]]
+        if size := self.fixed_rows:
+            kinds = _by_policy(rows, range(len(rows)))
+            passes = [kind[first : first + size] for kind in kinds for first in range(0, len(kind), size)]
+            cut = [(tuple(batch), self._fixed(rows, batch)) for batch in portion(passes, self.rank, self.ranks)]
+            own = [i for members, _ in cut for i in members]
+        else:
+            passes = []
+            own = [needed[i] for i in balanced([rows[i] for i in needed], self.ranks, self.packed)[self.rank]]
+            cut = list((_pack if self.packed else _pad)(rows, own, token_budget))
+            own += sorted(set(range(len(rows))) - set(needed)) if self.rank == 0 else []
         micro_batches = (
             MicroBatch(
                 members, inputs.to(self.device), self._targets([rows[i] for i in members], weights[list(members)])
             )
             for members, inputs in cut
         )
-        return StepBatch(tuple(rows), tuple(counts), tuple(micro_batches))
+        return StepBatch(tuple(rows), tuple(counts), tuple(own), tuple(micro_batches), len(passes))
+
+    def single(self, prompt_ids: tuple[int, ...], token_ids: tuple[int, ...]) -> MicroBatch:
+        """A made-up row, for a pass that trains nothing."""
+        row = Row(prompt_ids, Completion(token_ids, (0.0,) * len(token_ids), True), 1.0)
+        [micro] = replace(self, rank=0, ranks=1).step_batch([row], _length(row)).micro_batches
+        return micro
 
     def _is_dropped(self, row: Row) -> bool:
         return self.mask_truncated and not row.completion.finished
@@ -52,13 +68,10 @@ class Batcher:
     def _trained_tokens(self, row: Row) -> int:
         return 0 if self._is_dropped(row) else len(row.completion.token_ids) if row.mask is None else sum(row.mask)
 
-    def _fixed(self, rows: Sequence[Row], size: int) -> Iterator[tuple[tuple[int, ...], Padded]]:
-        for kind in _by_policy(rows, range(len(rows))):
-            for first in range(0, len(kind), size):
-                batch = [rows[i] for i in kind[first : first + size]]
-                seen = [0 if self._is_dropped(row) else len(row.completion.token_ids) for row in batch]
-                inputs = pad([row.prompt_ids for row in batch], [row.completion.token_ids for row in batch], seen)
-                yield tuple(kind[first : first + size]), inputs
+    def _fixed(self, rows: Sequence[Row], members: Sequence[int]) -> Padded:
+        batch = [rows[i] for i in members]
+        seen = [0 if self._is_dropped(row) else len(row.completion.token_ids) for row in batch]
+        return pad([row.prompt_ids for row in batch], [row.completion.token_ids for row in batch], seen)
 
     def _targets(self, rows: Sequence[Row], weights: torch.Tensor) -> LossBatch:
         masks = [self._mask(row) for row in rows] if any(row.mask or self._is_dropped(row) for row in rows) else None

@@ -1,5 +1,6 @@
 """`GRPOConfig`: every setting of a run, flat and under TRL's names."""
 
+import os
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -7,6 +8,7 @@ import torch
 
 from grpokit import field_classes, settings
 from grpokit.carried import CarriedFields
+from grpokit.parallel.launch import sharding
 
 # Fields that follow from others when they are left unset.
 _DERIVED = (
@@ -162,6 +164,9 @@ class GRPOConfig(CarriedFields):
         super().__post_init__()
         self._settle_values(unset)
 
+    def _process_fsdp_args(self) -> None:
+        """`parallel.launch` reads them instead."""
+
     def _settle_again(self) -> None:
         """Fields may have been assigned since construction: derive the others from them anew, and check them."""
         self._given = sorted({*self._given, *field_classes.screen(self, self._settled)})
@@ -182,6 +187,11 @@ class GRPOConfig(CarriedFields):
     def _settle_precision(self) -> None:
         if not torch.accelerator.is_available():
             self.use_cpu = True
+        launched = os.environ.get("ACCELERATE_MIXED_PRECISION", "no")
+        if self.bf16 is None and not self.fp16 and launched != "no":
+            if launched not in ("bf16", "fp16"):
+                raise ValueError(f"accelerate's mixed_precision={launched} is not supported. Use bf16, fp16 or no.")
+            self.bf16, self.fp16 = launched == "bf16", launched == "fp16"
         if self.bf16 is None:
             # Half precision is about ten times slower than fp32 on most CPUs, and older GPUs only emulate bf16.
             on_gpu = torch.cuda.is_available() and not self.use_cpu
@@ -195,7 +205,8 @@ class GRPOConfig(CarriedFields):
             setattr(self, newer, value)
             setattr(self, older, value)
         if self.checkpointed_layers is None:
-            asked = self.activation_checkpointing or self.activation_checkpointing_kwargs
+            by_fsdp = (shards := sharding(self)) and shards.activation_checkpointing
+            asked = self.activation_checkpointing or self.activation_checkpointing_kwargs or by_fsdp
             self.checkpointed_layers = "all" if asked else "auto"
         elif str(self.checkpointed_layers).isdecimal():
             self.checkpointed_layers = int(self.checkpointed_layers)

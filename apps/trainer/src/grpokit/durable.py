@@ -3,7 +3,7 @@
 import random
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -11,20 +11,17 @@ import numpy as np
 import torch
 from safetensors import SafetensorError
 from tqdm.auto import tqdm
-from transformers import Trainer
 
 from grpokit import checkpoints, resuming
-from grpokit.config import GRPOConfig
+from grpokit.parallel import restarts
+from grpokit.parallel.trainer import ParallelTrainer
 from grpokit.signals import StopSignals
 from grpokit.upstream import OnTrainBegin
 
 _EVALUATION_DUE = "grpokit_evaluation_due"
 
 
-class DurableTrainer(Trainer):
-    args: GRPOConfig
-    model: Any
-
+class DurableTrainer(ParallelTrainer):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         self._signals = StopSignals()
@@ -50,7 +47,7 @@ class DurableTrainer(Trainer):
         return checkpoint is not None and checkpoint.resolve().parent == self._run_folder.resolve()
 
     def _check_output(self, checkpoint: Path | None) -> None:
-        found = checkpoints.earlier_output(self._run_folder)
+        found = self._ranks.on_main(lambda: checkpoints.earlier_output(self._run_folder))
         if found is None or (found.is_file() and self._saved_model) or self._continues(checkpoint):
             return
         if not self.args.overwrite_output_dir:
@@ -63,28 +60,36 @@ class DurableTrainer(Trainer):
     def _running(self, checkpoint: Path | None) -> Iterator[None]:
         """Around `train`: if it fails or is told to stop, the last finished step is saved."""
         if not self._continues(checkpoint) and self.args.overwrite_output_dir:
-            for folder in checkpoints.listed(self._run_folder).values():
-                checkpoints.remove(folder)
+            self._ranks.on_main(lambda: [*map(checkpoints.remove, checkpoints.listed(self._run_folder).values())])
         self._saved_step = resuming.step_of(checkpoint) if checkpoint else 0
         self._between_steps, self._evaluation_due = False, bool(checkpoint and (checkpoint / _EVALUATION_DUE).exists())
         if checkpoint:
-            tqdm.write(f"Resuming from {checkpoint}, after step {self._saved_step}.", file=sys.stderr)
+            self._say(f"Resuming from {checkpoint}, after step {self._saved_step}.")
         self.add_callback(starter := OnTrainBegin(self._catch_up))
         with self._signals.installed():
             try:
-                yield
-                self._signals.check()
+                with self._ranks.together():
+                    restarts.claim(self._run_folder, self._ranks)
+                    yield
+                    self._signals.check()
             except BaseException as error:
-                # Diverged weights are not worth keeping, and a second Ctrl-C may have struck anywhere.
-                unsound = (
-                    isinstance(error, FloatingPointError | KeyboardInterrupt) and error is not self._signals.requested
-                )
-                if self._between_steps and self.state.global_step and not unsound:
+                if self._ranks.all_know(error) and self._can_rescue(error):
                     self._rescue(error)
                 raise
             finally:
                 self._saved_step = None
                 self.remove_callback(starter)
+
+    def _can_rescue(self, error: BaseException) -> bool:
+        # Diverged weights are not worth keeping, and a second Ctrl-C may have struck anywhere.
+        struck = isinstance(error, KeyboardInterrupt) and error is not self._signals.requested
+        unsound = isinstance(error, FloatingPointError) or (struck and not self._ranks.was_told(error))
+        steps = set(self._ranks.gather(self.state.global_step if self._between_steps and not unsound else 0))
+        return len(steps) == 1 and steps != {0}
+
+    def _say(self, sentence: str) -> None:
+        if self._ranks.is_main:
+            tqdm.write(sentence, file=sys.stderr)
 
     def _catch_up(self) -> None:
         """Make good the evaluation that the resumed checkpoint's run was stopped in."""
@@ -111,7 +116,7 @@ class DurableTrainer(Trainer):
     @contextmanager
     def _stop_point(self, anywhere: bool) -> Iterator[None]:
         """A signal takes effect at the start of this block, or anywhere in it."""
-        if self._may_stop:
+        if self._may_stop and not self._ranks.in_lockstep:
             self._signals.check()
         with self._signals.at_once() if self._may_stop and anywhere else nullcontext():
             yield
@@ -119,16 +124,17 @@ class DurableTrainer(Trainer):
     def _rescue(self, error: BaseException) -> None:
         step = self.state.global_step
         try:
-            if step != self._saved_step:
-                self.model.zero_grad()
-                self._write_checkpoint(None, self._evaluation_due or self.control.should_evaluate)
-                self.callback_handler.on_save(self.args, self.state, self.control)
+            with self._ranks.together():
+                if step != self._saved_step:
+                    self.model.zero_grad()
+                    self._write_checkpoint(None, self._evaluation_due or self.control.should_evaluate)
+                    self.callback_handler.on_save(self.args, self.state, self.control)
         except Exception as failure:  # It must not hide the first error.
             note = f"While saving step {step}: {failure}"
         else:
             note = f"Step {step} is saved. resume_from_checkpoint=auto continues the run in {self._run_folder}."
         error.add_note(note)
-        tqdm.write(note, file=sys.stderr)
+        self._say(note)
 
     def _maybe_log_save_evaluate(self, *args: Any, **kwargs: Any) -> None:
         self._evaluation_due = self.control.should_evaluate  # The control forgets it after the first of several sets.
@@ -141,21 +147,22 @@ class DurableTrainer(Trainer):
             self._write_checkpoint(trial, evaluation_due=False)
 
     def _write_checkpoint(self, trial: Any, evaluation_due: bool) -> None:
-        run, state = Path(self._get_output_dir(trial)), self.state
-        for step, folder in checkpoints.listed(run).items():
-            if self._saved_step is not None and step > self._saved_step:  # The run was taken back to an earlier step.
-                tqdm.write(f"{folder} is now {checkpoints.set_aside(folder, 'abandoned').name}.", file=sys.stderr)
+        run, state, ranks = Path(self._get_output_dir(trial)), self.state, self._ranks
         try:
-            with checkpoints.staged(run, state.global_step) as folder:
+            with ranks.together(), ExitStack() as on_main:
+                folder = ranks.on_main(lambda: on_main.enter_context(self._staged(run)))
                 self._staging = folder.parent
                 super()._save_checkpoint(self.model, trial)
                 best = run / f"checkpoint-{state.best_global_step}"
                 if state.best_global_step == state.global_step or best.is_dir():
                     state.best_model_checkpoint = str(best)
-                    state.save_to_json(str(folder / "trainer_state.json"))
+                ranks.meet()
                 self._save_state(folder)
-                if evaluation_due:
+                if ranks.is_main:
+                    state.save_to_json(str(folder / "trainer_state.json"))
+                if ranks.is_main and evaluation_due:
                     (folder / _EVALUATION_DUE).touch()
+                ranks.meet()
         except (OSError, RuntimeError, SafetensorError) as error:  # torch reports a full disk as a RuntimeError.
             self._between_steps = False  # A second try would fail as well.
             raise OSError(
@@ -168,7 +175,14 @@ class DurableTrainer(Trainer):
             self._saved_step = state.global_step
         if self.args.push_to_hub:
             self._push_from_checkpoint(str(run / folder.name))
-        checkpoints.rotate(run, state.global_step, self.args.save_total_limit, state.best_global_step)
+        limit = self.args.save_total_limit
+        ranks.on_main(lambda: checkpoints.rotate(run, state.global_step, limit, state.best_global_step))
+
+    def _staged(self, run: Path) -> AbstractContextManager[Path]:
+        for step, folder in checkpoints.listed(run).items():
+            if self._saved_step is not None and step > self._saved_step:  # The run was taken back to an earlier step.
+                self._say(f"{folder} is now {checkpoints.set_aside(folder, 'abandoned').name}.")
+        return checkpoints.staged(run, self.state.global_step)
 
     def _get_output_dir(self, trial: Any) -> str:
         return str(self._staging or super()._get_output_dir(trial))
@@ -181,14 +195,6 @@ class DurableTrainer(Trainer):
         # transformers would add a step to a run that is resumed after its last.
         if self.state.global_step < self.state.max_steps:
             super()._run_epoch(*args, **kwargs)
-
-    def _load_from_checkpoint(self, resume_from_checkpoint: str, model: Any = None) -> None:
-        if not resuming.load_renamed_weights(self.model, Path(resume_from_checkpoint)):
-            super()._load_from_checkpoint(resume_from_checkpoint, model)
-
-    def _load_best_model(self) -> None:
-        if not resuming.load_renamed_weights(self.model, Path(str(self.state.best_model_checkpoint))):
-            super()._load_best_model()
 
 
 def _generators(device: torch.device) -> tuple[Any, ...] | None:

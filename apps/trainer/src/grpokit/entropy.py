@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from grpokit.config import GRPOConfig
+from grpokit.parallel.ranks import Gather
 from grpokit.records import Metrics, MicroBatch
 from grpokit_loss import LossOutput
 
@@ -24,30 +25,44 @@ class EntropyTerms:
         self.needs_all_rows = self.has_bonus or args.top_entropy_quantile < 1
         self._coefficient, self._last_entropy = args.entropy_coef, math.inf
 
-    def apply(self, batches: Sequence[MicroBatch], entropy_of: Callable[[MicroBatch], Tensor]) -> Sequence[MicroBatch]:
-        """Give a step's micro-batches their mask and their share of the bonus."""
+    def apply(
+        self,
+        batches: Sequence[MicroBatch],
+        entropies_of: Callable[[Sequence[MicroBatch]], list[Tensor]],
+        gather: Callable[[str], Gather],
+    ) -> Sequence[MicroBatch]:
+        """Give this rank's micro-batches their mask and their share of the bonus."""
         if self._args.top_entropy_quantile < 1:
-            entropies = [entropy_of(micro).cpu().double() for micro in batches]
-            known = torch.cat([values[_acted_on(micro)] for micro, values in zip(batches, entropies, strict=True)])
-            threshold = np.quantile(known.numpy(), 1 - self._args.top_entropy_quantile) if len(known) else math.inf
+            entropies = [values.cpu().double() for values in entropies_of(batches)]
+            own = [values[_acted_on(micro)].numpy() for micro, values in zip(batches, entropies, strict=True)]
+            known = np.concatenate([values for theirs in gather("entropies")(own) for values in theirs])
+            threshold = np.quantile(known, 1 - self._args.top_entropy_quantile) if len(known) else math.inf
             batches = [
                 replace(micro, targets=replace(micro.targets, policy_mask=values >= threshold))
                 for micro, values in zip(batches, entropies, strict=True)
             ]
         if not self._coefficient or (self._args.use_adaptive_entropy and not self._is_low(self._last_entropy)):
             return batches
-        bonus = self._coefficient / max(1, sum(int(_acted_on(micro).sum()) for micro in batches))
+        tokens = sum(gather("bonus tokens")(sum(int(_acted_on(micro).sum()) for micro in batches)))
+        bonus = self._coefficient / max(1, tokens)
         return [replace(micro, targets=replace(micro.targets, entropy_bonus=bonus)) for micro in batches]
 
-    def close_step(self, batches: Sequence[MicroBatch], outputs: Sequence[LossOutput], training: bool) -> Metrics:
-        """Steer the next step's coefficient, and return this one's metrics."""
+    def totals(self, batches: Sequence[MicroBatch], outputs: Sequence[LossOutput]) -> np.ndarray:
+        """This rank's part of the loss before the bonus, of the entropy, and of the tokens that the bonus acts on."""
+        totals = np.zeros(3)
+        for micro, output in zip(batches, outputs, strict=True) if self.has_bonus else ():
+            entropy = output.entropy.cpu()[_acted_on(micro)].double()
+            total = float(entropy.sum())
+            totals += float(output.loss) + micro.targets.entropy_bonus * total, total, len(entropy)
+        return totals
+
+    def close_step(self, totals: Sequence[np.ndarray], training: bool) -> Metrics:
+        """Steer the next step's coefficient by all ranks' totals, and return this one's metrics."""
         if not self.has_bonus:
             return {}
-        pairs = zip(batches, outputs, strict=True)
-        entropy = torch.cat([output.entropy.cpu()[_acted_on(micro)] for micro, output in pairs]).double()
-        bonus = batches[0].targets.entropy_bonus * float(entropy.sum())
-        metrics = {"policy_loss": sum(float(output.loss) for output in outputs) + bonus}
-        if training and self._args.use_adaptive_entropy and math.isfinite(mean := float(entropy.mean())):
+        policy_loss, entropy, tokens = np.sum(totals, 0).tolist()
+        metrics = {"policy_loss": policy_loss}
+        if training and self._args.use_adaptive_entropy and tokens and math.isfinite(mean := entropy / tokens):
             args, self._last_entropy = self._args, mean
             if self._is_low(mean):
                 self._coefficient = min(self._coefficient + args.entropy_coef_delta, args.entropy_coef_max)

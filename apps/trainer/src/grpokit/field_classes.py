@@ -10,6 +10,8 @@ from collections.abc import Callable, Mapping
 from dataclasses import MISSING, fields
 from typing import TYPE_CHECKING, Any
 
+from grpokit.parallel.launch import sharding
+
 if TYPE_CHECKING:
     from grpokit.config import GRPOConfig
 
@@ -35,6 +37,7 @@ SUPPORTED = {
         shuffle_dataset generation_batch_size steps_per_generation num_iterations temperature top_p top_k min_p
         generation_kwargs chat_template_kwargs repetition_penalty cache_implementation max_tool_calling_iterations
         log_completions num_completions_to_print log_unique_prompts""",
+    "See [several GPUs](distributed.md)": "fsdp fsdp_config ddp_backend ddp_timeout log_on_each_node log_level_replica",
     OBJECTIVE: """
         loss_type beta use_bias_correction_kl epsilon epsilon_high delta sapo_temperature_pos sapo_temperature_neg
         vespo_k_pos vespo_lambda_pos vespo_k_neg vespo_lambda_neg importance_sampling_level reward_weights
@@ -61,17 +64,19 @@ HARMLESS = {
     "GRPO has no labels or predictions": """
         label_names label_smoothing_factor prediction_loss_only eval_do_concat_batches eval_use_gather_object
         eval_accumulation_steps include_for_metrics batch_eval_metrics""",
-    "training runs in one process": """
+    "tokens are counted over all ranks, and gradients are summed once a step": """
         average_tokens_across_devices ddp_find_unused_parameters ddp_bucket_cap_mb ddp_broadcast_buffers
-        ddp_static_graph ddp_backend ddp_timeout fsdp_config ds3_gather_for_generation local_rank log_on_each_node
-        log_level_replica save_on_each_node""",
+        ddp_static_graph""",
+    "weights are always gathered for a rollout": "ds3_gather_for_generation",
+    "the launcher sets the rank": "local_rank",
     "SIGTERM always saves the last finished step": "enable_jit_checkpoint",
     "only text is logged": "log_multimodal",
 }
 REFUSED = {
     "There is no vLLM server to talk to. Leave it at colocate, and rollouts run in this process.": "vllm_mode",
     "Decoding cannot be constrained. Reward the format, or sample in a rollout_func.": "vllm_structured_outputs_regex",
-    "Training runs on one device. Fit the model with LoRA or quantization_config.": "deepspeed fsdp parallelism_config",
+    "Shard the model with fsdp=True, or fit it with LoRA or quantization_config.": "deepspeed parallelism_config",
+    "Put output_dir on a file system that all nodes share.": "save_on_each_node",
     "It would break up groups. The trainer fits each step into memory, and max_memory_gib caps it.": """
         auto_find_batch_size""",
     "Noise would make the scored policy differ from the sampled one. Raise temperature to explore more.": """
@@ -93,6 +98,7 @@ _WAITING: dict[str, tuple[Callable[[GRPOConfig], object], str]] = {
         lambda a: a.multi_objective_aggregation == "sum_then_normalize",
         "scale_rewards",
     ),
+    "fsdp is off": (sharding, "fsdp_config"),
     "beta is 0": (lambda a: a.beta, "use_bias_correction_kl"),
     "sync_ref_model is off": (lambda a: a.sync_ref_model, "ref_model_mixup_alpha ref_model_sync_steps"),
     "use_adaptive_entropy is off": (

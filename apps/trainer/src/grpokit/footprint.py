@@ -9,9 +9,7 @@ from torch import Tensor
 from grpokit.batching import Batcher
 from grpokit.forward import at_head, completion_logits
 from grpokit.policy import Policy
-from grpokit.records import Row
 from grpokit_checkpointing import autocast, checkpointable_layers
-from grpokit_generation import Completion
 
 # While one layer runs backward it holds its activations, recomputed if need be, and about as much again in gradients.
 _WORKING_LAYERS = 2
@@ -47,7 +45,7 @@ class Footprint:
         return (self.layers - checkpointed + _WORKING_LAYERS) / self.layers
 
 
-def measure_footprint(policy: Policy, batcher: Batcher) -> Footprint:
+def measure_footprint(policy: Policy, batcher: Batcher, shards: int) -> Footprint:
     """Count what two short forward passes save for backward. Checkpointing must be off."""
     model = policy.model
     short, long = (_saved_bytes(policy, batcher, tokens) for tokens in (16, 32))
@@ -64,7 +62,7 @@ def measure_footprint(policy: Policy, batcher: Batcher) -> Footprint:
         head_per_token, head_fixed = 8 * width, weight.numel() * per_entry + _HEAD_CHUNK * vocabulary * compute
     return Footprint(
         layers=max(1, len(checkpointable_layers(model))),
-        gradients=sum(parameter.nbytes for parameter in model.parameters() if parameter.requires_grad),
+        gradients=_gradient_bytes(model, shards),
         activations_per_token=per_token,
         weight_casts=max(0, int(short - 16 * per_token)),
         layer_input_per_token=width * embedding.element_size(),
@@ -73,9 +71,19 @@ def measure_footprint(policy: Policy, batcher: Batcher) -> Footprint:
     )
 
 
+def _gradient_bytes(model: torch.nn.Module, shards: int) -> int:
+    """Sharded, it includes the parts that a pass holds whole, with their gradients: two layers and all outside them."""
+    gradients = sum(parameter.nbytes for parameter in model.parameters() if parameter.requires_grad)
+    if shards == 1:
+        return gradients
+    layers = [sum(parameter.nbytes for parameter in layer.parameters()) for layer in checkpointable_layers(model)]
+    outside = sum(parameter.nbytes for parameter in model.parameters()) - sum(layers)
+    return gradients // shards + 2 * (outside + _WORKING_LAYERS * max(layers, default=0))
+
+
 def _saved_bytes(policy: Policy, batcher: Batcher, tokens: int) -> int:
     model, half = policy.model, (0,) * (tokens // 2)
-    [micro] = batcher.step_batch([Row(half, Completion(half, half, True), 1.0)], tokens).micro_batches
+    micro = batcher.single(half, half)
     seen = weakref.WeakSet(tensor.untyped_storage() for tensor in (*model.parameters(), *model.buffers()))
     total = 0
 

@@ -9,6 +9,7 @@ import torch
 from transformers import Trainer
 
 from grpokit.config import GRPOConfig
+from grpokit.parallel.tensors import is_sharded, whole
 
 logger = logging.getLogger("grpokit")
 
@@ -44,6 +45,8 @@ def check_optimizer(optimizer: torch.optim.Optimizer, model: torch.nn.Module) ->
             "The optimizer holds none of the model's trainable parameters. "
             "Build it from the final model: with LoRA, call get_peft_model first and drop peft_config."
         )
+    if type(optimizer).__module__.startswith("bitsandbytes") and any(map(is_sharded, model.parameters())):
+        raise ValueError("The optimizers of bitsandbytes cannot step sharded weights. Use AdamW, or drop fsdp.")
 
 
 class FiniteGradients:
@@ -56,7 +59,7 @@ class FiniteGradients:
     def check(self, step: int, scaler: Any) -> bool:
         """Whether the step goes ahead."""
         gradients = [parameter.grad for parameter in self._parameters if parameter.grad is not None]
-        if torch.nn.utils.get_total_norm(gradients, math.inf if scaler else 2).isfinite():
+        if whole(torch.nn.utils.get_total_norm(gradients, math.inf if scaler else 2)).isfinite():
             self._in_a_row = 0
             return True
         if scaler is None:

@@ -10,6 +10,7 @@ import torch
 from transformers import TrainerState
 
 from grpokit.config import GRPOConfig
+from grpokit.parallel.tensors import local
 from grpokit.records import ScoredGroup, StepReport
 
 logger = logging.getLogger("grpokit")
@@ -119,18 +120,20 @@ class _Movement:
         """Of the entries that had a gradient, the share that has changed. None until enough steps have passed."""
         weights = [weight for group in optimizer.param_groups for weight in group["params"] if weight.requires_grad]
         weights = weights[:: math.ceil(len(weights) / _SAMPLED_TENSORS)]
-        values = _sample([optimizer.state.get(weight, {}).get("master_weight", weight) for weight in weights])
+        values = _sample([local(optimizer.state.get(weight, {}).get("master_weight", weight)) for weight in weights])
         self._start = values if self._start is None else self._start
         if self._steps >= _PATIENCE:
             return float((values != self._start)[self._pushed].double().mean())
-        gradients = _sample(
-            [weight.new_zeros(()).expand_as(weight) if weight.grad is None else weight.grad for weight in weights]
-        )
+        gradients = _sample([_gradient(weight) for weight in weights])
         if gradients.isfinite().all() and gradients.any():
             self._pushed, self._steps = self._pushed | (gradients != 0), self._steps + 1
         return None
 
 
+def _gradient(weight: torch.Tensor) -> torch.Tensor:
+    return local(weight).new_zeros(()).expand_as(local(weight)) if weight.grad is None else local(weight.grad)
+
+
 def _sample(tensors: Sequence[torch.Tensor]) -> torch.Tensor:
-    parts = [values.detach().reshape(-1)[:: values.numel() // _SAMPLED_ENTRIES | 1] for values in tensors]
+    parts = [values.reshape(-1)[:: values.numel() // _SAMPLED_ENTRIES | 1] for values in tensors]
     return torch.cat([part.float() for part in parts]).cpu()

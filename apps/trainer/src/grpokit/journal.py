@@ -22,10 +22,12 @@ class Journal:
         self._averages = Averages()
         self._seconds: Counter[str] = Counter()
         self._steps = 0
+        self._logs_completions = args.log_completions and args.process_index == 0
         self._groups: Sequence[ScoredGroup] = ()
         self.latest: Metrics = {}
 
-    def add_step(self, report: StepReport, state: TrainerState, skipped: bool) -> None:
+    def add_step(self, report: StepReport, state: TrainerState, skipped: bool) -> Metrics:
+        """Returns the step's own metrics."""
         metrics = {**report.metrics, "frac_skipped_steps": float(skipped)}
         if report.groups:
             self._groups = report.groups
@@ -35,6 +37,7 @@ class Journal:
         self._averages.update(metrics)
         self.latest.update(metrics)
         self._steps += 1
+        return metrics
 
     def take(self, state: TrainerState) -> Metrics:
         """Means per step since the last call."""
@@ -43,7 +46,7 @@ class Journal:
         self._seconds.update(self._profiler.collect())
         timings = {TIMING_PREFIX + name: seconds / self._steps for name, seconds in self._seconds.items()}
         self._seconds, self._steps = Counter(), 0
-        if self._args.log_completions and self._groups:
+        if self._logs_completions and self._groups:
             log_completions(self._groups, self._reward_names, self._args, state.global_step, prefix="")
         return {"num_tokens": state.num_input_tokens_seen, **self._averages.take(), **timings}
 
@@ -65,6 +68,6 @@ class Journal:
             known, sizes = zip(*((values[name], size) for values, size in batches if name in values), strict=True)
             metrics[name] = float(np.average(known, weights=sizes))
         metrics.update(rollout_metrics(groups, self._reward_names))
-        if self._args.log_completions:
+        if self._logs_completions:
             log_completions(groups, self._reward_names, self._args, state.global_step, prefix=f"{prefix}_")
         return {f"{prefix}_{name}": value for name, value in metrics.items() if not np.isnan(value)}

@@ -1,7 +1,6 @@
 """The metrics of a rollout, under TRL's names."""
 
 import math
-from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 
 import numpy as np
@@ -10,23 +9,36 @@ from grpokit.records import Metrics, ScoredGroup
 
 
 class Averages:
-    """Means of the values added since the last `take`, skipping NaN."""
+    """Weighted means of the values added since the last `take`, skipping NaN."""
 
     def __init__(self) -> None:
-        self._values: dict[str, list[float]] = defaultdict(list)
+        self._sums: dict[str, tuple[float, float]] = {}
 
-    def add(self, name: str, value: float) -> None:
-        if not math.isnan(value):
-            self._values[name].append(float(value))
+    def add(self, name: str, value: float, weight: float = 1) -> None:
+        if weight and not math.isnan(value):
+            total, weights = self._sums.get(name, (0.0, 0.0))
+            self._sums[name] = total + float(value) * weight, weights + weight
 
-    def update(self, metrics: Mapping[str, float]) -> None:
+    def update(self, metrics: Mapping[str, float], weight: float = 1) -> None:
         for name, value in metrics.items():
-            self.add(name, value)
+            self.add(name, value, weight)
 
     def take(self) -> Metrics:
-        means = {name: sum(values) / len(values) for name, values in self._values.items()}
-        self._values.clear()
+        means = {name: total / weights for name, (total, weights) in self._sums.items()}
+        self._sums = {}
         return means
+
+    @staticmethod
+    def merged(parts: Sequence["Averages"], *, extremes: bool = False) -> Metrics:
+        """The means over several ranks. With `extremes`, a name that ends in min or max gets that instead."""
+        metrics = {}
+        for name in dict.fromkeys(name for part in parts for name in part._sums):
+            totals, weights = np.array([part._sums[name] for part in parts if name in part._sums]).T
+            is_extreme = extremes and name.endswith(("min", "max"))
+            metrics[name] = float(
+                getattr(totals / weights, name[-3:])() if is_extreme else totals.sum() / weights.sum()
+            )
+        return metrics
 
 
 def rollout_metrics(groups: Sequence[ScoredGroup], reward_names: Sequence[str]) -> Metrics:

@@ -45,6 +45,8 @@ class Card:
             self.write(trainer, folder)
 
     def write(self, trainer: Trainer, folder: str | None) -> None:
+        if not trainer.args.should_save:
+            return
         model: Any = trainer.model
         name = (
             self.model_name

@@ -1,44 +1,37 @@
 """One GRPO step, stage by stage. `Pipeline.step` is the place to start reading."""
 
 import time
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass
 
 import torch
 from transformers import TrainerState
 
-from grpokit.batching import Batcher
-from grpokit.entropy import EntropyTerms
 from grpokit.metrics import Averages, rollout_metrics
-from grpokit.planner import Planner
-from grpokit.policy import Policy
+from grpokit.parallel.replicas import Backward
+from grpokit.parallel.sharing import share_groups
 from grpokit.prompts import PromptReader, Rows
-from grpokit.records import MicroBatch, Prompt, Row, ScoredGroup, StepReport
-from grpokit.reference import Reference
+from grpokit.records import Prompt, Row, ScoredGroup, StepReport
 from grpokit.schedule import Schedule
 from grpokit.scoring import Scorer
 from grpokit.sources import Source
 from grpokit.spans import Span
 from grpokit.stored import KeptRollout
-from grpokit.update_metrics import update_metrics
+from grpokit.update import Updater
 from grpokit_checkpointing import suspend_checkpointing
 from grpokit_generation import Sampler
-from grpokit_loss import LossOutput
-
-Backward = Callable[[torch.Tensor], None]
 
 
 @dataclass(kw_only=True)
 class Pipeline:
+    """Every rank runs all of it on the same prompts and rows, and each stage does this rank's part of the work."""
+
     reader: PromptReader
     sampler: Sampler
     source: Source
     scorer: Scorer
-    batcher: Batcher
-    policy: Policy
-    reference: Reference | None
-    entropy: EntropyTerms
-    planner: Planner
+    updater: Updater
     span: Span
     kept: KeptRollout | None = None  # the rollout that later steps still train on
 
@@ -54,12 +47,13 @@ class Pipeline:
                 prompts = self.reader.read(dataset, schedule.draw(share.epoch, share.rollout))
                 groups = self.rollout(prompts, schedule.group_size, state, metrics)
                 fresh = [row for scored in groups for row in scored.rows()]
-                rollout = KeptRollout(share.epoch, share.rollout, self._pin(fresh) if share.outlives_step else fresh)
+                fresh = self.updater.pin(fresh) if share.outlives_step else fresh
+                rollout = KeptRollout(share.epoch, share.rollout, fresh)
                 sampled += groups
             rows += [rollout.rows[i] for i in share.rows]
             kept = rollout if share.outlives_step else None
 
-        loss = self.planner.update(rows, lambda budget: self._update(rows, budget, metrics, backward))
+        loss = self.updater.run(rows, metrics, backward)
         self.kept = kept  # Only now, so that a step which fails leaves the last one's state to be saved.
         metrics.add("step_time", time.perf_counter() - started)
         return StepReport(loss, tuple(sampled), metrics.take())
@@ -70,79 +64,22 @@ class Pipeline:
         groups = self.rollout(prompts, group_size, state, metrics)
         rows = [row for scored in groups for row in scored.rows()]
         with torch.no_grad():
-            loss = self.planner.update(rows, lambda budget: self._update(rows, budget, metrics, backward=None))
+            loss = self.updater.run(rows, metrics, backward=None)
         return StepReport(loss, tuple(groups), metrics.take())
 
     def rollout(
         self, prompts: Sequence[Prompt], group_size: int, state: TrainerState, metrics: Averages
     ) -> list[ScoredGroup]:
         """Sample a group for each prompt, and score it."""
-        with self.span("rollout"), suspend_checkpointing(self.policy.model), self.policy.kernels.active():
-            groups = self.source(prompts, group_size, metrics)
-        with self.span("scoring"):
-            scored = self.scorer.score(groups, state, log_metric=metrics.add)
-        metrics.update(rollout_metrics(scored, self.scorer.names))
+        policy, logged = self.updater.policy, Averages()
+        with ExitStack() as gathered:
+            with self.span("rollout"):
+                gathered.enter_context(self.updater.weights.gathered())  # It lasts, for rewards that run the model.
+                with suspend_checkpointing(policy.model), policy.kernels.active():
+                    groups = self.source(prompts, group_size, logged)
+            with self.span("scoring"):
+                own = self.scorer.judge(groups, state, log_metric=logged.add)
+        judged, logged_by_all = share_groups(prompts, own, logged, self.updater.ranks)
+        scored = self.scorer.compare(judged)
+        metrics.update(logged_by_all | rollout_metrics(scored, self.scorer.names))
         return scored
-
-    def _update(self, rows: Sequence[Row], token_budget: int, metrics: Averages, backward: Backward | None) -> float:
-        batch = self.batcher.step_batch(rows, token_budget)
-        outputs: list[LossOutput] = []
-        losses: list[torch.Tensor] = []
-        balances: list[torch.Tensor] = []
-        self.policy.model.eval()  # Dropout would make the scored policy differ from the one that was sampled.
-        with self.policy.active():
-            micro_batches = self.entropy.apply(self._with_reference(batch.micro_batches), self._entropy_of)
-            for micro in micro_batches:
-                with self.span("forward"):
-                    output, balance = self.policy.loss(micro)
-                loss = output.loss
-                if balance is not None:
-                    loss = loss + balance * (self.policy.router_coefficient / len(micro_batches))
-                    balances.append(balance.detach())
-                if backward is not None:
-                    with self.span("backward"):
-                        backward(loss)
-                outputs.append(replace(output, loss=output.loss.detach()))
-                losses.append(loss.detach())
-        metrics.update(update_metrics(batch, outputs, self.policy.objective))
-        metrics.update({"aux_loss": float(torch.stack(balances).mean())} if balances else {})
-        metrics.update(self.entropy.close_step(micro_batches, outputs, training=backward is not None))
-        return float(torch.stack(losses).sum())
-
-    def _entropy_of(self, micro: MicroBatch) -> torch.Tensor:
-        with self.span("entropy_quantile"):
-            return self.policy.scores(micro).entropy
-
-    def _with_reference(self, micro_batches: Sequence[MicroBatch]) -> Sequence[MicroBatch]:
-        if self.reference is None:
-            return micro_batches
-        with self.span("reference_logprobs"), self.reference.active():
-            return [
-                replace(micro, targets=replace(micro.targets, ref_logprobs=self.policy.scores(micro).logprobs))
-                if micro.targets.ref_logprobs is None
-                else micro
-                for micro in micro_batches
-            ]
-
-    def _pin(self, rows: Sequence[Row]) -> list[Row]:
-        """Record each row's log-probs under the weights that sampled it and their reference, before either moves."""
-        with torch.no_grad():
-            return self.planner.update(rows, lambda budget: self._with_logprobs(rows, budget))
-
-    def _with_logprobs(self, rows: Sequence[Row], token_budget: int) -> list[Row]:
-        pinned = list(rows)
-        self.policy.model.eval()
-        with self.policy.active():
-            for micro in self._with_reference(self.batcher.step_batch(rows, token_budget, keep_all=True).micro_batches):
-                with self.span("old_logprobs"):
-                    old = _by_row(self.policy.scores(micro).logprobs, micro)
-                ref = _by_row(micro.targets.ref_logprobs, micro)
-                for i, old_logprobs, ref_logprobs in zip(micro.rows, old, ref, strict=True):
-                    pinned[i] = replace(rows[i], old_logprobs=old_logprobs, ref_logprobs=ref_logprobs)
-        return pinned
-
-
-def _by_row(values: torch.Tensor | None, micro: MicroBatch) -> list[tuple[float, ...] | None]:
-    if values is None:
-        return [None] * len(micro.rows)
-    return [tuple(row.tolist()) for row in values.cpu().split(list(micro.targets.lengths))]

@@ -5,6 +5,7 @@ No choice made here changes a completion or a gradient.
 
 import gc
 import logging
+import os
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -19,6 +20,7 @@ from grpokit import settings
 from grpokit.config import GRPOConfig
 from grpokit.footprint import Footprint
 from grpokit.loading import Model
+from grpokit.parallel.launch import ON_ANY_RANK
 from grpokit.records import Row
 from grpokit_checkpointing import enable_checkpointing
 from grpokit_generation import Sampler
@@ -53,13 +55,21 @@ def choose_plan(footprint: Footprint, room: float, longest_row: int, total: int,
 
 class Planner:
     def __init__(
-        self, model: Model, sampler: Sampler, footprint: Footprint, args: GRPOConfig, rows_per_pass: int | None
+        self,
+        model: Model,
+        sampler: Sampler,
+        footprint: Footprint,
+        args: GRPOConfig,
+        rows_per_pass: int | None,
+        shards: int | None,
     ) -> None:
-        """With `rows_per_pass`, every pass holds that many rows, whatever the memory."""
+        """With `rows_per_pass`, every pass holds that many rows, whatever the memory. `shards` is None without FSDP."""
         self._model, self._sampler, self._footprint, self._args = model, sampler, footprint, args
         self._rows_per_pass = rows_per_pass
         self._on_gpu = model.device.type == "cuda"
-        self._lasting = sum(parameter.nbytes for parameter in model.parameters()) + _lasting_extras(model, args)
+        self._sharded = shards is not None
+        self._lasting = _lasting_bytes(model, args, shards or 1)
+        self._gathered = sum(parameter.nbytes for parameter in model.parameters()) * self._sharded
         self._trust = {"rollout": _USABLE, "update": _USABLE}  # the share of the free memory that each may plan for
         self._announced = False
         self._checkpointed: int | None = None
@@ -70,9 +80,10 @@ class Planner:
         footprint, length, capacity = self._footprint, self._args.max_completion_length, self._capacity()
         if not self._on_gpu and self._args.max_memory_gib is None:
             return  # A CPU may have swap.
-        need = self._lasting + footprint.gradients + length * footprint.least_per_token()
+        fixed = self._lasting + max(footprint.gradients, self._gathered)
+        need = fixed + length * footprint.least_per_token()
         if need > capacity:
-            fits = int((capacity - self._lasting - footprint.gradients) // footprint.per_token(footprint.layers))
+            fits = int((capacity - fixed) // footprint.per_token(footprint.layers))
             verdict = (
                 f"Rows of up to {fits} tokens would fit: lower max_completion_length, or use"
                 if fits > 0
@@ -80,7 +91,7 @@ class Planner:
             )
             raise ValueError(
                 f"This job needs at least {need / GIB:.3g} GiB, and {capacity / GIB:.3g} GiB are available. "
-                f"{verdict} LoRA, bfloat16 weights, master_weights=False or a smaller model."
+                f"{verdict} LoRA, bfloat16 weights, master_weights=False, fsdp on more GPUs or a smaller model."
             )
 
     @contextmanager
@@ -127,7 +138,8 @@ class Planner:
                 self._model.zero_grad()
             return work(1 if self._rows_per_pass else plan.token_budget)
 
-        return self._retrying("update", plan, attempt)
+        # Sharded passes run in step with the other ranks', so one rank cannot start again.
+        return attempt(plan()) if self._sharded else self._retrying("update", plan, attempt)
 
     def _retrying(self, stage: str, choose: Callable[[], Choice], attempt: Callable[[Choice], Result]) -> Result:
         choice = choose()
@@ -150,7 +162,8 @@ class Planner:
                     f"The {stage} ran out of memory on its smallest plan. Unset token_budget, checkpointed_layers and "
                     f"max_cache_gib and leave checkpointing on, shorten the rows, or use LoRA. {cause}"
                 )
-            logger.warning("The %s ran out of memory, and runs again with a smaller plan and the same result.", stage)
+            message = "The %s ran out of memory, and runs again with a smaller plan and the same result."
+            logger.warning(message, stage, extra=ON_ANY_RANK)
             self._announced = False
 
     def _capacity(self) -> float:
@@ -161,7 +174,7 @@ class Planner:
             capacity = min(free + torch.cuda.memory_reserved(device), allowed)
         else:
             # Not what happens to be free: that would make the rounding, and so a resumed run, depend on other programs.
-            capacity = _CPU_SHARE * psutil.virtual_memory().total
+            capacity = _CPU_SHARE * psutil.virtual_memory().total / int(os.environ.get("LOCAL_WORLD_SIZE", 1))
         return min(capacity, (self._args.max_memory_gib or float("inf")) * GIB)
 
     def _room(self, stage: str) -> float:
@@ -176,7 +189,7 @@ class Planner:
             self._checkpointed = layers
 
     def _announce(self, plan: Plan) -> None:
-        if not self._announced:
+        if not self._announced and self._args.process_index == 0:
             self._announced = True
             tqdm.write(
                 f"Memory plan for {self._capacity() / GIB:.1f} GiB: up to {plan.token_budget:,} tokens a pass, "
@@ -186,13 +199,14 @@ class Planner:
             )
 
 
-def _lasting_extras(model: Model, args: GRPOConfig) -> int:
-    """The sampler's 16-bit weights, the reference weights, and as much of the optimizer's state as is certain."""
+def _lasting_bytes(model: Model, args: GRPOConfig, shards: int) -> int:
+    """The weights, the sampler's 16-bit copies, the reference, and as much of the optimizer's state as is certain."""
     moments = 2 if args.optim in ("adamw_torch", "adamw_torch_fused") else 0
     linears = [module.weight for module in model.modules() if type(module) is torch.nn.Linear]
-    total = sum(2 * weight.numel() for weight in linears if weight.element_size() == 4 and (args.bf16 or args.fp16))
+    copies = sum(2 * weight.numel() for weight in linears if weight.element_size() == 4 and (args.bf16 or args.fp16))
+    total = sum(parameter.nbytes for parameter in model.parameters())
     for parameter in (parameter for parameter in model.parameters() if parameter.requires_grad):
         mastered = args.master_weights and parameter.element_size() == 2
         state = 4 * (moments + 1) if mastered else moments * parameter.element_size()
         total += parameter.numel() * state + parameter.nbytes * bool(args.beta)
-    return total
+    return copies + total // shards

@@ -37,6 +37,7 @@ class Policy:
     autocast_dtype: torch.dtype | None
     backend: str
     head: Head | None  # None: use the model's own logits
+    head_module: Any  # holds the head's weights, which FSDP replaces for each pass
     packed: bool
     kernels: LayerKernels
     fp32_head: bool
@@ -63,6 +64,13 @@ class Policy:
 
     @torch.no_grad()
     def scores(self, micro: MicroBatch) -> TokenLogprobs:
+        return self._scores(micro)
+
+    def idle_loss(self, micro: MicroBatch) -> Tensor:
+        """Zero, with a gradient of zero for the same weights as the loss."""
+        return self._scores(micro).logprobs.sum() * 0
+
+    def _scores(self, micro: MicroBatch) -> TokenLogprobs:
         token_ids = micro.targets.token_ids
         with autocast(self.model.device, self.autocast_dtype):
             if self.head is None:
@@ -86,10 +94,11 @@ class Policy:
     def _through_head(self, micro: MicroBatch, operator: Callable[[Tensor, Head], Result]) -> Result:
         def apply(hidden: Tensor) -> Result:
             assert self.head is not None
+            head = replace(self.head, weight=self.head_module.weight, bias=self.head_module.bias)
             if not self.fp32_head:
-                return operator(hidden, self.head)
+                return operator(hidden, head)
             with torch.autocast(hidden.device.type, enabled=False):
-                return operator(hidden.float(), replace(self.head, weight=self.head.weight.float()))
+                return operator(hidden.float(), replace(head, weight=head.weight.float()))
 
         return at_head(self.model, micro.inputs, apply)
 

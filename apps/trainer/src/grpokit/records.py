@@ -1,6 +1,6 @@
 """What passes from stage to stage.
 
-    Prompt -> Group -> ScoredGroup -> StepBatch[MicroBatch] -> LossOutput -> StepReport
+    Prompt -> Group -> JudgedGroup -> ScoredGroup -> StepBatch[MicroBatch] -> LossOutput -> StepReport
 
 Shapes: G completions of one prompt, K reward functions, N completion tokens of a micro-batch laid end to end.
 """
@@ -63,14 +63,18 @@ class Row:
 
 
 @dataclass(frozen=True, slots=True)
-class ScoredGroup:
+class JudgedGroup:
     group: Group
     texts: tuple[str | Messages, ...]  # [G], as the reward functions saw them
     scores: tuple[tuple[float, ...], ...]  # [G, K], NaN where a function does not apply
+    extras: Mapping[str, list[Any]]  # [G] each, from `log_extra`
+
+
+@dataclass(frozen=True, slots=True)
+class ScoredGroup(JudgedGroup):
     rewards: tuple[float, ...]  # [G], the weighted totals
     advantages: tuple[float, ...]  # [G]
     zero_variance: bool
-    extras: Mapping[str, list[Any]]  # [G] each, from `log_extra`
 
     def rows(self) -> list[Row]:
         pairs = zip(self.group.members, self.advantages, strict=True)
@@ -86,11 +90,13 @@ class MicroBatch:
 
 @dataclass(frozen=True, slots=True)
 class StepBatch:
-    """One optimizer step. Its loss is the plain sum of its micro-batches' losses."""
+    """One optimizer step, as one rank sees it. Its loss is the plain sum over all ranks' micro-batches."""
 
     rows: tuple[Row, ...]
     counts: tuple[int, ...]  # per row: how many of its tokens count in the loss
-    micro_batches: tuple[MicroBatch, ...]  # they leave out the rows that add nothing to the gradient
+    own: tuple[int, ...]  # the rows that this rank answers for
+    micro_batches: tuple[MicroBatch, ...]  # of those rows, less the ones that add nothing to the gradient
+    fixed_passes: int  # of all ranks, where the loss depends on the split; otherwise 0
 
 
 @dataclass(frozen=True, slots=True)

@@ -1,7 +1,7 @@
 """The reference policy of the KL penalty."""
 
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 import torch
@@ -9,13 +9,15 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import nn
 
+from grpokit.parallel.tensors import is_sharded, local, split_like, whole
+
 FILE_NAME = "grpokit_reference.safetensors"
 _CHECKED = 65536  # entries of each weight
 
 
 def checksum_of(weights: Iterable[torch.Tensor]) -> int:
     """A sum of integers, which is the same on every device."""
-    return sum(int(weight.data.flatten()[:_CHECKED].contiguous().view(torch.uint8).sum()) for weight in weights)
+    return sum(int(whole(weight).flatten()[:_CHECKED].contiguous().view(torch.uint8).sum()) for weight in weights)
 
 
 class Reference:
@@ -40,24 +42,27 @@ class Reference:
 
     @contextmanager
     def active(self) -> Iterator[None]:
-        current = [parameter.data for parameter in self._parameters]
-        try:
+        with ExitStack() as undo:
             for parameter, weight in zip(self._parameters, self._weights, strict=True):
-                parameter.data = weight
+                if is_sharded(parameter):  # FSDP holds views of each shard's memory, so the values must move.
+                    undo.callback(local(parameter).copy_, local(parameter).clone())
+                    local(parameter).copy_(local(weight))
+                else:
+                    undo.callback(setattr, parameter, "data", parameter.data)
+                    parameter.data = weight
             yield
-        finally:
-            for parameter, weight in zip(self._parameters, current, strict=True):
-                parameter.data = weight
 
     def after_step(self, step: int) -> None:
         if self._sync_steps and step % self._sync_steps == 0:
             for parameter, weight in zip(self._parameters, self._weights, strict=True):
                 weight.lerp_(parameter.detach(), self._policy_share)
 
-    def save(self, folder: Path, step: int) -> None:
+    def save(self, folder: Path, step: int, writes: bool) -> None:
+        """Every rank takes part, and one `writes`."""
         if self._sync_steps and step >= self._sync_steps:
-            weights = zip(self._names, self._weights, strict=True)
-            save_file({name: weight.contiguous() for name, weight in weights}, folder / FILE_NAME)
+            weights = zip(self._names, map(whole, self._weights), strict=True)
+            if kept := {name: weight.cpu().contiguous() for name, weight in weights if writes}:
+                save_file(kept, folder / FILE_NAME)
 
     def load(self, folder: Path, step: int) -> None:
         path = folder / FILE_NAME
@@ -68,7 +73,7 @@ class Reference:
         try:
             with safe_open(path, "pt") as saved:
                 for name, weight in zip(self._names, self._weights, strict=True):
-                    weight.copy_(saved.get_tensor(name))
+                    weight.copy_(split_like(saved.get_tensor(name), weight))
         except (OSError, SafetensorError) as error:
             raise ValueError(
                 f"sync_ref_model needs {path}, which is missing or damaged ({error}). "

@@ -10,6 +10,9 @@ from safetensors import safe_open
 from grpokit import checkpoints
 from grpokit.config import GRPOConfig
 from grpokit.loading import Model
+from grpokit.parallel import optimizer_state
+from grpokit.parallel.ranks import ranks_of
+from grpokit.parallel.restarts import is_restart
 from grpokit.pipeline import Pipeline
 from grpokit.recipe import differences
 from grpokit.schedule import Schedule
@@ -17,7 +20,10 @@ from grpokit.stored import load_state, save_state
 
 
 def find_checkpoint(resume: str | Path | bool | None, args: GRPOConfig) -> Path | None:
-    return checkpoints.find(resume, Path(args.output_dir or "."))
+    run, ranks = Path(args.output_dir or "."), ranks_of(args)
+    if any(ranks.gather(is_restart(run))):  # It goes on from where it got to, whatever it first started from.
+        return ranks.on_main(lambda: checkpoints.find("auto", run) or checkpoints.find(resume, run))
+    return ranks.on_main(lambda: checkpoints.find(resume, run))
 
 
 def step_of(checkpoint: Path) -> int:
@@ -34,21 +40,23 @@ def check_same_kind(folder: Path, adapter: bool, fix: str) -> None:
 
 
 def save_pipeline(pipeline: Pipeline, schedule: Schedule, recipe: dict[str, Any], folder: Path, step: int) -> None:
-    pipeline.entropy.save(folder)
-    if reference := pipeline.reference:
-        reference.save(folder, step)
-    save_state(folder, schedule, recipe, reference.checksum if reference else None, pipeline.kept)
+    reference, writes = pipeline.updater.reference, pipeline.updater.ranks.is_main
+    if reference:
+        reference.save(folder, step, writes)
+    if writes:
+        pipeline.updater.entropy.save(folder)
+        save_state(folder, schedule, recipe, reference.checksum if reference else None, pipeline.kept)
 
 
 def load_pipeline(pipeline: Pipeline, schedule: Schedule, recipe: dict[str, Any], folder: Path) -> list[str]:
     """Returns the reasons why the resumed run will differ from an unbroken one."""
-    reference = pipeline.reference
+    reference = pipeline.updater.reference
     pipeline.kept, saved = load_state(folder, schedule, reference.checksum if reference else None)
-    pipeline.entropy.load(folder)
+    pipeline.updater.entropy.load(folder)
     if reference:
         reference.load(folder, step_of(folder))
     changes = differences(saved, recipe)
-    return changes if (folder / "optimizer.pt").is_file() else [*changes, "it holds no optimizer state"]
+    return changes if optimizer_state.exists(folder) else [*changes, "it holds no optimizer state"]
 
 
 def load_renamed_weights(model: Model, folder: Path) -> bool:

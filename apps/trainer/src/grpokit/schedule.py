@@ -39,6 +39,7 @@ class Schedule:
     seed: int
     data_seed: int
     shuffle: bool
+    processes: int = 1  # A slot's rows are those of all processes.
     streamed: bool = False  # A stream is read in order, and shuffles itself.
 
     @property

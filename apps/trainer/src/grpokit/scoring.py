@@ -11,7 +11,7 @@ from transformers import PreTrainedTokenizerBase, TrainerState
 
 from grpokit import settings
 from grpokit.config import GRPOConfig
-from grpokit.records import Group, ScoredGroup
+from grpokit.records import Group, JudgedGroup, ScoredGroup
 from grpokit.replies import read_completion
 from grpokit.spans import Span
 from grpokit_loss import Advantages
@@ -74,9 +74,12 @@ class Scorer:
     def names(self) -> list[str]:
         return self.rewards.names
 
-    def score(
+    def judge(
         self, groups: Sequence[Group], state: TrainerState, log_metric: Callable[[str, float], None]
-    ) -> list[ScoredGroup]:
+    ) -> list[JudgedGroup]:
+        """Call each reward function once."""
+        if not groups:
+            return []
         size = len(groups[0].members)
         rows = size * len(groups)
         extras: dict[str, list[Any]] = {}
@@ -91,20 +94,27 @@ class Scorer:
         texts = tuple(arguments["completions"])
         labels = [f"a completion of dataset row {group.prompt.index}" for group in groups for _ in group.members]
         by_function = self.rewards.score(arguments, on_request=self._raw_texts(groups), span=self.span, labels=labels)
-        scores = torch.tensor(by_function, dtype=torch.float64).T
-        result = self.advantages(scores, size, self.rewards.weights)
-        spans = [slice(first, first + size) for first in range(0, rows, size)]
+        scores = tuple(zip(*by_function, strict=True))
+        return [
+            JudgedGroup(
+                group, texts[members], scores[members], {name: items[members] for name, items in extras.items()}
+            )
+            for group, members in zip(groups, _slices(groups), strict=True)
+        ]
+
+    def compare(self, groups: Sequence[JudgedGroup]) -> list[ScoredGroup]:
+        """Add the advantages. Some rules scale them by all of these groups."""
+        scores = torch.tensor([row for judged in groups for row in judged.scores], dtype=torch.float64)
+        result = self.advantages(scores, len(groups[0].scores), self.rewards.weights)
+        spans = _slices([judged.group for judged in groups])
         return [
             ScoredGroup(
-                group,
-                texts=texts[members],
-                scores=tuple(map(tuple, scores[members].tolist())),
+                *(judged.group, judged.texts, judged.scores, judged.extras),
                 rewards=tuple(result.rewards[members].tolist()),
                 advantages=tuple(result.values[members].tolist()),
                 zero_variance=zero_variance,
-                extras={column: values[members] for column, values in extras.items()},
             )
-            for group, members, zero_variance in zip(groups, spans, result.zero_variance.tolist(), strict=True)
+            for judged, members, zero_variance in zip(groups, spans, result.zero_variance.tolist(), strict=True)
         ]
 
     def _arguments(self, groups: Sequence[Group]) -> dict[str, Any]:
@@ -129,6 +139,11 @@ class Scorer:
             "raw_prompts": lambda: [decode(tuple(member.prompt_ids)) for member in members],
             "raw_completions": lambda: [decode(tuple(member.completion.token_ids)) for member in members],
         }
+
+
+def _slices(groups: Sequence[Group]) -> list[slice]:
+    size = len(groups[0].members)
+    return [slice(first, first + size) for first in range(0, size * len(groups), size)]
 
 
 def _listed(value: Any) -> list[Any]:

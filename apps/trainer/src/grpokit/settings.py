@@ -163,17 +163,19 @@ def sampling(args: GRPOConfig, stop_token_ids: Sequence[int]) -> SamplingConfig:
 def schedule(args: GRPOConfig, prompts: int | None) -> Schedule:
     """`prompts` is None for a stream, which counts as one epoch that is just long enough."""
     assert args.steps_per_generation is not None
+    slot = args.per_device_train_batch_size * args.world_size
     if streamed := prompts is None:
         if args.max_steps <= 0:
             raise ValueError("A streaming train_dataset has no length to count epochs by. Set max_steps.")
         slots = args.max_steps * args.gradient_accumulation_steps
         rollouts = math.ceil(slots / (args.steps_per_generation * args.num_iterations))
-        prompts = rollouts * args.steps_per_generation * args.per_device_train_batch_size // args.num_generations
+        prompts = rollouts * args.steps_per_generation * slot // args.num_generations
     assert prompts is not None
     return Schedule(
         prompts=prompts,
         group_size=args.num_generations,
-        rows_per_slot=args.per_device_train_batch_size,
+        rows_per_slot=slot,
+        processes=args.world_size,
         slots_per_rollout=args.steps_per_generation,
         slots_per_step=args.gradient_accumulation_steps,
         iterations=args.num_iterations,

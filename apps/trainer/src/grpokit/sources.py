@@ -5,26 +5,55 @@ from dataclasses import dataclass
 from typing import Protocol
 
 from grpokit.metrics import Averages
+from grpokit.parallel.dealing import pieces_per_group, portion
+from grpokit.parallel.ranks import Ranks
 from grpokit.planner import Planner
 from grpokit.records import Group, Member, Prompt
-from grpokit_generation import Sampler
+from grpokit_generation import Completion, Sampler
 
 
 class Source(Protocol):
-    def __call__(self, prompts: Sequence[Prompt], group_size: int, metrics: Averages) -> list[Group]: ...
+    def __call__(self, prompts: Sequence[Prompt], group_size: int, metrics: Averages) -> list[Group]:
+        """Of all ranks' prompts, the groups of this rank's portion."""
 
 
 @dataclass(frozen=True)
 class SingleTurn:
     sampler: Sampler
     planner: Planner
+    ranks: Ranks
 
     def __call__(self, prompts: Sequence[Prompt], group_size: int, metrics: Averages) -> list[Group]:
-        token_ids, seeds = [prompt.token_ids for prompt in prompts], [prompt.seed for prompt in prompts]
-        sampled = self.planner.rollout(
-            max(map(len, token_ids)), lambda: self.sampler.sample(token_ids, group_size, seeds=seeds)
+        rank, ranks = self.ranks.index, self.ranks.size
+        size = group_size // pieces_per_group(len(prompts), group_size, ranks)
+        pieces = [(prompt, first) for prompt in prompts for first in range(0, group_size, size)]
+        sampled = self._sample(portion(pieces, rank, ranks), size)
+        if size < group_size:  # Rewards get whole groups, on any number of ranks.
+            rows = [row for theirs in self.ranks.gather(sampled) for piece in theirs for row in piece]
+            groups = [rows[first : first + group_size] for first in range(0, len(rows), group_size)]
+            sampled = list(portion(groups, rank, ranks))
+        return list(map(_group, portion(prompts, rank, ranks), sampled))
+
+    def _sample(self, pieces: Sequence[tuple[Prompt, int]], size: int) -> list[list[Completion]]:
+        token_ids, seeds = [prompt.token_ids for prompt, _ in pieces], [prompt.seed for prompt, _ in pieces]
+        firsts = [first for _, first in pieces]
+        return self.planner.rollout(
+            max(map(len, token_ids), default=0),
+            lambda: self.sampler.sample(token_ids, size, seeds=seeds, first_members=firsts),
         )
-        return [
-            Group(prompt, tuple(Member(prompt.content, prompt.token_ids, completion) for completion in completions))
-            for prompt, completions in zip(prompts, sampled, strict=True)
-        ]
+
+
+@dataclass(frozen=True)
+class WholeGroups:
+    """For a source that knows nothing of ranks."""
+
+    source: Source
+    ranks: Ranks
+
+    def __call__(self, prompts: Sequence[Prompt], group_size: int, metrics: Averages) -> list[Group]:
+        own = portion(prompts, self.ranks.index, self.ranks.size)
+        return self.source(own, group_size, metrics) if own else []
+
+
+def _group(prompt: Prompt, completions: Sequence[Completion]) -> Group:
+    return Group(prompt, tuple(Member(prompt.content, prompt.token_ids, completion) for completion in completions))

@@ -13,6 +13,7 @@ from grpokit.schedule import Schedule
 from grpokit_generation import Completion
 
 FILE_NAME = "grpokit_state.json"
+_GEOMETRY = ("processes", "per_device_train_batch_size", "gradient_accumulation_steps", "steps_per_generation")
 
 
 @dataclass(frozen=True, slots=True)
@@ -41,11 +42,7 @@ def load_state(folder: Path, schedule: Schedule, reference: int | None) -> tuple
         if (version := state["format"]) == FORMAT:
             rollout, saved_reference, recipe = state["rollout"], state["reference"], dict(state["recipe"])
             kept = rollout and KeptRollout(rollout["epoch"], rollout["index"], [*map(_from_json, rollout["rows"])])
-            changes = [
-                f"{name} was {state['schedule'][name]} and is {value}"
-                for name, value in _as_settings(schedule).items()
-                if state["schedule"][name] != value
-            ]
+            changes = _changes({"processes": 1, **state["schedule"]}, _as_settings(schedule))
     except (ValueError, KeyError, TypeError) as error:
         raise ValueError(f"{path} is damaged ({error!r}). Resume from an earlier checkpoint.") from error
     if version != FORMAT:
@@ -63,11 +60,25 @@ def load_state(folder: Path, schedule: Schedule, reference: int | None) -> tuple
     return kept, recipe
 
 
+def _changes(saved: dict[str, Any], now: dict[str, Any]) -> list[str]:
+    """The batch may be spread in another way over processes and accumulation, if each step keeps its rows."""
+    names = [name for name in now if name not in _GEOMETRY or _steps(saved) != _steps(now)]
+    return [f"{name} was {saved[name]} and is {now[name]}" for name in names if saved[name] != now[name]]
+
+
+def _steps(settings: dict[str, Any]) -> tuple[int, ...]:
+    processes, batch, accumulation, generation = (settings[name] for name in _GEOMETRY)
+    slot, rows = processes * batch, (settings["dataset_rows"] or 0) * settings["num_generations"]
+    # Where an epoch ends in a short slot, each pass over its last rollout starts a new one.
+    return slot * accumulation, slot * generation, slot if rows % slot and settings["num_iterations"] > 1 else 0
+
+
 def _as_settings(schedule: Schedule) -> dict[str, int | None]:
     return {
         "dataset_rows": None if schedule.streamed else schedule.prompts,
         "num_generations": schedule.group_size,
-        "per_device_train_batch_size": schedule.rows_per_slot,
+        "processes": schedule.processes,
+        "per_device_train_batch_size": schedule.rows_per_slot // schedule.processes,
         "gradient_accumulation_steps": schedule.slots_per_step,
         "steps_per_generation": schedule.slots_per_rollout,
         "num_iterations": schedule.iterations,

@@ -25,8 +25,10 @@ from grpokit.health import Health
 from grpokit.journal import Journal
 from grpokit.mirrors import Mirrors, with_mirrors
 from grpokit.model_card import Card
+from grpokit.parallel.launch import check_launch
 from grpokit.prompts import Rows
 from grpokit.recipe import recipe_of
+from grpokit.runlog import RunLog
 from grpokit.schedule import Schedule, derive_seed
 from grpokit.scoring import RewardFunc, load_rewards
 from grpokit.streams import Stream, is_stream
@@ -88,7 +90,7 @@ class GRPOTrainer(DurableTrainer):
         guards.check_overrides(type(self))
         model = str(model) if isinstance(model, Path) else model
         args = inputs.config_for(model, args)
-        upstream.use_one_device(args)
+        check_launch(args)
         adapter, agent = peft_config is not None or isinstance(model, PeftModel), load_agent(tools, environment_factory)
         guards.check_combination(args, adapter, agent is not None, rollout_func)
         resuming.check_same_kind(Path(args.output_dir or "."), adapter, "Choose another output_dir.")
@@ -104,25 +106,32 @@ class GRPOTrainer(DurableTrainer):
         if train_dataset is None and agent:
             train_dataset = agent.default_rows(args)
         reader = inputs.checked_reader(model, processing_class, train_dataset, eval_dataset, self._plugins, args)
-        field_classes.announce(args)
-        set_seed(args.seed)
-        model = loading.load_model(model, args, peft_config, quantization_config)
-
-        with upstream.keeping_use_cache(model):
-            super().__init__(
-                model,
-                args,
-                train_dataset=train_dataset,
-                eval_dataset=eval_dataset,
-                processing_class=reader.tokenizer,
-                callbacks=callbacks,
-                optimizers=optimizers,
-            )
-        upstream.scale_fp16_on_cpu(self.accelerator, args)
         self.profiler, self._card = Profiler(), Card()
-        self._pipeline = assemble(model, reader, self._plugins, args, self._span)
+        with RunLog.early_warnings() as warnings:
+            field_classes.announce(args)
+            set_seed(args.seed)
+            model = loading.load_model(model, args, peft_config, quantization_config)
+            with upstream.keeping_use_cache(model):
+                super().__init__(
+                    model,
+                    args,
+                    train_dataset=train_dataset,
+                    eval_dataset=eval_dataset,
+                    processing_class=reader.tokenizer,
+                    callbacks=callbacks,
+                    optimizers=optimizers,
+                )
+            upstream.scale_fp16_on_cpu(self.accelerator, args)
+            with self._ranks.together():
+                self._pipeline = assemble(model, reader, self._plugins, args, self._span, self.optimizer)
+        self._weights = self._pipeline.updater.weights
+        if self._ranks.index:  # The user's rewards and rollouts may draw from the global generators.
+            set_seed(derive_seed(args.seed, 0, self._ranks.index) % 2**32)
         self._mirrors = Mirrors(args, self._plugins.rewards, self._pipeline.sampler.config)
         self._journal = Journal(args, self._pipeline.scorer.names, self.profiler)
+        self._runlog = RunLog(args, self._pipeline.scorer.names, self.profiler, warnings)
+        if self._ranks.is_main:
+            self.add_callback(self._runlog)
         self._hooks = upstream.Hooks(self.accelerator, self._span, self._after_step)
         self._finite = guards.FiniteGradients([weight for weight in model.parameters() if weight.requires_grad])
         self.callback_handler.callbacks.insert(0, self._hooks)
@@ -132,17 +141,18 @@ class GRPOTrainer(DurableTrainer):
     def train(self, resume_from_checkpoint: str | Path | bool | None = None, *args: Any, **kwargs: Any) -> TrainOutput:
         """Train. `resume_from_checkpoint` is a folder, True for the newest whole one, or "auto" for that if any."""
         resume = self.args.resume_from_checkpoint if resume_from_checkpoint is None else resume_from_checkpoint
-        folder, changes = self._get_ready(resume)
-        if changes:
-            logger.warning("This run will differ from the one that wrote %s: %s.", folder, "; ".join(changes))
-        self._health = Health(self.args, self._pipeline.scorer.names, self._plugins.rewards.weights)
-        with (
-            self._running(folder),
-            self._hooks.training(self.args),
-            self.profiler.activate(),
-            self._pipeline.planner.capped(),
-        ):
-            return super().train(str(folder) if folder else None, *args, **kwargs)
+        with self._runlog.recording(), self._ranks.together():
+            folder, changes = self._get_ready(resume)
+            if changes:
+                logger.warning("This run will differ from the one that wrote %s: %s.", folder, "; ".join(changes))
+            self._health = Health(self.args, self._pipeline.scorer.names, self._plugins.rewards.weights)
+            with (
+                self._running(folder),
+                self._hooks.training(self.args),
+                self.profiler.activate(),
+                self._pipeline.updater.planner.capped(),
+            ):
+                return super().train(str(folder) if folder else None, *args, **kwargs)
 
     def get_train_dataloader(self) -> DataLoader[Any]:
         return upstream.ticks(self._schedule.slots_per_epoch)
@@ -157,8 +167,8 @@ class GRPOTrainer(DurableTrainer):
         with self._stoppable(step=True):
             report = self._pipeline.step(self._train_rows, self._schedule, self.state, self.accelerator.backward)
         skipped = not self._finite.check(self.state.global_step + 1, self.accelerator.scaler)
+        self._runlog.add_step(report, self.state, self._journal.add_step(report, self.state, skipped))
         self._health.check(report, self.state, self.optimizer)
-        self._journal.add_step(report, self.state, skipped)
         return torch.tensor(report.loss, device=self.args.device)
 
     def get_eval_dataloader(self, eval_dataset: Any = None) -> DataLoader[Any]:
@@ -170,7 +180,7 @@ class GRPOTrainer(DurableTrainer):
         eval_dataset = list(eval_dataset) if is_stream(eval_dataset) else eval_dataset
         self._check_rows(eval_dataset, "eval_dataset")
         draws: Any = [(index, derive_seed(self.args.seed, 0, index)) for index in range(len(eval_dataset))]
-        rows = max(self.args.per_device_eval_batch_size, self.args.generation_batch_size or 0)
+        rows = max(self.args.per_device_eval_batch_size * self._ranks.size, self.args.generation_batch_size or 0)
         size = max(1, rows // settings.eval_group_size(self.args))
         return DataLoader(draws, size, collate_fn=lambda batch: self._pipeline.reader.read(eval_dataset, batch))
 
@@ -181,7 +191,7 @@ class GRPOTrainer(DurableTrainer):
             pause()
         self.callback_handler.eval_dataloader = dataloader
         reports = []
-        with self._stoppable(step=False), self._journal.timings_apart(), self._span("evaluate"):
+        with self._ranks.together(), self._stoppable(step=False), self._journal.timings_apart(), self._span("evaluate"):
             for prompts in dataloader:
                 reports.append(self._pipeline.evaluate(prompts, settings.eval_group_size(self.args), self.state))
                 self.control = self.callback_handler.on_prediction_step(self.args, self.state, self.control)
@@ -203,6 +213,11 @@ class GRPOTrainer(DurableTrainer):
         """Write README.md in `output_dir`. Saving does so too, unless the file is one of your own."""
         self._card = self._card.updated(model_name=model_name, dataset_name=dataset_name, tags=tags)
         self._card.write(self, self.args.output_dir)
+
+    def push_to_hub(self, *args: Any, **kwargs: Any) -> Any:
+        if self._ranks.is_main:
+            self._runlog.keep_report_private()
+        return super().push_to_hub(*args, **kwargs)
 
     def predict(self, *args: Any, **kwargs: Any) -> NoReturn:
         raise NotImplementedError("GRPO has no labels to predict. Use evaluate, with log_completions to see samples.")
@@ -229,8 +244,8 @@ class GRPOTrainer(DurableTrainer):
         return folder, changes
 
     def _after_step(self, step: int) -> None:
-        if self._pipeline.reference:
-            self._pipeline.reference.after_step(step)
+        if reference := self._pipeline.updater.reference:
+            reference.after_step(step)
         self._between_steps = True
 
     def _save_state(self, folder: Path) -> None:

@@ -1,11 +1,15 @@
-"""The metrics of an update, under TRL's names. Means are over the step's trained tokens, whatever its split."""
+"""The metrics of an update, under TRL's names. Means are over the step's trained tokens, whatever its split.
+
+Each rank weighs its own values by what they are means of, so that the merged ones equal those of one process.
+"""
 
 from collections.abc import Sequence
 
 import numpy as np
 import torch
 
-from grpokit.records import Metrics, Row, StepBatch
+from grpokit.metrics import Averages
+from grpokit.records import Row, StepBatch
 from grpokit_loss import LossOutput, Objective
 
 
@@ -19,8 +23,8 @@ class _Computed:
         self.trained = np.concatenate([_written(batch.rows[i]) & bool(batch.counts[i]) for i in order])
         self.lengths = np.array([batch.counts[i] for i in order if batch.counts[i]])
         self.starts = np.cumsum(self.lengths) - self.lengths
-        self.skipped = [batch.rows[i] for i in set(range(len(batch.rows))) - set(order) if batch.counts[i]]
-        self.step_tokens, self.step_rows = sum(batch.counts), len(batch.rows)
+        self.skipped = [batch.rows[i] for i in set(batch.own) - set(order) if batch.counts[i]]
+        self.step_tokens, self.step_rows = sum(batch.counts[i] for i in batch.own), len(batch.own)
 
     def at_all_tokens(self, name: str) -> np.ndarray:
         return torch.cat([getattr(output, name) for output in self._outputs]).float().cpu().numpy().astype(np.float64)
@@ -33,60 +37,62 @@ class _Computed:
         return np.append(self[name][self.starts], np.ones(self.step_rows - len(self.starts) - len(self.skipped)))
 
 
-def update_metrics(batch: StepBatch, outputs: Sequence[LossOutput], objective: Objective) -> Metrics:
+def update_metrics(batch: StepBatch, outputs: Sequence[LossOutput], objective: Objective) -> Averages:
+    metrics = Averages()
+    if not any(batch.counts[i] for i in batch.own):
+        return metrics
     step = _Computed(batch, outputs)
-    if not step.step_tokens:
-        return {}
     # A skipped row has no forward pass, but the surprisal of sampled tokens is an estimate of their entropy.
     surprisal = -sum(np.array(row.completion.sampler_logprobs)[_written(row)].sum() for row in step.skipped)
-    metrics = {"entropy": (step["entropy"].sum() + surprisal) / step.step_tokens}
+    metrics.add("entropy", (step["entropy"].sum() + surprisal) / step.step_tokens, step.step_tokens)
     if len(step.lengths):
         if objective.beta:
-            metrics["kl"] = step["kl"].sum() / step.step_tokens
-        metrics |= _term_metrics(step, objective) | _sampler_gap(step) | _correction_metrics(step, objective)
-    return {name: float(value) for name, value in metrics.items()}
+            metrics.add("kl", step["kl"].sum() / step.step_tokens, step.step_tokens)
+        _add_terms(metrics, step, objective)
+        _add_sampler_gap(metrics, step)
+        _add_correction(metrics, step, objective)
+    return metrics
 
 
-def _term_metrics(step: _Computed, objective: Objective) -> Metrics:
+def _add_terms(metrics: Averages, step: _Computed, objective: Objective) -> None:
     if objective.policy_loss_func is not None or objective.loss_type == "sapo":
-        return {}
+        return
     if objective.loss_type == "vespo":
-        return {"vespo/phi_seq_mean": step.row_weights("vespo_weight").mean()}
+        weights = step.row_weights("vespo_weight")
+        metrics.add("vespo/phi_seq_mean", weights.mean(), len(weights))
+        return
     low, high = (np.add.reduceat(step[name], step.starts) / step.lengths for name in ("clipped_low", "clipped_high"))
     # A ratio counts once: per token, or per row where the row's tokens share it.
     by_row = objective.importance_sampling_level == "sequence"
-    shares = 1 / step.step_rows if by_row else step.lengths / step.step_tokens
+    sizes, total = (1, step.step_rows) if by_row else (step.lengths, step.step_tokens)
     if objective.loss_type == "cispo":
-        return {"cispo_clip_ratio": (high * shares).sum()}
-    return {
-        "clip_ratio/low_mean": (low * shares).sum(),
-        "clip_ratio/high_mean": (high * shares).sum(),
-        "clip_ratio/region_mean": ((low + high) * shares).sum(),
-        "clip_ratio/low_min": 0.0 if step.skipped else low.min(),
-        "clip_ratio/high_max": high.max(),
-    }
+        metrics.add("cispo_clip_ratio", (high * sizes).sum() / total, total)
+        return
+    for name, shares in (("low", low), ("high", high), ("region", low + high)):
+        metrics.add(f"clip_ratio/{name}_mean", (shares * sizes).sum() / total, total)
+    metrics.update({"clip_ratio/low_min": 0.0 if step.skipped else low.min(), "clip_ratio/high_max": high.max()})
 
 
-def _sampler_gap(step: _Computed) -> Metrics:
+def _add_sampler_gap(metrics: Averages, step: _Computed) -> None:
     ends = np.cumsum([len(row.completion.token_ids) for row in step.rows])
     current = np.split(step.at_all_tokens("policy_logprobs"), ends[:-1])
     at_sampling = np.concatenate([row.old_logprobs or now for row, now in zip(step.rows, current, strict=True)])
     gap = np.abs(at_sampling - np.concatenate([row.completion.sampler_logprobs for row in step.rows]))
-    gap = gap[step.trained & ~np.isnan(gap)]
-    name = "sampling/sampling_logp_difference"
-    return {f"{name}/mean": gap.mean(), f"{name}/max": gap.max()} if len(gap) else {}
+    if len(gap := gap[step.trained & ~np.isnan(gap)]):
+        metrics.add("sampling/sampling_logp_difference/mean", gap.mean(), len(gap))
+        metrics.add("sampling/sampling_logp_difference/max", gap.max())
 
 
-def _correction_metrics(step: _Computed, objective: Objective) -> Metrics:
+def _add_correction(metrics: Averages, step: _Computed, objective: Objective) -> None:
     if objective.sampler_correction is None:
-        return {}
+        return
     read = step.row_weights if objective.sampler_correction.startswith("sequence") else step.__getitem__
     raw, applied = read("sampler_ratio"), read("sampler_weight")
-    metrics = {"sampling/frac_modified_importance_sampling_ratio": (raw != applied).mean()}
+    metrics.add("sampling/frac_modified_importance_sampling_ratio", (raw != applied).mean(), len(raw))
     for prefix, values in (("", applied), ("raw_", raw)):
-        for name in ("min", "mean", "max"):
-            metrics[f"sampling/{prefix}importance_sampling_ratio/{name}"] = getattr(values, name)()
-    return metrics
+        metrics.add(f"sampling/{prefix}importance_sampling_ratio/mean", values.mean(), len(values))
+        for name in ("min", "max"):
+            metrics.add(f"sampling/{prefix}importance_sampling_ratio/{name}", getattr(values, name)())
 
 
 def _written(row: Row) -> np.ndarray:

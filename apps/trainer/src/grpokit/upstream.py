@@ -1,6 +1,5 @@
 """The places where `transformers.Trainer` would do a job that grpokit does itself."""
 
-import logging
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
@@ -12,8 +11,6 @@ from transformers import TrainerCallback, TrainerControl, TrainerState, Training
 
 from grpokit.config import GRPOConfig
 from grpokit.spans import Span
-
-logger = logging.getLogger("grpokit")
 
 # On seeing these, `Trainer.train` installs transformers' checkpointing and Liger's forward over ours.
 _OUR_SWITCHES = ("activation_checkpointing", "gradient_checkpointing", "use_liger_kernel")
@@ -73,16 +70,6 @@ def ticks(count: int) -> DataLoader[Any]:
     """Empty batches that only drive the Trainer's loop. The schedule says what a step trains on."""
     # Without a generator of its own, each epoch would draw from the global one.
     return DataLoader(range(count), collate_fn=lambda _: {}, generator=torch.Generator())  # type: ignore[arg-type]
-
-
-def use_one_device(args: GRPOConfig) -> None:
-    if args.world_size > 1:
-        raise ValueError(f"grpokit trains in one process, and {args.world_size} were launched. Start it with python.")
-    if args.n_gpu > 1:
-        logger.warning(
-            "%d GPUs are visible, and training uses the first. CUDA_VISIBLE_DEVICES picks another.", args.n_gpu
-        )
-        args._n_gpu = 1  # Otherwise the Trainer wraps the model in DataParallel and multiplies the batch size.
 
 
 def scale_fp16_on_cpu(accelerator: Accelerator, args: GRPOConfig) -> None:

@@ -13,7 +13,7 @@ from grpokit_generation.cache import Cache, CacheShape
 from grpokit_generation.completion import Completion
 from grpokit_generation.config import SamplingConfig
 from grpokit_generation.decoder import Decoder
-from grpokit_generation.draws import row_key
+from grpokit_generation.draws import Seed, row_key
 from grpokit_generation.graphs import StepGraphs, bucket_for
 from grpokit_generation.rows import EMPTY_SEAT, MAX_ROWS, RowTable, advance, upload
 from grpokit_generation.scheduler import Row, Scheduler, slots_wanted
@@ -114,7 +114,7 @@ class Engine:
         self,
         prompts: Sequence[Sequence[int]],
         group_size: int,
-        seeds: Sequence[int],
+        seeds: Sequence[Seed],
         turns: Turns | None,
         *,
         slots: int,
@@ -132,7 +132,9 @@ class Engine:
                     return self._roll_out_turns(scheduler, prompts, seeds, turns)
                 return self._collect(self._roll_out(scheduler, prompts, seeds))
 
-    def _roll_out(self, scheduler: Scheduler, prompts: Sequence[Sequence[int]], seeds: Sequence[int]) -> list[_Retired]:
+    def _roll_out(
+        self, scheduler: Scheduler, prompts: Sequence[Sequence[int]], seeds: Sequence[Seed]
+    ) -> list[_Retired]:
         # With kernels the host reads flags that are one burst old, so the device always has work queued.
         burst, lag = (_BURST, 1) if self._kernels else (1, 0)
         flags: deque[_DoneFlags] = deque()
@@ -152,7 +154,7 @@ class Engine:
         return retired
 
     def _roll_out_turns(
-        self, scheduler: Scheduler, prompts: Sequence[Sequence[int]], seeds: Sequence[int], turns: Turns
+        self, scheduler: Scheduler, prompts: Sequence[Sequence[int]], seeds: Sequence[Seed], turns: Turns
     ) -> list[Completion]:
         """A row that is done keeps its seat and its slots, outside the batch, until the caller has responded."""
         burst, lag = (_BURST, 1) if self._kernels else (1, 0)
@@ -201,7 +203,7 @@ class Engine:
             self._advance(self.table, seats, logits)
 
     def _start(
-        self, rows: list[Row], prompts: Sequence[Sequence[int]], seeds: Sequence[int], logits: dict[int, Tensor]
+        self, rows: list[Row], prompts: Sequence[Sequence[int]], seeds: Sequence[Seed], logits: dict[int, Tensor]
     ) -> dict[int, Tensor]:
         """Prefill new prompts and draw each row's first token. Returns the logits that waiting rows may still need."""
         for batch in _prefill_batches([row for row in rows if row.member == 0], prompts):

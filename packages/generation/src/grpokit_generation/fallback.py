@@ -11,7 +11,7 @@ from transformers import LogitsProcessorList
 
 from grpokit_generation.completion import Completion
 from grpokit_generation.config import SamplingConfig
-from grpokit_generation.draws import draw, logprobs_of, row_key
+from grpokit_generation.draws import Seed, draw, logprobs_of, row_key
 from grpokit_generation.model_state import language_model, without_generation_defaults
 from grpokit_generation.rows import upload
 from grpokit_generation.turns import Key, Turns
@@ -106,7 +106,7 @@ def sample_with_generate(
     config: SamplingConfig,
     prompts: Sequence[Sequence[int]],
     group_size: int,
-    seeds: Sequence[int],
+    seeds: Sequence[Seed],
     batching: Batching,
     turns: Turns | None,
     *,

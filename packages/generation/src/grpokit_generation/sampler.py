@@ -12,6 +12,7 @@ from torch import nn
 from grpokit_generation.cache import CacheShape, default_budget
 from grpokit_generation.completion import Completion
 from grpokit_generation.config import SamplingConfig, checked_integer
+from grpokit_generation.draws import Seed
 from grpokit_generation.engine import Engine
 from grpokit_generation.fallback import Batching, sample_with_generate
 from grpokit_generation.model_state import language_model, sampling_mode
@@ -87,17 +88,22 @@ class Sampler:
         *,
         seeds: Sequence[int],
         respond: Respond | None = None,
+        first_members: Sequence[int] | None = None,
     ) -> list[list[Completion]]:
         """`num_generations` completions for each prompt of token ids.
 
         A completion's randomness comes from its prompt's seed and its index in the group, and from nothing else.
+        With `first_members`, each prompt's indices start there, so that a group can be sampled in parts.
 
         `respond` gets a dict from (prompt index, member index) to the completion so far, for rows that have just ended
         a turn. It returns a dict from such keys to token ids: those rows go on after these tokens, and the others end.
         """
         group_size = checked_integer("num_generations", num_generations, 1)
         prompts = [_checked_prompt(index, prompt, self._inner) for index, prompt in enumerate(prompts)]
-        seeds = _checked_seeds(seeds, len(prompts))
+        firsts = (
+            [0] * len(prompts) if first_members is None else _one_each("first_members", first_members, len(prompts))
+        )
+        keys = list(map(Seed, _one_each("seeds", seeds, len(prompts)), firsts))
         if not prompts:
             return []
         _check_positions(self._inner, max(map(len, prompts)), self._config.max_new_tokens)
@@ -106,7 +112,7 @@ class Sampler:
         with sampling_mode(self._model, self._inner.device, self._autocast_dtype):
             if self._placement != self._present_placement():
                 self._choose_path()
-            completions = self._sample(prompts, group_size, seeds, turns)
+            completions = self._sample(prompts, group_size, keys, turns)
         if any(math.isnan(sum(completion.sampler_logprobs)) for completion in completions):
             raise FloatingPointError(
                 "The model gave NaN or infinite logits while sampling. Its weights have diverged, or float16 "
@@ -115,7 +121,7 @@ class Sampler:
         return [completions[start : start + group_size] for start in range(0, len(completions), group_size)]
 
     def _sample(
-        self, prompts: Sequence[Sequence[int]], group_size: int, seeds: list[int], turns: Turns | None
+        self, prompts: Sequence[Sequence[int]], group_size: int, seeds: list[Seed], turns: Turns | None
     ) -> list[Completion]:
         slots, max_rows = self._limits(max(map(len, prompts)))
         if self._engine:
@@ -211,13 +217,13 @@ def _checked_prompt(index: int, prompt: Any, model: Any) -> list[int]:
     return tokens
 
 
-def _checked_seeds(seeds: Any, prompts: int) -> list[int]:
+def _one_each(name: str, values: Any, prompts: int) -> list[int]:
     try:
-        checked = [operator.index(seed) for seed in seeds]
+        checked = [operator.index(value) for value in values]
     except TypeError:
-        raise TypeError(f"seeds must be a sequence of integers, one a prompt, got {seeds!r:.60}.") from None
+        raise TypeError(f"{name} must be a sequence of integers, one a prompt, got {values!r:.60}.") from None
     if len(checked) != prompts:
-        raise ValueError(f"There are {len(checked)} seeds for {prompts} prompts. Give one seed a prompt.")
+        raise ValueError(f"There are {len(checked)} {name} for {prompts} prompts. Give one a prompt.")
     return checked
 
 

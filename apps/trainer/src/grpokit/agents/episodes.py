@@ -73,8 +73,9 @@ class Episodes:
             self._play([seed for seed, _ in batch], [group for _, group in batch])
         if self.chat:
             calls = sum(episode.calls for episode in episodes)
-            metrics.add("tools/call_frequency", calls / len(episodes))
-            metrics.add("tools/failure_frequency", sum(episode.failures for episode in episodes) / max(1, calls))
+            metrics.add("tools/call_frequency", calls / len(episodes), len(episodes))
+            failures = sum(episode.failures for episode in episodes)
+            metrics.add("tools/failure_frequency", failures / max(1, calls), calls or 1e-9)  # 0 if no rank has a call
         return [Group(prompt, tuple(map(self._member, group))) for prompt, group in zip(prompts, groups, strict=True)]
 
     def _start(self, prompts: Sequence[Prompt]) -> list[_Episode]:

@@ -18,18 +18,19 @@ from grpokit.cli.job import LORA_SETTINGS, NAMES, Job
 from grpokit.config import GRPOConfig
 
 # `trl grpo` hands the flags that it does not know to torchrun or to `accelerate launch`.
-_PROCESS_COUNTS = ("nnodes", "nproc_per_node", "num_machines", "num_processes")
+_PROCESS_COUNTS = ("nnodes", "nproc_per_node", "num_machines")
 _LAUNCHER = re.compile(
     r"(master|main_process|rdzv|fsdp|deepspeed|dynamo|megatron_lm|zero3?|offload)_.*|(node|machine)_rank"
-    r"|accelerate_config|config_file|standalone|multi_gpu|max_restarts|use_(fsdp|deepspeed)"
+    r"|accelerate_config|config_file|standalone|multi_gpu|use_deepspeed"
 )
-_ONE_PROCESS = "grpokit trains in one process, on one device, with no launcher."
+_FOR_A_LAUNCHER = "Give it to a launcher: `torchrun ... -m grpokit train` or `accelerate launch ... -m grpokit train`."
 _REPLACED = {
     "cpu": "Use use_cpu.",
     "gpu_ids": "Set CUDA_VISIBLE_DEVICES.",
     "max_prompt_length": "Prompts are never cut: filter the dataset.",
     "mixed_precision": "Use bf16 or fp16.",
     "torch_dtype": "Use dtype.",
+    "use_fsdp": "Use fsdp.",
     "warmup_ratio": "Use warmup_steps, which takes a share too.",
 }
 _TEXT_KEYS = ("path", "name", "data_dir", "split", "revision")
@@ -50,7 +51,7 @@ class _Parser(HfArgumentParser):
         )
         self.add_argument("--config", metavar="FILE.yaml", help="The same settings as YAML. Flags override it.")
         for name in _PROCESS_COUNTS:
-            self.add_argument(f"--{name}", f"--{name.replace('_', '-')}", help=argparse.SUPPRESS)
+            self.add_argument(f"--{name}", f"--{name.replace('_', '-')}", type=int, help=argparse.SUPPRESS)
         self._negative_number_matcher = re.compile(r"-\.?\d")  # argparse would take -1e-3 for a flag.
         self.source = ""
         for action in self._actions:
@@ -59,7 +60,7 @@ class _Parser(HfArgumentParser):
                 action.nargs, action.const = "?", True
             elif action.dest == "report_to":
                 action.nargs, action.type = "+", str
-            elif action.type is int and str in _types(action.dest):
+            elif action.type is int and action.dest in _HINTS and str in _types(action.dest):
                 action.type = _number_or_word
         self.register("type", int, _whole_number)
 
@@ -88,9 +89,11 @@ def read_flags(argv: Sequence[str]) -> tuple[Job, dict[str, Any]]:
         parser.source = f"{path}: "
         settings = _read_yaml(path)
         values = {**_nulls(settings, path), **parser.given(_as_flags(settings)), **values}
-    for name in _PROCESS_COUNTS:
-        if (processes := values.pop(name, "1")) != "1":
-            raise UsageError(f"{name} is {processes}, but {_ONE_PROCESS} Remove it.")
+    if "nproc_per_node" in values:
+        values.setdefault("num_processes", values.pop("nproc_per_node"))
+    for name in ("nnodes", "num_machines"):
+        if (machines := values.pop(name, 1)) != 1:
+            raise UsageError(f"{name} is {machines}, and the command starts one machine's processes. {_FOR_A_LAUNCHER}")
     lora = [name for name in values if name in LORA_SETTINGS and values[name] != _DEFAULTS[name]]
     if lora and "use_peft" not in values:
         raise UsageError(f"--{lora[0]} has no effect without --use_peft. Add that, or drop the LoRA settings.")
@@ -118,7 +121,7 @@ def _advice(name: str, prefix: str = "") -> str:
     if name in _REPLACED:
         return f" {_REPLACED[name]}"
     if _LAUNCHER.fullmatch(name):
-        return f" Remove it: {_ONE_PROCESS}"
+        return f" {_FOR_A_LAUNCHER}"
     return did_you_mean(name, _DEFAULTS, prefix)
 
 

@@ -71,6 +71,9 @@ class Job:
     use_bnb_nested_quant: bool = option(False, "Quantize the scales of 4-bit weights too.")
     bnb_4bit_quant_storage: str | None = option(None, "The dtype that 4-bit weights are packed in. Default: uint8.")
 
+    num_processes: int | None = option(None, "Start this many through torchrun, one per GPU of this machine.")
+    max_restarts: int = option(0, "How often torchrun starts them again after a failure, from the last checkpoint.")
+
     ignore_bias_buffers: bool = option(False, "No effect, as in `trl grpo`.")
 
     @property

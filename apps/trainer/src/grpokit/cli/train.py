@@ -21,10 +21,12 @@ from grpokit.cli.flags import read_flags
 from grpokit.cli.held_out import report_accuracy
 from grpokit.cli.job import Job
 from grpokit.cli.mixture import load_mixture
+from grpokit.cli.processes import launch, needs_launcher
 from grpokit.cli.rewards import load_reward
 from grpokit.config import GRPOConfig
 from grpokit.inert import inert, notify
 from grpokit.loading import load_config, load_tokenizer
+from grpokit.parallel.restarts import is_restart
 from grpokit.resuming import find_checkpoint
 from grpokit.scoring import load_reward_model
 from grpokit.settings import mapping
@@ -36,6 +38,11 @@ _BUILT_IN_METRICS = ("reward", "reward_std", "rewards", "loss", "entropy", "kl",
 def train(argv: Sequence[str]) -> None:
     with as_usage_errors():
         job, values = read_flags(argv)
+        launching = needs_launcher(job, values.get("use_cpu", False), bool(values.get("fsdp")))
+    if launching:
+        launch(job, "train", argv)
+        return
+    with as_usage_errors():
         args = _config(job, values)
         checkpoint = find_checkpoint(_resume(args.resume_from_checkpoint), args)
         _check_output(args, checkpoint)
@@ -43,7 +50,7 @@ def train(argv: Sequence[str]) -> None:
         names = job.reward_funcs or ([] if job.reward_model_name_or_path else ["answer_reward"])
         rewards = [load_reward(name, args.max_completion_length) for name in names]
         for sentence in job.idle_settings():
-            notify(sentence)
+            _notify_once(sentence, args)
         wanted = [name for reward in rewards for name in inspect.signature(reward).parameters]
         train_rows, eval_rows = _datasets(job, args, wanted)
         task = "the mixture" if job.datasets else job.dataset_name or "arithmetic"
@@ -63,24 +70,37 @@ def train(argv: Sequence[str]) -> None:
         trainer._get_ready(checkpoint)
 
     size = f"{len(train_rows):,} prompts" if isinstance(train_rows, Sized) else "streamed"
-    print(inert(f"Training {job.model_name_or_path} on {task} ({size}), on {args.device}."))
+    say = print if args.process_index == 0 else lambda _: None
+    say(inert(f"Training {job.model_name_or_path} on {task} ({size}), on {_devices(args)}."))
     if isinstance(first["prompt"], str) and getattr(trainer.processing_class, "chat_template", None):
-        notify("The prompts go in as plain text. --as_chat would use the model's chat template.")
+        _notify_once("The prompts go in as plain text. --as_chat would use the model's chat template.", args)
     before = report_accuracy(trainer, eval_rows, "before") if job.is_demo and eval_rows else None
     trainer.train(resume_from_checkpoint=checkpoint)
     trainer.save_model()
     trainer.save_state()
     if before is not None and eval_rows:
         after = report_accuracy(trainer, eval_rows, "after")
-        print(f"\nHeld-out accuracy: {before:.1%} -> {after:.1%} ({100 * (after - before):+.1f} points)")
+        say(f"\nHeld-out accuracy: {before:.1%} -> {after:.1%} ({100 * (after - before):+.1f} points)")
 
     folder = Path(args.output_dir or ".")
-    trainer.profiler.export_trace(folder / "trace.json")
-    print(f"\nWhere the time went (trace.json opens in Perfetto):\n{trainer.profiler.summary()}")
-    print(f"\nThe trained {'adapter' if job.use_peft else 'model'} is in {inert(str(folder))}")
+    if args.process_index == 0:
+        trainer.profiler.export_trace(folder / "trace.json")
+    say(f"\nWhere the time went (trace.json opens in Perfetto):\n{trainer.profiler.summary()}")
+    say(f"\nThe trained {'adapter' if job.use_peft else 'model'} is in {inert(str(folder))}")
+    if args.process_index == 0 and trainer._runlog.report_path.is_file():
+        say(f"Its curves and completions are in {inert(str(trainer._runlog.report_path))}")
     if args.push_to_hub:
         from_hub = job.datasets is None and job.dataset_name and not Path(job.dataset_name).expanduser().exists()
         trainer.push_to_hub(dataset_name=job.dataset_name if from_hub else None)
+
+
+def _devices(args: GRPOConfig) -> str:
+    return str(args.device) if args.world_size == 1 else f"{args.world_size} {args.device.type} processes"
+
+
+def _notify_once(sentence: str, args: GRPOConfig) -> None:
+    if args.process_index == 0:
+        notify(sentence)
 
 
 def _config(job: Job, values: dict[str, Any]) -> GRPOConfig:
@@ -114,7 +134,7 @@ def _output_folder(resume: str | bool | None) -> Path:
     if resume:
         return Path(resume).parent
     folders = (Path("grpokit-output") / f"run-{number}" for number in count(1))
-    return next(folder for folder in folders if not folder.exists())
+    return next(folder for folder in folders if not folder.exists() or is_restart(folder))
 
 
 def _check_output(args: GRPOConfig, checkpoint: Path | None) -> None:

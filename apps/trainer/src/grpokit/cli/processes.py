@@ -1,0 +1,45 @@
+"""`--num_processes`: hand the command to torchrun."""
+
+import os
+from collections.abc import Sequence
+
+import torch
+
+from grpokit.cli.errors import UsageError
+from grpokit.cli.job import Job
+
+
+def needs_launcher(job: Job, use_cpu: bool, sharded: bool) -> bool:
+    """Whether the processes have yet to be started. Raises if others were started than were asked for."""
+    asked = job.num_processes
+    if (asked is not None and asked < 1) or job.max_restarts < 0:
+        raise UsageError("--num_processes must be 1 or more, and --max_restarts 0 or more.")
+    if "LOCAL_RANK" in os.environ:
+        if asked is not None and str(asked) not in (started := os.environ.get("WORLD_SIZE"), _on_this_machine()):
+            raise UsageError(f"--num_processes is {asked}, but the launcher started {started}. Drop one of the two.")
+        return False
+    if asked and not use_cpu and 0 < (gpus := torch.cuda.device_count()) < asked:
+        raise UsageError(f"--num_processes is {asked}, but {gpus} GPUs are visible. Each process needs its own.")
+    return (asked or 1) > 1 or job.max_restarts > 0 or (asked is not None and sharded)
+
+
+def launch(job: Job, command: str, flags: Sequence[str]) -> None:
+    from torch.distributed.elastic.multiprocessing.api import SignalException
+    from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
+    from torch.distributed.run import parse_args, run
+
+    count = job.num_processes or 1
+    os.environ.setdefault("OMP_NUM_THREADS", str(max(1, torch.get_num_threads() // count)))
+    here = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
+    options = [*here, f"--nproc-per-node={count}", f"--max-restarts={job.max_restarts}"]
+    try:
+        run(parse_args([*options, "--module", "--", "grpokit", command, *flags]))
+    except ChildFailedError as error:  # The process has printed its own message.
+        code = error.get_first_failure()[1].exitcode
+        raise SystemExit(code if code > 0 else 128 - code) from None
+    except SignalException as error:
+        raise SystemExit(128 + error.sigval) from None
+
+
+def _on_this_machine() -> str | None:
+    return os.environ.get("LOCAL_WORLD_SIZE")

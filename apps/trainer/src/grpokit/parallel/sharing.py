@@ -1,0 +1,37 @@
+"""Give every rank all of a rollout's judged groups."""
+
+import pickle
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+from grpokit.metrics import Averages
+from grpokit.parallel.ranks import Ranks
+from grpokit.records import Group, JudgedGroup, Metrics, Prompt
+
+
+def share_groups(
+    prompts: Sequence[Prompt], own: Sequence[JudgedGroup], logged: Averages, ranks: Ranks
+) -> tuple[list[JudgedGroup], Metrics]:
+    """Dataset columns and environments may be any object, so they do not travel. Each rank has read every prompt."""
+    parts = ranks.gather((list(map(_portable, own)) if ranks.size > 1 else own, logged))
+    groups = [judged for theirs, _ in parts for judged in theirs]
+    whole = [
+        replace(judged, group=Group(prompt, judged.group.members))
+        for prompt, judged in zip(prompts, groups, strict=True)
+    ]
+    return whole, Averages.merged([theirs for _, theirs in parts])
+
+
+def _portable(judged: JudgedGroup) -> JudgedGroup:
+    members = tuple(replace(member, arguments={}) for member in judged.group.members)
+    extras = {column: _picklable(values) for column, values in judged.extras.items()}
+    return replace(judged, group=Group(replace(judged.group.prompt, columns={}), members), extras=extras)
+
+
+def _picklable(values: list[Any]) -> list[Any]:
+    try:
+        pickle.dumps(values)
+    except (pickle.PicklingError, AttributeError, TypeError):
+        return list(map(str, values))
+    return values

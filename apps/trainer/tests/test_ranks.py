@@ -1,0 +1,111 @@
+"""Two real processes on loopback, against one. A single launch plays every scenario, as starting takes longest."""
+
+import os
+
+import pytest
+import scenarios
+import torch
+from filelock import FileLock
+from launching import HERE, assert_same_run, assert_same_update, finish, results, torchrun
+from transformers import AutoModelForCausalLM
+
+from grpokit import checkpoints
+
+MODES = ("ddp", "fsdp")
+FAULTS = ("extra-key", "raises", "terminated", "two-steps", "nan-once", "nan-fp16", "nan-always", "different-seeds")
+JOBS = [f"{name}:{mode}" for name in (*scenarios.SAME, "resumed", "same-bits", *FAULTS) for mode in MODES]
+both_modes = pytest.mark.parametrize("mode", MODES)
+
+
+@pytest.fixture(scope="session")
+def played(tmp_path_factory):
+    root = tmp_path_factory.getbasetemp()
+    folder = (root.parent if "PYTEST_XDIST_WORKER" in os.environ else root) / "two-ranks"
+    with FileLock(f"{folder}.lock"):
+        if not folder.exists():
+            folder.mkdir()
+            code, output = finish(torchrun([*HERE, "--nproc-per-node=2"], folder, *JOBS, "out-of-memory:ddp"))
+            assert code == 0, output[-8000:]
+    return folder
+
+
+@pytest.mark.parametrize("name", scenarios.SAME)
+def test_the_rank_count_does_not_change_the_training(played, tmp_path, name):
+    alone = scenarios.play(name, tmp_path)
+    for mode in MODES:
+        assert_same_run(results(played, name, mode, 2), alone, mode)
+
+
+def test_a_group_that_spans_ranks_has_no_twins(played):
+    first, second = results(played, "one-group", "ddp", 2)
+    assert second["completions"] == []  # It sampled half of each group, and the reward saw them whole.
+    assert all(group[:4] != group[4:] for group in first["completions"])
+    assert len(first["completions"]) == 3
+
+
+@both_modes
+def test_a_checkpoint_resumes_under_any_launch(played, tmp_path, mode):
+    unbroken, source = scenarios.play("saved", tmp_path / "whole"), played / f"saved-{mode}" / "checkpoint-3"
+    assert len(list(source.glob("optimizer_shards/*.safetensors"))) == (2 if mode == "fsdp" else 0)
+    assert_same_update([scenarios.train(scenarios.build(tmp_path / "alone", **scenarios.SAVED), source)], unbroken)
+    assert_same_update(results(played, "resumed", mode, 2), unbroken)
+    with pytest.raises(ValueError, match="other prompts: processes was 2 and is 1"):
+        scenarios.build(tmp_path / "halved", batch=4, **scenarios.SAVED).train(source)
+
+
+@both_modes
+def test_bf16_weights_resume_on_the_same_bits_and_load_as_a_plain_model(played, mode):
+    first, _ = results(played, "same-bits", mode, 2)
+    assert not torch.equal(first["weights"], first["start"])
+    assert torch.equal(first["weights"], first["unbroken"])
+    loaded = AutoModelForCausalLM.from_pretrained(played / f"same-bits-{mode}" / "final")
+    assert loaded.config.architectures == ["Qwen2ForCausalLM"]
+    assert torch.equal(torch.cat([weight.double().flatten() for weight in loaded.parameters()]), first["unbroken"])
+
+
+@both_modes
+def test_a_key_that_one_rank_logs_reaches_the_log(played, mode):
+    first, _ = results(played, "extra-key", mode, 2)
+    assert [log.get("rare") for log in first["logs"][:3]] == [None, 5, None]
+
+
+@both_modes
+@pytest.mark.parametrize(
+    ("name", "error"), [("raises", "KeyError('no such answer')"), ("terminated", "SystemExit(143)")]
+)
+def test_one_rank_stops_all_after_the_last_finished_step_is_saved(played, mode, name, error):
+    first, second = results(played, name, mode, 2)
+    assert first["error"].startswith(error)
+    assert second["error"].startswith(error)
+    assert "comes from rank 1" in first["error"]
+    [(step, folder)] = checkpoints.listed(played / f"{name}-{mode}").items()
+    assert (step, checkpoints.fault(folder)) == (2, None)
+
+
+@both_modes
+def test_a_callback_on_one_rank_decides_for_all(played, mode):
+    assert [rank["logs"][-1]["step"] for rank in results(played, "two-steps", mode, 2)] == [2, 2]
+    assert list(checkpoints.listed(played / f"two-steps-{mode}")) == [2]
+
+
+@both_modes
+def test_a_nan_on_one_rank_is_skipped_by_all(played, mode):
+    before, _ = results(played, "two-steps", mode, 2)
+    for rank in results(played, "nan-once", mode, 2):
+        assert torch.equal(rank["weights"], before["weights"])
+        assert [log["frac_skipped_steps"] for log in rank["logs"][:3]] == [0, 0, 1]
+    for rank in results(played, "nan-fp16", mode, 2):
+        assert rank["error"] is None
+        assert torch.equal(rank["weights"], rank["start"])
+    for rank in results(played, "nan-always", mode, 2):
+        assert "5 steps in a row" in rank["error"]
+        assert torch.equal(rank["weights"], rank["start"])
+
+
+@both_modes
+def test_ranks_start_from_the_first_ones_weights_with_the_users_optimizer(played, tmp_path, mode):
+    assert_same_update(results(played, "different-seeds", mode, 2), scenarios.play("masked", tmp_path))
+
+
+def test_one_rank_runs_again_after_running_out_of_memory(played, tmp_path):
+    assert_same_run(results(played, "out-of-memory", "ddp", 2), scenarios.play("entropy", tmp_path), "ddp")
