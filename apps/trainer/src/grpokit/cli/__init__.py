@@ -1,7 +1,9 @@
 """The `grpokit` command."""
 
 import argparse
+import os
 import sys
+import time
 import traceback
 from collections.abc import Sequence
 
@@ -9,6 +11,7 @@ from grpokit.cli.errors import UsageError
 from grpokit.inert import notify
 
 INTERRUPTED = 130
+_FIRST_RANK_SPEAKS = 5  # seconds in which, if it has the same mistake to report, its launcher ends the others
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -16,10 +19,13 @@ def main(argv: Sequence[str] | None = None) -> int:
     commands = parser.add_subparsers(dest="command", required=True)
     commands.add_parser("train", add_help=False, help="train a model; with no flags, a small one on arithmetic")
     commands.add_parser("data", add_help=False, help="print the rows of a file as training would see them")
+    commands.add_parser("report", add_help=False, help="write an HTML page about one or more runs")
     chosen, flags = parser.parse_known_args(argv)
     try:
         _run(chosen.command, flags)
     except UsageError as error:
+        if os.environ.get("LOCAL_RANK", "0") != "0":
+            time.sleep(_FIRST_RANK_SPEAKS)
         notify(f"grpokit {chosen.command}: error: {error}")
         return 2
     except KeyboardInterrupt:
@@ -37,6 +43,10 @@ def _run(command: str, flags: Sequence[str]) -> None:
         from grpokit.cli.show import show
 
         show(flags)
+    elif command == "report":
+        from grpokit.cli.report import report
+
+        report(flags)
     else:
         from grpokit.cli.train import train
 
