@@ -288,3 +288,12 @@ assert "grpokit_generation.kernels" not in sys.modules
 """
     result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
+
+
+def test_each_group_is_announced_once_and_by_the_engine_in_the_order_that_they_end(make):
+    sampler, announced = make(build("qwen2"), stop_token_ids=STOPS, max_new_tokens=40), []
+    groups = sampler.sample(PROMPTS, 2, seeds=SEEDS, on_group=lambda *pair: announced.append(pair))
+    assert sorted(announced, key=lambda pair: pair[0]) == list(enumerate(groups))
+    assert token_ids(groups) == token_ids(sample(sampler, 2))
+    ends = [max(len(completion.token_ids) for completion in group) for _, group in announced]
+    assert (ends == sorted(ends)) == (sampler.fallback_reason is None)

@@ -3,7 +3,7 @@
 from collections import deque
 from collections.abc import Hashable, Iterator, Sequence
 from importlib.util import find_spec
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -15,6 +15,7 @@ from grpokit_generation.config import SamplingConfig
 from grpokit_generation.decoder import Decoder
 from grpokit_generation.draws import Seed, row_key
 from grpokit_generation.graphs import StepGraphs, bucket_for
+from grpokit_generation.harvest import Harvest, OnGroup, Retired
 from grpokit_generation.rows import EMPTY_SEAT, MAX_ROWS, RowTable, advance, upload
 from grpokit_generation.scheduler import Row, Scheduler, slots_wanted
 from grpokit_generation.turns import Turns
@@ -44,15 +45,6 @@ class _DoneFlags:
             self._arrival.synchronize()
         flags = self._flags.tolist()
         return {row for row in self._rows if flags[row.seat]}
-
-
-class _Retired(NamedTuple):
-    """Copies of retired rows' output. They stay on the device until the rollout ends."""
-
-    rows: list[Row]
-    counts: Tensor
-    tokens: Tensor
-    logprobs: Tensor
 
 
 def _prefill_batches(rows: list[Row], prompts: Sequence[Sequence[int]]) -> Iterator[list[Row]]:
@@ -119,6 +111,7 @@ class Engine:
         *,
         slots: int,
         max_rows: int,
+        on_group: OnGroup | None = None,
     ) -> list[Completion]:
         """Every prompt's completions in one flat list, from a cache of at most `slots` tokens."""
         lengths, max_new_tokens = [len(prompt) for prompt in prompts], self.table.config.max_new_tokens
@@ -130,28 +123,29 @@ class Engine:
             with self.cache.allocated(slots):
                 if turns is not None:
                     return self._roll_out_turns(scheduler, prompts, seeds, turns)
-                return self._collect(self._roll_out(scheduler, prompts, seeds))
+                harvest = Harvest(group_size, self.table.config.stop_token_ids, on_group)
+                self._roll_out(scheduler, prompts, seeds, harvest)
+                return harvest.completions()
 
     def _roll_out(
-        self, scheduler: Scheduler, prompts: Sequence[Sequence[int]], seeds: Sequence[Seed]
-    ) -> list[_Retired]:
+        self, scheduler: Scheduler, prompts: Sequence[Sequence[int]], seeds: Sequence[Seed], harvest: Harvest
+    ) -> None:
         # With kernels the host reads flags that are one burst old, so the device always has work queued.
         burst, lag = (_BURST, 1) if self._kernels else (1, 0)
         flags: deque[_DoneFlags] = deque()
         first_logits: dict[int, Tensor] = {}
-        retired, step = [], 0
+        step = 0
         while scheduler.running or scheduler.waiting:
             if admitted := scheduler.admit(step):
                 first_logits = self._start(admitted, prompts, seeds, first_logits)
             flags.append(_DoneFlags(self.table.rows.done, list(scheduler.running.values())))
             done = flags.popleft().wait() if len(flags) > lag else set()
             if leaving := [row for row in scheduler.running.values() if row in done or row.last_step == step]:
-                retired.append(self._retire(leaving, scheduler))
+                harvest.add(self._retire(leaving, scheduler))
             if rows := list(scheduler.running.values()):
                 steps = min(burst, rows[0].last_step - step)
                 self._decode(rows, steps, changed=bool(admitted or leaving))
                 step += steps
-        return retired
 
     def _roll_out_turns(
         self, scheduler: Scheduler, prompts: Sequence[Sequence[int]], seeds: Sequence[Seed], turns: Turns
@@ -233,21 +227,9 @@ class Engine:
         seats = self._batch[:size]
         self._advance(self.table, seats, self.decoder.decode(self.table.select(seats)))
 
-    def _retire(self, rows: list[Row], scheduler: Scheduler) -> _Retired:
+    def _retire(self, rows: list[Row], scheduler: Scheduler) -> Retired:
         for row in rows:
             scheduler.retire(row)
         seats = upload([row.seat for row in rows], self.device)
         outputs = self.table.rows.count, self.table.tokens, self.table.logprobs
-        return _Retired(rows, *(output.index_select(0, seats) for output in outputs))
-
-    def _collect(self, retired: list[_Retired]) -> list[Completion]:
-        batches, *outputs = zip(*retired, strict=True)
-        counts, tokens, logprobs = (torch.cat(output).cpu() for output in outputs)
-        rows = [row for batch in batches for row in batch]
-        stops = set(self.table.config.stop_token_ids)
-        completions = {}
-        for index, (row, count) in enumerate(zip(rows, counts.tolist(), strict=True)):
-            ids = tuple(tokens[index, :count].tolist())
-            completion = Completion(ids, tuple(logprobs[index, :count].tolist()), finished=ids[-1] in stops)
-            completions[row.prompt, row.member] = completion
-        return [completions[key] for key in sorted(completions)]
+        return Retired(rows, *(output.index_select(0, seats) for output in outputs))

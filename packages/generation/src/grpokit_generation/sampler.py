@@ -15,6 +15,7 @@ from grpokit_generation.config import SamplingConfig, checked_integer
 from grpokit_generation.draws import Seed
 from grpokit_generation.engine import Engine
 from grpokit_generation.fallback import Batching, sample_with_generate
+from grpokit_generation.harvest import OnGroup
 from grpokit_generation.model_state import language_model, sampling_mode
 from grpokit_generation.probe import check_engine, safe_batching
 from grpokit_generation.rows import MAX_ROWS
@@ -89,6 +90,7 @@ class Sampler:
         seeds: Sequence[int],
         respond: Respond | None = None,
         first_members: Sequence[int] | None = None,
+        on_group: OnGroup | None = None,
     ) -> list[list[Completion]]:
         """`num_generations` completions for each prompt of token ids.
 
@@ -97,6 +99,9 @@ class Sampler:
 
         `respond` gets a dict from (prompt index, member index) to the completion so far, for rows that have just ended
         a turn. It returns a dict from such keys to token ids: those rows go on after these tokens, and the others end.
+
+        `on_group` gets a prompt's index and its completions: as soon as they have ended on the engine, and at the end
+        with `generate` or `respond`. Decoding waits for it, and it must not use the model.
         """
         group_size = checked_integer("num_generations", num_generations, 1)
         prompts = [_checked_prompt(index, prompt, self._inner) for index, prompt in enumerate(prompts)]
@@ -109,24 +114,37 @@ class Sampler:
         _check_positions(self._inner, max(map(len, prompts)), self._config.max_new_tokens)
         device, _, vocab_size = self._present_placement()
         turns = None if respond is None else Turns(respond, self._config, vocab_size, device)
+        announced: dict[int, list[Completion]] = {}
+
+        def announce(index: int, group: list[Completion]) -> None:
+            _check_finite(group)
+            if on_group is not None and announced.get(index) != group:
+                announced[index] = group
+                on_group(index, list(group))
+
         with sampling_mode(self._model, self._inner.device, self._autocast_dtype):
             if self._placement != self._present_placement():
                 self._choose_path()
-            completions = self._sample(prompts, group_size, keys, turns)
-        if any(math.isnan(sum(completion.sampler_logprobs)) for completion in completions):
-            raise FloatingPointError(
-                "The model gave NaN or infinite logits while sampling. Its weights have diverged, or float16 "
-                "overflowed: lower the learning rate, or use bfloat16."
-            )
-        return [completions[start : start + group_size] for start in range(0, len(completions), group_size)]
+            completions = self._sample(prompts, group_size, keys, turns, on_group and announce)
+        groups = [completions[start : start + group_size] for start in range(0, len(completions), group_size)]
+        for index, group in enumerate(groups):
+            announce(index, group)
+        return groups
 
     def _sample(
-        self, prompts: Sequence[Sequence[int]], group_size: int, seeds: list[Seed], turns: Turns | None
+        self,
+        prompts: Sequence[Sequence[int]],
+        group_size: int,
+        seeds: list[Seed],
+        turns: Turns | None,
+        on_group: OnGroup | None,
     ) -> list[Completion]:
         slots, max_rows = self._limits(max(map(len, prompts)))
         if self._engine:
             try:
-                return self._engine.sample(prompts, group_size, seeds, turns, slots=slots, max_rows=max_rows)
+                return self._engine.sample(
+                    prompts, group_size, seeds, turns, slots=slots, max_rows=max_rows, on_group=on_group
+                )
             except Unsupported as error:
                 if turns is not None and turns.completions():  # Starting over would repeat what the caller has done.
                     raise RuntimeError(
@@ -197,6 +215,14 @@ class Sampler:
                 f"{self._config.max_new_tokens}. Raise it to at least {least}, or lower max_new_tokens."
             )
         return cap // self.cache_bytes_per_token, min(max_rows or MAX_ROWS, MAX_ROWS)
+
+
+def _check_finite(group: Sequence[Completion]) -> None:
+    if any(math.isnan(sum(completion.sampler_logprobs)) for completion in group):
+        raise FloatingPointError(
+            "The model gave NaN or infinite logits while sampling. Its weights have diverged, or float16 "
+            "overflowed: lower the learning rate, or use bfloat16."
+        )
 
 
 def _checked_prompt(index: int, prompt: Any, model: Any) -> list[int]:
