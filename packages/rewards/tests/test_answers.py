@@ -50,3 +50,9 @@ from grpokit_rewards import answer_reward
 def test_text_and_chat_completions(completion, solution, score):
     chat = [{"role": "assistant", "content": completion}]
     assert answer_reward([completion, chat], [solution] * 2) == [score, score]
+
+
+def test_answers_are_logged_in_one_spelling_for_a_vote():
+    logged, texts = {}, ["It is 1,200.0", "\\boxed{1200}, step 3", "no idea", "Answer: New York.", "\\boxed{new york}"]
+    answer_reward(texts, ["7"] * 3 + ["Paris"] * 2, log_extra=logged.__setitem__)
+    assert logged == {"answer_parsed": ["1200", "1200", None, "newyork", "newyork"]}

@@ -1,7 +1,7 @@
 """A lenient reward for final answers: numbers, words or formulas."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from fractions import Fraction
 from typing import Any
 
@@ -22,31 +22,65 @@ _FORMULA_SIGN = re.compile(r"[\d=+*/<>(-]")
 _WORD_OR_DATE = re.compile(r"[^\W\d]{3}|\A[\d\s:./-]{1,60}\Z")
 
 
-def answer_reward(completions: Sequence[Completion], solution: Sequence[Any], **kwargs: Any) -> list[float | None]:
+def answer_reward(
+    completions: Sequence[Completion],
+    solution: Sequence[Any],
+    *,
+    log_extra: Callable[[str, list[Any]], None] | None = None,
+    **kwargs: Any,
+) -> list[float | None]:
     """1 if the completion's final answer equals the solution's, else 0; None where the row has no solution.
 
     A final answer is the last one marked with `####`, `\\boxed{}` or `<answer>`, or else a last line that starts with
     `Answer:` or `A:`, or else the whole text. A solution that is a number is compared with the last number in the
-    completion's final answer, words are compared as text, and formulas by math-verify.
+    completion's final answer, words are compared as text, and formulas by math-verify. `log_extra` gets each answer as
+    it was read, as `answer_parsed`.
     """
+    if log_extra is not None:
+        log_extra(
+            "answer_parsed", [_read(final_text(item), right) for item, right in zip(completions, solution, strict=True)]
+        )
     return [_score(final_text(item), right) for item, right in zip(completions, solution, strict=True)]
 
 
-def _score(text: str, solution: Any) -> float | None:
+def _right(solution: Any) -> str:
     if solution is None or solution != solution:  # Tables hold NaN for an empty cell.
-        return None
-    if not (right := _tidy(_marked(str(solution)) or str(solution))):
-        return None
+        return ""
+    return _tidy(_marked(str(solution)) or str(solution))
+
+
+def _answer(text: str, right: str) -> Fraction | str | None:
+    """Where the solution is a number: a number, a calculation or None. Otherwise text."""
     text = text.rpartition("</think>")[2]
     marked = _marked(text)
     answer = _tidy(marked or text)
+    if not _NUMBER.fullmatch(right):
+        return answer
+    result = answer.rpartition("=")[2].strip()
+    if marked and not _NUMBER.fullmatch(result) and _CALCULATION.search(result):
+        return result
+    numbers = _NUMBER.findall(_LATEX_FRACTION.sub(r"\1/\2", answer))
+    return _value(numbers[-1]) if numbers else None
+
+
+def _read(text: str, solution: Any) -> str | None:
+    answer = _answer(text, _right(solution))
+    return None if answer is None else _plain(str(answer))[-_LONGEST:] or None
+
+
+def _plain(text: str) -> str:
+    return "".join(text.casefold().split())
+
+
+def _score(text: str, solution: Any) -> float | None:
+    if not (right := _right(solution)):
+        return None
+    answer = _answer(text, right)
+    if not isinstance(answer, str):
+        return float(answer is not None and answer == _value(right))
     if _NUMBER.fullmatch(right):
-        result = answer.rpartition("=")[2].strip()
-        if marked and not _NUMBER.fullmatch(result) and _CALCULATION.search(result):
-            return _verify(str(_value(right)), result)
-        numbers = _NUMBER.findall(_LATEX_FRACTION.sub(r"\1/\2", answer))
-        return float(bool(numbers) and _value(numbers[-1]) == _value(right))
-    if "".join(answer.casefold().split()) == "".join(right.casefold().split()):
+        return _verify(str(_value(right)), answer)
+    if _plain(answer) == _plain(right):
         return 1.0
     # As algebra, "Paris" would equal "pairs", and 2020-01-05 would equal 2020-05-01.
     is_formula = "\\" in right or "^" in right or (_FORMULA_SIGN.search(right) and not _WORD_OR_DATE.search(right))

@@ -2,6 +2,7 @@
 
 import logging
 import os
+import threading
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -11,6 +12,8 @@ from .loading import load_classifier, load_tokenizer
 logger = logging.getLogger("grpokit.rewards")
 
 Encoded = dict[str, list[int]]  # what the tokenizer gives for one text
+
+_ONE_AT_A_TIME = threading.Lock()  # Threads would multiply the memory, and tokenizers keep state.
 
 
 class RewardModel:
@@ -61,10 +64,11 @@ class RewardModel:
         self._can_pad = self._probe() and not _rescales_positions(config)
 
     def __call__(self, prompts: Sequence[Any], completions: Sequence[Any], **kwargs: Any) -> list[float | None]:
-        rows = [self._encode(self._text(*pair)) for pair in zip(prompts, completions, strict=True)]
         scores: dict[int, float] = {}
-        for batch in self._batches([len(row["input_ids"]) for row in rows]):
-            scores.update(zip(batch, self._logits([rows[i] for i in batch])[:, 0].tolist(), strict=True))
+        with _ONE_AT_A_TIME:
+            rows = [self._encode(self._text(*pair)) for pair in zip(prompts, completions, strict=True)]
+            for batch in self._batches([len(row["input_ids"]) for row in rows]):
+                scores.update(zip(batch, self._logits([rows[i] for i in batch])[:, 0].tolist(), strict=True))
         return [scores.get(i) for i in range(len(rows))]
 
     def _text(self, prompt: Any, completion: Any) -> str:
