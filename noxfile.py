@@ -62,9 +62,18 @@ def old_torch(session: nox.Session) -> None:
 
 @nox.session
 def slow(session: nox.Session) -> None:
-    """Installs from wheels and from git, and the README's first command on the real model."""
+    """Installs from wheels and from git, the README's first command on the real model, and the report in Chromium."""
     sync(session, "--group=test")
     session.run("pytest", "-m", "slow", "--durations=0", "tests", *session.posargs)
+
+
+@nox.session
+def distributed(session: nox.Session) -> None:
+    """Four ranks on two nodes, killed and stuck ranks, and each launcher."""
+    sync(session, "--package=grpokit-trainer", "--group=test")
+    session.run(
+        "pytest", "-m", "slow", "--durations=0", f"{MEMBERS['trainer']}/tests/test_launches.py", *session.posargs
+    )
 
 
 @nox.session

@@ -1,4 +1,4 @@
-"""`grpokit train`, run in this process on a tiny model and two rows."""
+"""The `grpokit` command, run in this process on a tiny model and two rows."""
 
 import json
 import sys
@@ -29,9 +29,9 @@ def command(tmp_path, monkeypatch, model_folder, capsys):
     Path("sums.jsonl").write_text("".join(json.dumps(row) + "\n" for row in ROWS))
     Path("rewards.py").write_text(REWARDS)
 
-    def run(flags):
+    def run(flags, command="train"):
         base = f"--model_name_or_path {model_folder} --max_steps 2 --max_completion_length 6 --no_shuffle_dataset"
         capsys.readouterr()
-        return main(["train", *f"{base} {flags}".split()]), *capsys.readouterr()
+        return main([command, *f"{base} {flags}".split()]), *capsys.readouterr()
 
     return run

@@ -34,6 +34,10 @@ def one_row(completion_ids, prompts, **_):
     return [len(ids) * (prompt == PROMPTS[0]) for prompt, ids in zip(prompts, completion_ids, strict=True)]
 
 
+def half_flat(completion_ids, prompts):
+    return [sum(ids) * (prompt in PROMPTS[::2]) for prompt, ids in zip(prompts, completion_ids, strict=True)]
+
+
 def falling(completion_ids, trainer_state, log_metric, log_extra):
     log_metric("longest", 7)
     log_extra("unpicklable", [lambda: None] * len(completion_ids))
@@ -85,6 +89,7 @@ SAME = {
         "log_completions": True,
         "per_device_eval_batch_size": 1,
     },
+    "refilled": lambda: {"reward": half_flat, "dynamic_sampling": True, "reward_workers": 2, "num_iterations": 2},
     "saved": lambda: SAVED,
 }
 
@@ -212,7 +217,17 @@ def stuck(folder, mode):
     build(folder, mode, reward=reward, batch=16).train()
 
 
+def on_gpu(folder, mode):
+    model = make_model(
+        hidden_size=128, intermediate_size=256, num_attention_heads=4, head_dim=32, initializer_range=0.05
+    )
+    trainer = build(folder, mode, model, batch=32, use_cpu=False, bf16=True)
+    off = [name for name, reason in trainer._pipeline.fast_paths.items() if reason]
+    return {**train(trainer), "off": off, "backend": str(dist.get_backend()) if dist.is_initialized() else None}
+
+
 OTHERS = {
+    "on-gpu": on_gpu,
     "resumed": resumed,
     "same-bits": same_bits,
     "extra-key": lambda folder, mode: train(build(folder, mode, reward=in_step(2, lambda log: log("rare", 5)))),

@@ -59,6 +59,7 @@ TRAINER_ARGUMENTS = (
     "rollout_func",
     "policy_loss_func",
     "advantage_func",
+    "compute_metrics",
 )
 
 

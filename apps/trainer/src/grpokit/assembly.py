@@ -1,6 +1,5 @@
-"""Build the pipeline for a model: take each fast path that proves itself, and say why another is off."""
+"""Build the pipeline for a model: its stages, from the settings and the fast paths that the model allows."""
 
-import logging
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
@@ -13,9 +12,9 @@ from grpokit.agents import Agent
 from grpokit.batching import Batcher
 from grpokit.config import GRPOConfig
 from grpokit.entropy import EntropyTerms
+from grpokit.fast_paths import FastPaths
 from grpokit.footprint import measure_footprint
 from grpokit.forward import unwrapped
-from grpokit.layer_kernels import LayerKernels
 from grpokit.loading import Model, stop_token_ids
 from grpokit.parallel.launch import Sharding, sharding
 from grpokit.parallel.ranks import Ranks, ranks_of
@@ -23,21 +22,17 @@ from grpokit.parallel.replicas import Replicas, start_alike
 from grpokit.pipeline import Pipeline
 from grpokit.planner import Planner
 from grpokit.policy import Policy
-from grpokit.probes import proven_head, proven_layer_kernels
 from grpokit.prompts import PromptReader
 from grpokit.reference import Reference
 from grpokit.rollout_func import CustomRollouts
 from grpokit.routing import router_coefficient
 from grpokit.scoring import Rewards, Scorer
-from grpokit.sources import SingleTurn, Source, WholeGroups
+from grpokit.sources import RankSource, SingleTurn, WholeGroups
 from grpokit.spans import Span
 from grpokit.update import Updater
 from grpokit_checkpointing import autocast, disable_checkpointing
-from grpokit_generation import Sampler, SamplingConfig
-from grpokit_loss import Head, Objective, UnsupportedError, check_liger
-from grpokit_packing import unsupported_reason
-
-logger = logging.getLogger("grpokit")
+from grpokit_generation import Sampler
+from grpokit_loss import Head, Objective, check_liger
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -58,22 +53,19 @@ def assemble(
     ranks, asked = ranks_of(args), sharding(args)
     start_alike(model, ranks)
     tokenizer, objective, dtype = reader.tokenizer, plugins.objective, settings.autocast_dtype(args)
-    sampling = settings.sampling(args, stop_token_ids(model, tokenizer))
+    stops = stop_token_ids(model, tokenizer)
+    sampling = settings.sampling(args, stops)
     if args.loss_backend == "liger":
         check_liger(objective, model.device)
-    balancing = router_coefficient(model, args)
+    balancing, paths = router_coefficient(model, args), FastPaths(model, args)
     model.eval()
     disable_checkpointing(model)
     with autocast(model.device, dtype):
-        kernels = _layer_kernels(model, args)
+        kernels = paths.layer_kernels()
         with kernels.active():
-            head, packed = _head(model, args), not balancing and _can_pack(model)
+            head, packed = paths.head(), paths.can_pack(bool(balancing))
     with kernels.active():
-        sampler = Sampler(model, sampling, autocast_dtype=dtype)
-        if sampler.fallback_reason:
-            _try_generate(model, sampling, dtype)
-    if sampler.fallback_reason and sampling.cache_implementation in (None, "static") and not plugins.rollout_func:
-        logger.warning("Rollouts go through transformers' generate, which is slower: %s", sampler.fallback_reason)
+        sampler = paths.sampler(sampling, replaced=plugins.rollout_func is not None)
     policy = Policy(
         model=model,
         objective=objective,
@@ -93,12 +85,25 @@ def assemble(
     shards = ranks.size if asked else None
     planner = Planner(model, sampler, measure_footprint(policy, batcher, shards or 1), args, rows_per_pass, shards)
     planner.check_fit()
+    source = eval_source = _source(model, sampler, planner, reader, plugins, args, span)
+    if eval_args := settings.for_evaluation(args):
+        with kernels.active():
+            own = Sampler(model, settings.sampling(eval_args, stops), autocast_dtype=dtype)
+        eval_source = _source(model, own, planner.sampling_with(own, eval_args), reader, plugins, eval_args, span)
     weights = _weights(model, ranks, asked, optimizer)
     return Pipeline(
         reader=reader,
         sampler=sampler,
-        source=_source(model, sampler, planner, reader, plugins, args, span),
-        scorer=Scorer(rewards=plugins.rewards, advantages=plugins.advantages, tokenizer=tokenizer, span=span),
+        source=source,
+        eval_source=eval_source,
+        scorer=Scorer(
+            rewards=plugins.rewards,
+            advantages=plugins.advantages,
+            tokenizer=tokenizer,
+            span=span,
+            workers=args.reward_workers,
+            timeout=args.reward_timeout,
+        ),
         updater=Updater(
             batcher=batcher,
             policy=policy,
@@ -110,6 +115,8 @@ def assemble(
             span=span,
         ),
         span=span,
+        refill_rounds=args.dynamic_sampling_max_rounds if args.dynamic_sampling else None,
+        fast_paths=paths.reasons,
     )
 
 
@@ -121,7 +128,7 @@ def _source(
     plugins: Plugins,
     args: GRPOConfig,
     span: Span,
-) -> Source:
+) -> RankSource:
     ranks = ranks_of(args)
     if plugins.agent:
         return WholeGroups(plugins.agent.source(sampler, planner, reader, args, span), ranks)
@@ -163,48 +170,6 @@ def _batcher(policy: Policy, entropy: EntropyTerms, plugins: Plugins, args: GRPO
 def _reference(model: Model, args: GRPOConfig) -> Reference | None:
     sync_steps = args.ref_model_sync_steps if args.sync_ref_model else None
     return Reference(model, sync_steps, args.ref_model_mixup_alpha) if args.beta else None
-
-
-def _layer_kernels(model: Model, args: GRPOConfig) -> LayerKernels:
-    if args.use_liger_kernel is False:
-        return LayerKernels()
-    if model.device.type != "cuda":
-        if args.use_liger_kernel:
-            logger.warning("Liger's layer kernels are off: they need a CUDA device.")
-        return LayerKernels()
-    try:
-        return proven_layer_kernels(model, args.liger_kernel_config or {})
-    except UnsupportedError as reason:
-        logger.warning("Liger's layer kernels are off: %s", reason)
-        return LayerKernels()
-
-
-def _try_generate(model: Model, sampling: SamplingConfig, dtype: torch.dtype | None) -> None:
-    """transformers checks some of its options only when it generates."""
-    if sampling.generation_kwargs or sampling.cache_implementation not in (None, "static"):
-        try:
-            Sampler(model, replace(sampling, max_new_tokens=2), autocast_dtype=dtype).sample([[1, 1]], 1, seeds=[0])
-        except (ImportError, RuntimeError, TypeError, ValueError) as error:
-            raise ValueError(
-                f"transformers cannot generate with cache_implementation={sampling.cache_implementation!r} and "
-                f"generation_kwargs={dict(sampling.generation_kwargs or {})}. Change or drop them. Cause: {error}"
-            ) from error
-
-
-def _head(model: Model, args: GRPOConfig) -> Head | None:
-    try:
-        return proven_head(model, "auto" if args.loss_backend == "liger" else args.loss_backend)
-    except UnsupportedError as reason:
-        if args.cast_lm_head_to_fp32:
-            raise ValueError(f"cast_lm_head_to_fp32 needs a plain head, but {reason}. Leave it unset.") from reason
-        logger.warning("The fused head is off, so the loss holds the model's full logits: %s", reason)
-        return None
-
-
-def _can_pack(model: Model) -> bool:
-    if reason := unsupported_reason(model):
-        logger.warning("Packing is off, so the update runs on padded batches, which is slower: %s", reason)
-    return reason is None
 
 
 def _positions_depend_on_length(model: Model) -> bool:

@@ -67,12 +67,24 @@ class GRPOConfig(CarriedFields):
 
     # Batches
     num_generations: int = option(8, "Completions per prompt.")
-    num_generations_eval: int | None = option(None, "Completions per prompt in evaluation. Default: num_generations.")
     max_completion_length: int = option(512, "The most tokens in a completion.")
     generation_batch_size: int | None = option(None, "Completions per rollout. Default: those of one optimizer step.")
     steps_per_generation: int | None = option(None, "The same, counted in batches of per_device_train_batch_size.")
     num_iterations: int = option(1, "Passes over each rollout.")
     shuffle_dataset: bool = option(True, "Shuffle the prompts anew each epoch.")
+    dynamic_sampling: bool = option(False, "Replace groups whose rewards are all equal with fresh prompts, as in DAPO.")
+    dynamic_sampling_max_rounds: int = option(8, "The most rounds of sampling for one rollout, the first included.")
+    reward_workers: int | None = option(
+        None, "Threads that score each group as soon as it ends. Default: one call per rollout, after it."
+    )
+
+    # Evaluation
+    num_generations_eval: int | None = option(None, "Completions per prompt in evaluation. Default: num_generations.")
+    pass_threshold: float = option(1.0, "For pass@k, a completion passes when its total reward reaches this.")
+    eval_temperature: float | None = option(None, "0 is greedy. Default: as in training, like the next three.")
+    eval_top_p: float | None = option(None, "top_p in evaluation.")
+    eval_top_k: int | None = option(None, "top_k in evaluation.")
+    eval_max_completion_length: int | None = option(None, "max_completion_length in evaluation.")
 
     # Memory. None of these changes a completion or a gradient.
     max_memory_gib: float | None = option(None, "The most device memory to use. Default: all that is free.")
@@ -148,7 +160,7 @@ class GRPOConfig(CarriedFields):
 
     # Safety
     overwrite_output_dir: bool = option(False, "Replace an earlier run in output_dir, and delete its checkpoints.")
-    reward_timeout: float | None = option(None, "Seconds that a reward function may take on a rollout. Default: any.")
+    reward_timeout: float | None = option(None, "Seconds that a reward function may take on one call. Default: any.")
 
     # Logging
     log_completions: bool = option(False, "At each log, print the last rollout and save it as Parquet.")

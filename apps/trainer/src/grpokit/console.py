@@ -12,7 +12,7 @@ from grpokit.records import Messages
 
 # Logged, but too many to read as they scroll by.
 _UNPRINTED = re.compile(
-    r"profiling/|clip_ratio/|sampling/|total_flos|skipped|rewards/.*/std|completions/(min|max|mean_term)"
+    r"profiling/|clip_ratio/|sampling/(?!kept|disc)|/ci_|total_flos|skipped|rewards/.*/std|completions/(min|max|mean_term)"
 )
 
 

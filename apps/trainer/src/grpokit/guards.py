@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from transformers import Trainer
 
+from grpokit import settings
 from grpokit.config import GRPOConfig
 from grpokit.parallel.tensors import is_sharded, whole
 
@@ -77,14 +78,20 @@ class FiniteGradients:
         return False
 
 
+def check_function(name: str, given: object, takes: str) -> None:
+    if given is not None and not callable(given):
+        raise TypeError(f"{name} is a {type(given).__name__}. Pass a function of {takes}.")
+
+
 def check_combination(args: GRPOConfig, adapter: bool, has_agent: bool, rollout_func: object) -> None:
     if args.sync_ref_model and adapter:
         raise ValueError(
             "sync_ref_model cannot mix adapters, whose factors multiply. Drop it, or train the full model."
         )
-    if rollout_func is not None and not callable(rollout_func):
-        raise TypeError(
-            f"rollout_func is a {type(rollout_func).__name__}. Pass a function of the prompts and the trainer."
+    check_function("rollout_func", rollout_func, "the prompts and the trainer")
+    if rollout_func is not None and settings.for_evaluation(args):
+        raise ValueError(
+            "eval_temperature and its like cannot change how rollout_func samples. Drop them, and choose inside it."
         )
     if rollout_func is not None and has_agent:
         raise ValueError(

@@ -57,6 +57,12 @@ class Health:
                 "the current weights at the same temperature, or be corrected with use_vllm=True. Without one, try "
                 "cache_implementation='dynamic' or fp32.",
             )
+        if report.groups and self._persists("unfilled", metrics.get("sampling/missing_groups", 0) > 0):
+            self._say(
+                "unfilled",
+                f"Dynamic sampling cannot fill its rollouts in {args.dynamic_sampling_max_rounds} rounds, so steps go "
+                "on with fewer groups. Raise dynamic_sampling_max_rounds, or use easier or harder prompts.",
+            )
         past_warm_up = state.global_step >= args.get_warmup_steps(state.max_steps)
         if self._movement and past_warm_up and (share := self._movement.share(optimizer)) is not None:
             self._movement = None

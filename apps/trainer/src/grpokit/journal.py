@@ -4,12 +4,11 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
-import numpy as np
 from transformers import TrainerState
 
 from grpokit.completions import log_completions
 from grpokit.config import GRPOConfig
-from grpokit.metrics import Averages, rollout_metrics, token_count
+from grpokit.metrics import Averages, token_count
 from grpokit.records import Metrics, ScoredGroup, StepReport
 from grpokit_profiling import Profiler
 
@@ -59,15 +58,6 @@ class Journal:
         finally:
             self._profiler.collect()
 
-    def evaluation(self, reports: Sequence[StepReport], prefix: str, state: TrainerState) -> Metrics:
-        """Reward and length statistics over all groups, and the other metrics as means weighted by batch size."""
-        groups = [scored for report in reports for scored in report.groups]
-        batches = [({**report.metrics, "loss": report.loss}, len(report.groups)) for report in reports]
-        metrics = {}
-        for name in dict.fromkeys(name for values, _ in batches for name in values):
-            known, sizes = zip(*((values[name], size) for values, size in batches if name in values), strict=True)
-            metrics[name] = float(np.average(known, weights=sizes))
-        metrics.update(rollout_metrics(groups, self._reward_names))
+    def add_evaluation(self, groups: Sequence[ScoredGroup], prefix: str, state: TrainerState) -> None:
         if self._logs_completions:
             log_completions(groups, self._reward_names, self._args, state.global_step, prefix=f"{prefix}_")
-        return {f"{prefix}_{name}": value for name, value in metrics.items() if not np.isnan(value)}

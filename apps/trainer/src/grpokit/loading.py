@@ -75,7 +75,7 @@ def _stored_tokenizer(model: Model | str, args: GRPOConfig) -> PreTrainedTokeniz
 
 def load_model(model: Model | str, args: GRPOConfig, peft_config: PeftConfig | None, quantization: Any) -> Model:
     if isinstance(model, str):
-        model = _from_pretrained(model, args, quantization, adapter=peft_config is not None)
+        model = from_pretrained(model, args, quantization, adapter=peft_config is not None)
     elif args.model_init_kwargs or quantization is not None:
         logger.warning("model_init_kwargs and quantization_config have no effect on a model that is already loaded.")
     if peft_config is not None:
@@ -94,7 +94,7 @@ def load_model(model: Model | str, args: GRPOConfig, peft_config: PeftConfig | N
     return model
 
 
-def _from_pretrained(name: str, args: GRPOConfig, quantization: Any, adapter: bool) -> Model:
+def from_pretrained(name: str, args: GRPOConfig, quantization: Any, adapter: bool) -> Model:
     options = {**_hub_options(args), **settings.mapping(args.model_init_kwargs)}
     options.setdefault("dtype", options.pop("torch_dtype", torch.float32))
     if quantization is not None:

@@ -1,9 +1,9 @@
 """One GRPO step, stage by stage. `Pipeline.step` is the place to start reading."""
 
 import time
-from collections.abc import Sequence
-from contextlib import ExitStack
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack, closing
+from dataclasses import dataclass, field, replace
 
 import torch
 from transformers import TrainerState
@@ -13,11 +13,12 @@ from grpokit.parallel.replicas import Backward
 from grpokit.parallel.sharing import share_groups
 from grpokit.prompts import PromptReader, Rows
 from grpokit.records import Prompt, Row, ScoredGroup, StepReport
+from grpokit.refill import Refilled, refill, refill_metrics, step_rows
 from grpokit.schedule import Schedule
 from grpokit.scoring import Scorer
-from grpokit.sources import Source
+from grpokit.sources import RankSource
 from grpokit.spans import Span
-from grpokit.stored import KeptRollout
+from grpokit.stored import KeptRollout, Progress
 from grpokit.update import Updater
 from grpokit_checkpointing import suspend_checkpointing
 from grpokit_generation import Sampler
@@ -29,57 +30,84 @@ class Pipeline:
 
     reader: PromptReader
     sampler: Sampler
-    source: Source
+    source: RankSource
+    eval_source: RankSource
     scorer: Scorer
     updater: Updater
     span: Span
-    kept: KeptRollout | None = None  # the rollout that later steps still train on
+    refill_rounds: int | None  # None without dynamic sampling
+    fast_paths: Mapping[str, str | None]  # why each is off, or None
+    progress: Progress = field(default_factory=Progress)
 
     def step(self, dataset: Rows, schedule: Schedule, state: TrainerState, backward: Backward) -> StepReport:
         """Leave the gradient of step `state.global_step` in the model."""
         started, metrics = time.perf_counter(), Averages()
-        sampled: list[ScoredGroup] = []
+        sampled: list[Refilled] = []
         rows: list[Row] = []
-        kept = self.kept
+        kept, ahead = self.progress.kept, self.progress.ahead
         for share in schedule.shares(state.global_step):
-            rollout = kept
+            rollout, places = kept, schedule.span(share.epoch, share.rollout)
             if rollout is None or (rollout.epoch, rollout.index) != (share.epoch, share.rollout):
-                prompts = self.reader.read(dataset, schedule.draw(share.epoch, share.rollout))
-                groups = self.rollout(prompts, schedule.group_size, state, metrics)
-                fresh = [row for scored in groups for row in scored.rows()]
+                groups = self._fresh_groups(dataset, schedule, places.start + ahead, len(places), state, metrics)
+                fresh = [row for scored in groups.kept or groups.discarded[:1] for row in scored.rows()]
                 fresh = self.updater.pin(fresh) if share.outlives_step else fresh
                 rollout = KeptRollout(share.epoch, share.rollout, fresh)
-                sampled += groups
-            rows += [rollout.rows[i] for i in share.rows]
+                ahead += len(groups.kept) + len(groups.discarded) - len(places)
+                sampled.append(groups)
+            rows += step_rows(rollout.rows, share.rows, len(places) * schedule.group_size)
             kept = rollout if share.outlives_step else None
 
         loss = self.updater.run(rows, metrics, backward)
-        self.kept = kept  # Only now, so that a step which fails leaves the last one's state to be saved.
+        self.progress = Progress(kept, ahead)  # Only now, so that a failed step leaves the last one's to be saved.
+        metrics.update(refill_metrics(sampled) if self.refill_rounds else {})
         metrics.add("step_time", time.perf_counter() - started)
-        return StepReport(loss, tuple(sampled), metrics.take())
+        return StepReport(
+            loss, tuple(one for groups in sampled for one in groups.kept + groups.discarded), metrics.take()
+        )
 
     def evaluate(self, prompts: Sequence[Prompt], group_size: int, state: TrainerState) -> StepReport:
         """A step's rewards, loss and metrics for these prompts, with no gradient."""
         metrics = Averages()
-        groups = self.rollout(prompts, group_size, state, metrics)
+        groups = self.rollout(prompts, group_size, state, metrics, self.eval_source)
         rows = [row for scored in groups for row in scored.rows()]
         with torch.no_grad():
             loss = self.updater.run(rows, metrics, backward=None)
         return StepReport(loss, tuple(groups), metrics.take())
 
     def rollout(
-        self, prompts: Sequence[Prompt], group_size: int, state: TrainerState, metrics: Averages
+        self, prompts: Sequence[Prompt], group_size: int, state: TrainerState, metrics: Averages, source: RankSource
     ) -> list[ScoredGroup]:
         """Sample a group for each prompt, and score it."""
         policy, logged = self.updater.policy, Averages()
-        with ExitStack() as gathered:
+        with ExitStack() as lasting:
+            pool = (
+                lasting.enter_context(closing(self.scorer.pool(state, policy.model.device)))
+                if self.scorer.workers
+                else None
+            )
             with self.span("rollout"):
-                gathered.enter_context(self.updater.weights.gathered())  # It lasts, for rewards that run the model.
+                lasting.enter_context(self.updater.weights.gathered())  # also for rewards that run the model
                 with suspend_checkpointing(policy.model), policy.kernels.active():
-                    groups = self.source(prompts, group_size, logged)
+                    groups = source(prompts, group_size, logged, pool.submit if pool else None)
             with self.span("scoring"):
-                own = self.scorer.judge(groups, state, log_metric=logged.add)
+                own = pool.results(groups, logged.add) if pool else self.scorer.judge(groups, state, logged.add)
         judged, logged_by_all = share_groups(prompts, own, logged, self.updater.ranks)
-        scored = self.scorer.compare(judged)
-        metrics.update(logged_by_all | rollout_metrics(scored, self.scorer.names))
-        return scored
+        metrics.update(logged_by_all, weight=len(prompts))
+        return self.scorer.compare(judged)
+
+    def _fresh_groups(
+        self, dataset: Rows, schedule: Schedule, first: int, wanted: int, state: TrainerState, metrics: Averages
+    ) -> Refilled:
+        logged = Averages()
+
+        def sample(skip: int, count: int) -> list[ScoredGroup]:
+            prompts = self.reader.read(dataset, schedule.draw(range(first + skip, first + skip + count)))
+            return self.rollout(prompts, schedule.group_size, state, logged, self.source)
+
+        groups = (
+            refill(sample, wanted, self.refill_rounds) if self.refill_rounds else Refilled(sample(0, wanted), [], 0)
+        )
+        if groups.kept and groups.discarded:  # Some rules scale advantages by the whole batch.
+            groups = replace(groups, kept=self.scorer.compare(groups.kept))
+        metrics.update(logged.take() | rollout_metrics(groups.kept + groups.discarded, self.scorer.names))
+        return groups

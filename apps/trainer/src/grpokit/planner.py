@@ -3,6 +3,8 @@
 No choice made here changes a completion or a gradient.
 """
 
+import copy
+import functools
 import gc
 import logging
 import os
@@ -71,9 +73,22 @@ class Planner:
         self._lasting = _lasting_bytes(model, args, shards or 1)
         self._gathered = sum(parameter.nbytes for parameter in model.parameters()) * self._sharded
         self._trust = {"rollout": _USABLE, "update": _USABLE}  # the share of the free memory that each may plan for
-        self._announced = False
+        self.announced = False
         self._checkpointed: int | None = None
         self._checkpoint(settings.checkpointed_layers(args, footprint.layers) or 0)
+
+    def sampling_with(self, sampler: Sampler, args: GRPOConfig) -> "Planner":
+        """A planner of another sampler's rollouts."""
+        other = copy.copy(self)
+        other._sampler, other._args = sampler, args
+        return other
+
+    def describe(self, rows: Sequence[Row]) -> str:
+        """The plan for a step of these rows, in words."""
+        return (
+            f"of {self._capacity() / GIB:.1f} GiB, {self._lasting / GIB:.2f} go to weights and optimizer state; "
+            f"{self._words(self._plan(rows))}"
+        )
 
     def check_fit(self) -> None:
         """Refuse a job in which even one longest completion, with every layer checkpointed, cannot fit."""
@@ -123,13 +138,7 @@ class Planner:
 
     def update(self, rows: Sequence[Row], work: Callable[[int], Result]) -> Result:
         """Run `work(token_budget)`, which must start from no gradients and is run again if memory runs out."""
-        lengths = [len(row.prompt_ids) + len(row.completion.token_ids) for row in rows]
-        ample = _AMPLE_TOKENS if self._on_gpu else _EFFICIENT_TOKENS
-
-        least = max(lengths) * (self._rows_per_pass or 1)
-
-        def plan() -> Plan:
-            return choose_plan(self._footprint, self._room("update"), least, sum(lengths), ample, self._args)
+        plan = functools.partial(self._plan, rows)
 
         def attempt(plan: Plan) -> Result:
             self._checkpoint(plan.checkpointed_layers)
@@ -140,6 +149,11 @@ class Planner:
 
         # Sharded passes run in step with the other ranks', so one rank cannot start again.
         return attempt(plan()) if self._sharded else self._retrying("update", plan, attempt)
+
+    def _plan(self, rows: Sequence[Row]) -> Plan:
+        lengths = [len(row.prompt_ids) + len(row.completion.token_ids) for row in rows]
+        least, ample = max(lengths) * (self._rows_per_pass or 1), _AMPLE_TOKENS if self._on_gpu else _EFFICIENT_TOKENS
+        return choose_plan(self._footprint, self._room("update"), least, sum(lengths), ample, self._args)
 
     def _retrying(self, stage: str, choose: Callable[[], Choice], attempt: Callable[[Choice], Result]) -> Result:
         choice = choose()
@@ -164,7 +178,7 @@ class Planner:
                 )
             message = "The %s ran out of memory, and runs again with a smaller plan and the same result."
             logger.warning(message, stage, extra=ON_ANY_RANK)
-            self._announced = False
+            self.announced = False
 
     def _capacity(self) -> float:
         if self._on_gpu:
@@ -189,14 +203,16 @@ class Planner:
             self._checkpointed = layers
 
     def _announce(self, plan: Plan) -> None:
-        if not self._announced and self._args.process_index == 0:
-            self._announced = True
-            tqdm.write(
-                f"Memory plan for {self._capacity() / GIB:.1f} GiB: up to {plan.token_budget:,} tokens a pass, "
-                f"{plan.checkpointed_layers} of {self._footprint.layers} layers checkpointed, "
-                f"a rollout cache of up to {(self._sampler.max_cache_bytes or 0) / GIB:.1f} GiB.",
-                file=sys.stderr,
-            )
+        if not self.announced and self._args.process_index == 0:
+            self.announced = True
+            tqdm.write(f"Memory plan for {self._capacity() / GIB:.1f} GiB: {self._words(plan)}.", file=sys.stderr)
+
+    def _words(self, plan: Plan) -> str:
+        return (
+            f"up to {plan.token_budget:,} tokens a pass, "
+            f"{plan.checkpointed_layers} of {self._footprint.layers} layers checkpointed, "
+            f"a rollout cache of up to {(self._sampler.max_cache_bytes or 0) / GIB:.1f} GiB"
+        )
 
 
 def _lasting_bytes(model: Model, args: GRPOConfig, shards: int) -> int:

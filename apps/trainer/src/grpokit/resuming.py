@@ -45,13 +45,13 @@ def save_pipeline(pipeline: Pipeline, schedule: Schedule, recipe: dict[str, Any]
         reference.save(folder, step, writes)
     if writes:
         pipeline.updater.entropy.save(folder)
-        save_state(folder, schedule, recipe, reference.checksum if reference else None, pipeline.kept)
+        save_state(folder, schedule, recipe, reference.checksum if reference else None, pipeline.progress)
 
 
 def load_pipeline(pipeline: Pipeline, schedule: Schedule, recipe: dict[str, Any], folder: Path) -> list[str]:
     """Returns the reasons why the resumed run will differ from an unbroken one."""
     reference = pipeline.updater.reference
-    pipeline.kept, saved = load_state(folder, schedule, reference.checksum if reference else None)
+    pipeline.progress, saved = load_state(folder, schedule, reference.checksum if reference else None)
     pipeline.updater.entropy.load(folder)
     if reference:
         reference.load(folder, step_of(folder))

@@ -1,7 +1,7 @@
 """Which prompts and rows each optimizer step trains on.
 
 All of it follows from the step number and the seed, with no running generator, so a resumed run sees what an unbroken
-one would.
+one would. Only dynamic sampling, which takes more prompts than are scheduled, has to store its place.
 """
 
 from dataclasses import dataclass
@@ -65,12 +65,19 @@ class Schedule:
             for rollout, slots in groupby(range(first, end), key=lambda slot: slot // span)
         ]
 
-    def draw(self, epoch: int, rollout: int) -> list[tuple[int, int]]:
-        """The dataset row and the sampling seed of each of a rollout's prompts."""
-        positions = self._positions(rollout)
-        in_order = self.streamed or not self.shuffle
-        order = range(self.prompts) if in_order else _shuffled(self.prompts, self.data_seed + epoch)
-        return [(int(order[i]), derive_seed(self.seed, epoch + 1, i)) for i in positions]
+    def span(self, epoch: int, rollout: int) -> range:
+        """A rollout's places in the run's sequence of prompts, which is all epochs end to end."""
+        positions, before = self._positions(rollout), epoch * self.prompts
+        return range(before + positions.start, before + positions.stop)
+
+    def draw(self, places: range) -> list[tuple[int, int]]:
+        """The dataset row and the sampling seed of the prompt at each of these places."""
+        draws = []
+        for place in places:
+            epoch, i = (0, place) if self.streamed else divmod(place, self.prompts)
+            row = i if self.streamed or not self.shuffle else int(_shuffled(self.prompts, self.data_seed + epoch)[i])
+            draws.append((row, derive_seed(self.seed, epoch + 1, i)))
+        return draws
 
     def _positions(self, rollout: int) -> range:
         return range(rollout * self.prompts_per_rollout, min((rollout + 1) * self.prompts_per_rollout, self.prompts))

@@ -3,7 +3,8 @@
 import functools
 import os
 from collections.abc import Callable, Collection, Sequence
-from dataclasses import dataclass
+from contextlib import nullcontext
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -13,6 +14,7 @@ from grpokit import settings
 from grpokit.config import GRPOConfig
 from grpokit.records import Group, JudgedGroup, ScoredGroup
 from grpokit.replies import read_completion
+from grpokit.reward_pool import RewardPool
 from grpokit.spans import Span
 from grpokit_loss import Advantages
 from grpokit_rewards import RewardModel, Rewards
@@ -42,7 +44,8 @@ def load_rewards(funcs: Any, processing_classes: Any, args: GRPOConfig, added: S
         load_reward_model(func, tokenizer, args) if isinstance(func, str | os.PathLike | torch.nn.Module) else func
         for func, tokenizer in zip(given, tokenizers, strict=True)
     ]
-    return Rewards([*loaded, *added], [*weights, *[1.0] * len(added)], timeout=args.reward_timeout)
+    timeout = None if args.reward_workers else args.reward_timeout  # The pool keeps the time itself.
+    return Rewards([*loaded, *added], [*weights, *[1.0] * len(added)], timeout=timeout)
 
 
 def load_reward_model(model: Any, tokenizer: Any, args: GRPOConfig) -> RewardModel:
@@ -69,10 +72,17 @@ class Scorer:
     advantages: Callable[[torch.Tensor, int, Sequence[float]], Advantages]  # of scores, group size and weights
     tokenizer: PreTrainedTokenizerBase
     span: Span
+    workers: int | None = None
+    timeout: float | None = None  # of a worker, on one group
 
     @property
     def names(self) -> list[str]:
         return self.rewards.names
+
+    def pool(self, state: TrainerState, device: torch.device) -> RewardPool:
+        assert self.workers
+        untimed = replace(self, span=nullcontext)  # Spans belong to the main thread, whose wait counts as `scoring`.
+        return RewardPool(lambda groups, log: untimed.judge(groups, state, log), self.workers, self.timeout, device)
 
     def judge(
         self, groups: Sequence[Group], state: TrainerState, log_metric: Callable[[str, float], None]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import json
 import math
 from collections.abc import Callable, Sequence
@@ -24,6 +25,7 @@ _SMALLEST_COUNT = {
     "num_generations": 2,
     "max_completion_length": 1,
     "num_iterations": 1,
+    "dynamic_sampling_max_rounds": 1,
     "per_device_train_batch_size": 1,
     "per_device_eval_batch_size": 1,
     "gradient_accumulation_steps": 1,
@@ -34,15 +36,24 @@ _OPTIONAL_COUNTS = {
     "generation_batch_size": 1,
     "steps_per_generation": 1,
     "token_budget": 1,
+    "reward_workers": 1,
+    "eval_max_completion_length": 1,
     "max_tool_calling_iterations": 0,
 }
 _NOT_NEGATIVE = ("learning_rate", "weight_decay", "epsilon", "num_train_epochs", "entropy_coef_delta")
-_FINITE = ("entropy_coef", "entropy_coef_min", "entropy_coef_max", "entropy_target")
+_FINITE = ("entropy_coef", "entropy_coef_min", "entropy_coef_max", "entropy_target", "pass_threshold")
 _SHARES = ("ref_model_mixup_alpha", "top_entropy_quantile")
 _CHOICES = {
     "scale_rewards": ("group", "batch", "none"),
     "loss_backend": ("auto", "triton", "torch", "liger"),
     "multi_objective_aggregation": ("sum_then_normalize", "normalize_then_sum"),
+}
+# Settings that have an `eval_` twin, and their names in generation_kwargs.
+_EVALUATED_APART = {
+    "temperature": "temperature",
+    "top_p": "top_p",
+    "top_k": "top_k",
+    "max_completion_length": "max_new_tokens",
 }
 _MAPPINGS = ("model_init_kwargs", "generation_kwargs", "chat_template_kwargs", "activation_checkpointing_kwargs")
 
@@ -85,6 +96,10 @@ def check_values(args: GRPOConfig) -> None:
         raise ValueError(f"reward_weights={args.reward_weights!r} is not valid. Use a list of finite numbers.")
     objective(args)
     sampling(args, stop_token_ids=())
+    try:
+        sampling(for_evaluation(args) or args, stop_token_ids=())
+    except (TypeError, ValueError) as error:
+        raise type(error)(f"eval_{error}".replace("set top_k=1", "use 0")) from None
 
 
 def _check_terms(args: GRPOConfig) -> None:
@@ -158,6 +173,20 @@ def sampling(args: GRPOConfig, stop_token_ids: Sequence[int]) -> SamplingConfig:
         generation_kwargs=extra,
         cache_implementation=args.cache_implementation,
     )
+
+
+def for_evaluation(args: GRPOConfig) -> GRPOConfig | None:
+    """A copy that samples as evaluation does, or None if that is as in training."""
+    changes = {name: value for name in _EVALUATED_APART if (value := getattr(args, f"eval_{name}")) is not None}
+    if changes.get("temperature") == 0:
+        changes |= {"temperature": 1.0, "top_k": 1}
+    if not changes:
+        return None
+    replaced = {_EVALUATED_APART[name] for name in changes}
+    extra = {key: value for key, value in mapping(args.generation_kwargs).items() if key not in replaced}
+    changed = copy.copy(args)
+    vars(changed).update(changes, generation_kwargs=extra)
+    return changed
 
 
 def schedule(args: GRPOConfig, prompts: int | None) -> Schedule:

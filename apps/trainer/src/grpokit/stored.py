@@ -23,25 +23,35 @@ class KeptRollout:
     rows: Sequence[Row]
 
 
+@dataclass(frozen=True, slots=True)
+class Progress:
+    """What one step hands to the next."""
+
+    kept: KeptRollout | None = None  # the rollout that later steps still train on
+    ahead: int = 0  # prompts that dynamic sampling has taken beyond the schedule
+
+
 def save_state(
-    folder: Path, schedule: Schedule, recipe: dict[str, Any], reference: int | None, kept: KeptRollout | None
+    folder: Path, schedule: Schedule, recipe: dict[str, Any], reference: int | None, progress: Progress
 ) -> None:
     """`reference` is the checksum of the KL reference, if there is one."""
+    kept = progress.kept
     rollout = kept and {"epoch": kept.epoch, "index": kept.index, "rows": [_to_json(row) for row in kept.rows]}
     state = {"format": FORMAT, "schedule": _as_settings(schedule), "reference": reference, "rollout": rollout}
-    (folder / FILE_NAME).write_text(json.dumps(state | {"recipe": recipe}))
+    (folder / FILE_NAME).write_text(json.dumps(state | {"ahead": progress.ahead, "recipe": recipe}))
 
 
-def load_state(folder: Path, schedule: Schedule, reference: int | None) -> tuple[KeptRollout | None, dict[str, Any]]:
-    """The kept rollout and the recipe, if this run can continue the saved one. A checkpoint of TRL's has neither."""
+def load_state(folder: Path, schedule: Schedule, reference: int | None) -> tuple[Progress, dict[str, Any]]:
+    """The progress and the recipe, if this run can continue the saved one. A checkpoint of TRL's has neither."""
     path = folder / FILE_NAME
     if not path.exists():
-        return None, {}
+        return Progress(), {}
     try:
         state = json.loads(path.read_text())
         if (version := state["format"]) == FORMAT:
             rollout, saved_reference, recipe = state["rollout"], state["reference"], dict(state["recipe"])
             kept = rollout and KeptRollout(rollout["epoch"], rollout["index"], [*map(_from_json, rollout["rows"])])
+            progress = Progress(kept, int(state.get("ahead", 0)))
             changes = _changes({"processes": 1, **state["schedule"]}, _as_settings(schedule))
     except (ValueError, KeyError, TypeError) as error:
         raise ValueError(f"{path} is damaged ({error!r}). Resume from an earlier checkpoint.") from error
@@ -57,7 +67,7 @@ def load_state(folder: Path, schedule: Schedule, reference: int | None) -> tuple
             f"{folder} was trained against another KL reference, which is the model that a trainer is built with. "
             "Build it with the run's initial model, in the same dtype."
         )
-    return kept, recipe
+    return progress, recipe
 
 
 def _changes(saved: dict[str, Any], now: dict[str, Any]) -> list[str]:

@@ -2,6 +2,7 @@
 
 import copy
 import logging
+import sys
 from collections.abc import Callable, Iterator, Mapping
 from itertools import count, islice
 from typing import Any
@@ -39,7 +40,7 @@ class Stream:
     def __getitem__(self, position: int, /) -> Mapping[str, Any]:
         if position < self._next:
             self._rows, self._next = self._passes(), 0
-        skipped, self._next = position - self._next, len(self)  # If reading fails, the next call starts again.
+        skipped, self._next = position - self._next, sys.maxsize  # If reading fails, the next call starts again.
         row = next(islice(self._rows, skipped, None))
         self._next = position + 1
         self._check([row], f"train_dataset[{position}:]")

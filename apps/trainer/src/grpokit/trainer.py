@@ -21,6 +21,7 @@ from grpokit.assembly import Plugins, assemble
 from grpokit.config import GRPOConfig
 from grpokit.console import LogPrinter, ProgressBar
 from grpokit.durable import DurableTrainer
+from grpokit.evaluation import ComputeMetrics, evaluation_metrics
 from grpokit.health import Health
 from grpokit.journal import Journal
 from grpokit.mirrors import Mirrors, with_mirrors
@@ -31,6 +32,7 @@ from grpokit.recipe import recipe_of
 from grpokit.runlog import RunLog
 from grpokit.schedule import Schedule, derive_seed
 from grpokit.scoring import RewardFunc, load_rewards
+from grpokit.stored import Progress
 from grpokit.streams import Stream, is_stream
 from grpokit_checkpointing import keep_master_weights
 from grpokit_profiling import Profiler, profiling_context
@@ -60,11 +62,13 @@ class GRPOTrainer(DurableTrainer):
         environment_factory: Makes the environment of a completion, whose methods are its tools.
         policy_loss_func: `grpokit_loss.PolicyTokens -> [tokens]` replaces the policy term of `loss_type`.
         advantage_func: `rewards [groups, num_generations] -> advantages` of the same shape.
+        compute_metrics: Gets an evaluation's completions and rewards, and returns more metrics as a dict.
     """
 
     args: GRPOConfig
     train_dataset: Any
     eval_dataset: Any
+    compute_metrics: Any
     model: loading.Model
 
     def __init__(
@@ -86,6 +90,7 @@ class GRPOTrainer(DurableTrainer):
         *,
         policy_loss_func: settings.PolicyLossFunc | None = None,
         advantage_func: AdvantageFunc | None = None,
+        compute_metrics: ComputeMetrics | None = None,
     ) -> None:
         guards.check_overrides(type(self))
         model = str(model) if isinstance(model, Path) else model
@@ -93,6 +98,7 @@ class GRPOTrainer(DurableTrainer):
         check_launch(args)
         adapter, agent = peft_config is not None or isinstance(model, PeftModel), load_agent(tools, environment_factory)
         guards.check_combination(args, adapter, agent is not None, rollout_func)
+        guards.check_function("compute_metrics", compute_metrics, "the evaluation's samples")
         resuming.check_same_kind(Path(args.output_dir or "."), adapter, "Choose another output_dir.")
         self._plugins = Plugins(
             objective=settings.objective(args, policy_loss_func),
@@ -124,6 +130,7 @@ class GRPOTrainer(DurableTrainer):
             upstream.scale_fp16_on_cpu(self.accelerator, args)
             with self._ranks.together():
                 self._pipeline = assemble(model, reader, self._plugins, args, self._span, self.optimizer)
+        self.compute_metrics = compute_metrics
         self._weights = self._pipeline.updater.weights
         if self._ranks.index:  # The user's rewards and rollouts may draw from the global generators.
             set_seed(derive_seed(args.seed, 0, self._ranks.index) % 2**32)
@@ -195,8 +202,13 @@ class GRPOTrainer(DurableTrainer):
             for prompts in dataloader:
                 reports.append(self._pipeline.evaluate(prompts, settings.eval_group_size(self.args), self.state))
                 self.control = self.callback_handler.on_prediction_step(self.args, self.state, self.control)
-        metrics = self._journal.evaluation(reports, metric_key_prefix, self.state)
-        return EvalLoopOutput(None, None, metrics, num_samples=sum(len(report.groups) for report in reports))  # type: ignore[arg-type]
+            found = evaluation_metrics(
+                reports, self._pipeline.scorer.names, self.args.pass_threshold, self.compute_metrics
+            )
+        groups = [scored for report in reports for scored in report.groups]
+        self._journal.add_evaluation(groups, metric_key_prefix, self.state)
+        metrics = {f"{metric_key_prefix}_{name}": value for name, value in found.items()}
+        return EvalLoopOutput(None, None, metrics, num_samples=len(groups))  # type: ignore[arg-type]
 
     def log(self, logs: dict[str, float], start_time: float | None = None) -> None:
         if "loss" in logs or "train_loss" in logs:
@@ -230,7 +242,7 @@ class GRPOTrainer(DurableTrainer):
 
     def _get_ready(self, resume: str | Path | bool | None) -> tuple[Path | None, list[str]]:
         """The checks and set-up before a run. Returns the checkpoint to resume, and what has changed since it."""
-        rows, schedule, self._pipeline.kept, changes = self.train_dataset, self._schedule, None, []
+        rows, schedule, self._pipeline.progress, changes = self.train_dataset, self._schedule, Progress(), []
         self._train_rows: Rows = Stream(rows, schedule, self._check_rows) if is_stream(rows) else rows
         self._recipe = recipe_of(self.args, self.model, self._plugins, rows)
         if folder := resuming.find_checkpoint(resume, self.args):

@@ -1,6 +1,7 @@
 """The `grpokit` command."""
 
 import argparse
+import importlib
 import os
 import sys
 import time
@@ -10,6 +11,14 @@ from collections.abc import Sequence
 from grpokit.cli.errors import UsageError
 from grpokit.inert import notify
 
+# Each is a function in a module of the same name, which is imported late because most take seconds.
+_COMMANDS = {
+    "check": ("check", "sample a small batch, and say whether training could learn"),
+    "train": ("train", "train a model; with no flags, a small one on arithmetic"),
+    "eval": ("evaluate", "measure a model's pass@k on held-out rows"),
+    "report": ("report", "write an HTML page about one or more runs"),
+    "data": ("show", "print the rows of a file as training would see them"),
+}
 INTERRUPTED = 130
 _FIRST_RANK_SPEAKS = 5  # seconds in which, if it has the same mistake to report, its launcher ends the others
 
@@ -17,12 +26,12 @@ _FIRST_RANK_SPEAKS = 5  # seconds in which, if it has the same mistake to report
 def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="grpokit", description="Train language models with GRPO.")
     commands = parser.add_subparsers(dest="command", required=True)
-    commands.add_parser("train", add_help=False, help="train a model; with no flags, a small one on arithmetic")
-    commands.add_parser("data", add_help=False, help="print the rows of a file as training would see them")
-    commands.add_parser("report", add_help=False, help="write an HTML page about one or more runs")
+    for name, (_, purpose) in _COMMANDS.items():
+        commands.add_parser(name, add_help=False, help=purpose)
     chosen, flags = parser.parse_known_args(argv)
     try:
-        _run(chosen.command, flags)
+        name = _COMMANDS[chosen.command][0]
+        return int(getattr(importlib.import_module(f"grpokit.cli.{name}"), name)(flags) or 0)
     except UsageError as error:
         if os.environ.get("LOCAL_RANK", "0") != "0":
             time.sleep(_FIRST_RANK_SPEAKS)
@@ -35,19 +44,3 @@ def main(argv: Sequence[str] | None = None) -> int:
         for line in traceback.format_exc().rstrip("\n").split("\n"):
             notify(line)
         return 1
-    return 0
-
-
-def _run(command: str, flags: Sequence[str]) -> None:
-    if command == "data":
-        from grpokit.cli.show import show
-
-        show(flags)
-    elif command == "report":
-        from grpokit.cli.report import report
-
-        report(flags)
-    else:
-        from grpokit.cli.train import train
-
-        train(flags)

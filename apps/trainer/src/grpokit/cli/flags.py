@@ -33,6 +33,11 @@ _REPLACED = {
     "use_fsdp": "Use fsdp.",
     "warmup_ratio": "Use warmup_steps, which takes a share too.",
 }
+_PURPOSES = {
+    "train": "Train a model with GRPO. With no flags: a small model, on a built-in arithmetic task.",
+    "check": "Sample a small batch with the flags of `grpokit train`, and say whether that run could learn.",
+    "eval": "Measure pass@k of --model_name_or_path on held-out rows. It takes the flags of `grpokit train`.",
+}
 _TEXT_KEYS = ("path", "name", "data_dir", "split", "revision")
 _EXPONENT = re.compile(r"[-+]?(\d+(\.\d*)?|\.\d+)[eE][-+]?\d+")
 
@@ -40,16 +45,18 @@ _EXPONENT = re.compile(r"[-+]?(\d+(\.\d*)?|\.\d+)[eE][-+]?\d+")
 class _Parser(HfArgumentParser):
     """Returns only what was given, so that a YAML file and the arithmetic task can supply the rest."""
 
-    def __init__(self) -> None:
+    def __init__(self, command: str) -> None:
         super().__init__(
             [Job, GRPOConfig],  # type: ignore[list-item]
-            prog="grpokit train",
-            usage="grpokit train [--config FILE.yaml] [--FLAG VALUE ...]",
-            description="Train a model with GRPO. With no flags: a small model, on a built-in arithmetic task.",
+            prog=f"grpokit {command}",
+            usage=f"grpokit {command} [--config FILE.yaml] [--FLAG VALUE ...]",
+            description=_PURPOSES[command],
             allow_abbrev=False,
             formatter_class=argparse.HelpFormatter,
         )
         self.add_argument("--config", metavar="FILE.yaml", help="The same settings as YAML. Flags override it.")
+        if command == "eval":
+            self.add_argument("--results", metavar="FILE.json", help="Write the metrics and completions to this file.")
         for name in _PROCESS_COUNTS:
             self.add_argument(f"--{name}", f"--{name.replace('_', '-')}", type=int, help=argparse.SUPPRESS)
         self._negative_number_matcher = re.compile(r"-\.?\d")  # argparse would take -1e-3 for a flag.
@@ -81,9 +88,9 @@ _DEFAULTS = {item.name: item.default for item in (*fields(Job), *fields(GRPOConf
 _HINTS = get_type_hints(Job) | get_type_hints(GRPOConfig)
 
 
-def read_flags(argv: Sequence[str]) -> tuple[Job, dict[str, Any]]:
+def read_flags(argv: Sequence[str], command: str = "train") -> tuple[Job, dict[str, Any]]:
     """The job, and the `GRPOConfig` fields that were given."""
-    parser = _Parser()
+    parser = _Parser(command)
     values = parser.given(argv)
     if path := values.pop("config", None):
         parser.source = f"{path}: "

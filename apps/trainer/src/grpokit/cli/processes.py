@@ -1,7 +1,8 @@
 """`--num_processes`: hand the command to torchrun."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 import torch
 
@@ -9,7 +10,14 @@ from grpokit.cli.errors import UsageError
 from grpokit.cli.job import Job
 
 
-def needs_launcher(job: Job, use_cpu: bool, sharded: bool) -> bool:
+def ran_in_processes(job: Job, values: Mapping[str, Any], command: Sequence[str]) -> bool:
+    """Start the processes that the flags ask for and wait for them, unless this is one of them."""
+    if needed := _needs_launcher(job, values.get("use_cpu", False), bool(values.get("fsdp"))):
+        _launch(job, command)
+    return needed
+
+
+def _needs_launcher(job: Job, use_cpu: bool, sharded: bool) -> bool:
     """Whether the processes have yet to be started. Raises if others were started than were asked for."""
     asked = job.num_processes
     if (asked is not None and asked < 1) or job.max_restarts < 0:
@@ -23,7 +31,7 @@ def needs_launcher(job: Job, use_cpu: bool, sharded: bool) -> bool:
     return (asked or 1) > 1 or job.max_restarts > 0 or (asked is not None and sharded)
 
 
-def launch(job: Job, command: str, flags: Sequence[str]) -> None:
+def _launch(job: Job, command: Sequence[str]) -> None:
     from torch.distributed.elastic.multiprocessing.api import SignalException
     from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
     from torch.distributed.run import parse_args, run
@@ -33,7 +41,7 @@ def launch(job: Job, command: str, flags: Sequence[str]) -> None:
     here = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
     options = [*here, f"--nproc-per-node={count}", f"--max-restarts={job.max_restarts}"]
     try:
-        run(parse_args([*options, "--module", "--", "grpokit", command, *flags]))
+        run(parse_args([*options, "--module", "--", "grpokit", *command]))
     except ChildFailedError as error:  # The process has printed its own message.
         code = error.get_first_failure()[1].exitcode
         raise SystemExit(code if code > 0 else 128 - code) from None

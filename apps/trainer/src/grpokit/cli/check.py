@@ -1,0 +1,143 @@
+"""`grpokit check`: sample one small batch, and say what a run would see, cost and lack."""
+
+import math
+import tempfile
+from collections.abc import Iterator, Sequence
+from datetime import timedelta
+from statistics import fmean, pstdev
+
+from grpokit.cli.errors import as_usage_errors
+from grpokit.cli.flags import read_flags
+from grpokit.cli.output import starting_point, with_output_dir
+from grpokit.cli.processes import ran_in_processes
+from grpokit.cli.setup import UNRECORDED, devices, load_task, make_config, make_trainer, say
+from grpokit.config import GRPOConfig
+from grpokit.console import one_line
+from grpokit.records import ScoredGroup
+from grpokit.refill import has_signal
+from grpokit.rehearsal import Rehearsal, expected_seconds, rehearse
+from grpokit.schedule import Schedule
+from grpokit.trainer import GRPOTrainer
+
+CANNOT_LEARN = 1
+_PROMPT_CHARACTERS = 2000
+_LITTLE_SIGNAL, _MUCH_TRUNCATED = 0.25, 0.5
+
+
+def check(argv: Sequence[str]) -> int:
+    with as_usage_errors():
+        job, values = read_flags(argv, "check")
+    if ran_in_processes(job, values, ["check", *argv]):
+        return 0
+    with tempfile.TemporaryDirectory() as scratch:
+        with as_usage_errors():
+            checkpoint = starting_point(make_config(job, with_output_dir(values)))
+            args = make_config(job, values | UNRECORDED | {"output_dir": scratch})
+            task = load_task(job, args)
+            trainer = make_trainer(job, args, task)
+            trainer._get_ready(checkpoint)
+            if checkpoint:
+                trainer._load_from_checkpoint(str(checkpoint))
+        say(f"Checking {checkpoint or job.model_name_or_path} on {task}, on {devices(args)}.")
+        found = rehearse(trainer, trainer._schedule)
+    names, faults = trainer._pipeline.scorer.names, list(_faults(found, args))
+    paths = trainer._pipeline.fast_paths.items()
+    sections = {
+        "The first prompt, as the model reads it": _prompt(found.groups[0], trainer),
+        "The best and the worst completion of a group": _completions(max(found.groups, key=has_signal)),
+        "Lengths in tokens": _lengths(found.groups, args),
+        "Rewards": _rewards(found.groups, names),
+        "Fast paths": [f"{name}: {f'off ({reason})' if reason else 'on'}" for name, reason in paths],
+        "Memory and time": [f"Memory plan: {found.memory_plan}.", *_time(found, trainer._schedule, args)],
+        "Worth a look": _doubts(found.groups, names, args),
+    }
+    for title, lines in sections.items():
+        if body := "".join(f"\n  {line}" for line in lines):
+            say(f"\n{title}{body}")
+    say(f"\nThis run could not learn. {' '.join(faults)}" if faults else "\nThis run can learn.")
+    return CANNOT_LEARN if faults else 0
+
+
+def _prompt(scored: ScoredGroup, trainer: GRPOTrainer) -> list[str]:
+    text, half = (
+        str(trainer._pipeline.reader.tokenizer.decode(list(scored.group.members[0].prompt_ids))),
+        _PROMPT_CHARACTERS // 2,
+    )
+    text = text if len(text) <= 2 * half else f"{text[:half]}\n[...]\n{text[-half:]}"
+    return [f"| {line}" for line in text.split("\n")]
+
+
+def _completions(scored: ScoredGroup) -> list[str]:
+    order = sorted(range(len(scored.texts)), key=lambda i: -scored.advantages[i])
+    return [one_line(scored.group.members[0].prompt)] + [
+        f"  reward {scored.rewards[i]:.3g}: {one_line(scored.texts[i])}" for i in (order[0], order[-1])
+    ]
+
+
+def _lengths(groups: Sequence[ScoredGroup], args: GRPOConfig) -> Iterator[str]:
+    members = [member for scored in groups for member in scored.group.members]
+    yield f"{len(groups)} prompts: {_spread([len(scored.group.members[0].prompt_ids) for scored in groups])}"
+    yield f"{len(members)} completions: {_spread([member.written for member in members])}"
+    yield f"{_truncated(groups):.0%} are cut off at max_completion_length={args.max_completion_length}."
+
+
+def _rewards(groups: Sequence[ScoredGroup], names: Sequence[str]) -> Iterator[str]:
+    for k, name in enumerate(names):
+        by_group = _scores(groups, k)
+        scores = [score for group in by_group for score in group]
+        unscored = sum(len(scored.scores) for scored in groups) - len(scores)
+        varying = sum(len(set(group)) > 1 for group in by_group)
+        spread = (
+            f"{_spread(scores)}, deviation {pstdev(scores):.3g}, varies in {varying} groups" if scores else "no score"
+        )
+        yield f"{name}: {spread}" + f", None for {unscored} completions" * bool(unscored)
+    signal = sum(map(has_signal, groups))
+    yield f"{signal} of {len(groups)} groups ({signal / len(groups):.0%}) carry signal: their total rewards differ."
+
+
+def _time(found: Rehearsal, schedule: Schedule, args: GRPOConfig) -> Iterator[str]:
+    seconds = expected_seconds(found, schedule, args.dynamic_sampling_max_rounds if args.dynamic_sampling else 1)
+    per_epoch = math.ceil(schedule.slots_per_epoch / schedule.slots_per_step)
+    steps = args.max_steps if args.max_steps > 0 else math.ceil(args.num_train_epochs * per_epoch)
+    yield f"Expected time: {seconds:.3g} s a step, and {timedelta(seconds=round(seconds * steps))} for {steps:,} steps."
+    yield "That leaves out the optimizer, evaluation and saving, and changes with the completions' length."
+    if found.timed_groups < len(schedule.span(0, 0)):
+        yield f"It is scaled up from {found.timed_groups} groups. A GPU does a whole rollout in less."
+
+
+def _doubts(groups: Sequence[ScoredGroup], names: Sequence[str], args: GRPOConfig) -> Iterator[str]:
+    for k, name in enumerate(names):
+        if all(len(set(group)) <= 1 for group in _scores(groups, k)):
+            yield f"{name} never differs within a group, so it teaches nothing yet."
+    if _truncated(groups) > _MUCH_TRUNCATED:
+        yield "Most completions are cut off. Raise --max_completion_length, unless the answers come early."
+    if 0 < fmean(map(has_signal, groups)) <= _LITTLE_SIGNAL and not args.dynamic_sampling:
+        yield "Few groups carry signal. --dynamic_sampling would replace the others."
+
+
+def _faults(found: Rehearsal, args: GRPOConfig) -> Iterator[str]:
+    if not any(any(scored.advantages) for scored in found.groups):
+        yield (
+            f"In each of {len(found.groups)} groups all completions got the same reward. Check the reward against the "
+            "completions above, then try an easier or harder task, partial credit, or a larger --num_generations."
+        )
+    elif not math.isfinite(found.gradient_norm):
+        yield "The gradient is NaN or infinite. Use --dtype float32 or bfloat16, and not --fp16."
+    elif not found.gradient_norm and args.mask_truncated_completions:
+        yield "--mask_truncated_completions leaves nothing to learn from. Raise --max_completion_length, or drop it."
+    elif not found.gradient_norm:
+        yield "The gradient is zero: the rewards differ, but not with what the model writes. Check the reward."
+    if not args.learning_rate:
+        yield "--learning_rate is 0. Raise it."
+
+
+def _scores(groups: Sequence[ScoredGroup], k: int) -> list[list[float]]:
+    return [[row[k] for row in scored.scores if not math.isnan(row[k])] for scored in groups]
+
+
+def _truncated(groups: Sequence[ScoredGroup]) -> float:
+    return fmean(not member.completion.finished for scored in groups for member in scored.group.members)
+
+
+def _spread(values: Sequence[float]) -> str:
+    return f"mean {fmean(values):.4g}, from {min(values):.4g} to {max(values):.4g}"

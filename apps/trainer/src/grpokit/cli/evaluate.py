@@ -1,0 +1,138 @@
+"""`grpokit eval`: pass@k and rewards of a model or an adapter on held-out rows."""
+
+import json
+import math
+import re
+import tempfile
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from peft import PeftConfig, PeftModel
+
+from grpokit import loading, settings
+from grpokit.cli.adapters import lora_config, quantization_config
+from grpokit.cli.errors import UsageError, as_usage_errors
+from grpokit.cli.flags import read_flags
+from grpokit.cli.job import Job
+from grpokit.cli.processes import ran_in_processes
+from grpokit.cli.setup import UNRECORDED, Task, devices, load_task, make_config, say, warn, warn_of_plain_text
+from grpokit.config import GRPOConfig
+from grpokit.console import one_line
+from grpokit.evaluation import EvalSamples
+from grpokit.trainer import GRPOTrainer
+
+# No optimizer state or reference may count against the memory, and nothing is scheduled.
+_NOT_TRAINING = {
+    "optim": "sgd",
+    "optim_args": None,
+    "master_weights": False,
+    "beta": 0.0,
+    "sync_ref_model": False,
+    "eval_strategy": "no",
+    "load_best_model_at_end": False,
+}
+_BATCH = 64  # completions at once, or those of a training rollout if that has more
+_SHOWN = 3
+
+
+def evaluate(argv: Sequence[str]) -> None:
+    with as_usage_errors():
+        job, values = read_flags(argv, "eval")
+    if ran_in_processes(job, values, ["eval", *argv]):
+        return
+    kept: list[EvalSamples] = []
+
+    def keep(samples: EvalSamples) -> dict[str, float]:
+        kept.append(samples)
+        return {}
+
+    with tempfile.TemporaryDirectory() as scratch:
+        with as_usage_errors():
+            results = _results_file(values.pop("results", None))
+            if values.get("resume_from_checkpoint"):
+                warn("--resume_from_checkpoint is not read. Name a checkpoint's folder with --model_name_or_path.")
+            _warn_if_untrained(job, values.get("output_dir"))
+            values = {"per_device_eval_batch_size": _BATCH} | values | UNRECORDED | _NOT_TRAINING
+            args = make_config(job, values | {"output_dir": scratch})
+            base = _base_of(job.model_name_or_path)
+            task = load_task(replace(job, model_name_or_path=base or job.model_name_or_path), args, evaluating=True)
+            trainer = _trainer(job, args, task, base)
+        warn_of_plain_text(task, trainer)
+        trainer.compute_metrics, trainer.log = keep, lambda *_, **__: None  # type: ignore[method-assign]
+        say(f"Evaluating {job.model_name_or_path} on {task}, on {devices(args)}.")
+        metrics = trainer.evaluate()
+    say(_examples(kept[0]) + _table(metrics, args))
+    if results and args.process_index == 0:
+        found = {"model": job.model_name_or_path, "data": task.name, "metrics": metrics, "groups": _groups(kept[0])}
+        results.write_text(json.dumps(found, indent=1, default=str))
+        say(f"\nThe metrics and completions are in {results}")
+
+
+def _results_file(name: str | None) -> Path | None:
+    if name is None:
+        return None
+    path = Path(name).expanduser()
+    if path.exists() or not path.parent.is_dir():
+        raise UsageError(f"--results {path} {'exists' if path.exists() else 'has no folder'}. Choose another name.")
+    return path
+
+
+def _warn_if_untrained(job: Job, output_dir: str | None) -> None:
+    if output_dir and Path(output_dir).resolve() not in (model := Path(job.model_name_or_path).resolve(), model.parent):
+        warn(f"--output_dir is not read. To evaluate the model in it, add --model_name_or_path {output_dir}.")
+
+
+def _base_of(name: str) -> str | None:
+    """The model under an adapter."""
+    return (
+        str(PeftConfig.from_pretrained(name).base_model_name_or_path)
+        if Path(name, "adapter_config.json").is_file()
+        else None
+    )
+
+
+def _trainer(job: Job, args: GRPOConfig, task: Task, base: str | None) -> GRPOTrainer:
+    if base is None:  # A new adapter changes nothing, and a trainer wants one on quantized weights.
+        quantization = quantization_config(job, args)
+        options: dict[str, Any] = {
+            "quantization_config": quantization,
+            "peft_config": quantization and lora_config(job),
+        }
+        return GRPOTrainer(job.model_name_or_path, task.rewards, args, eval_dataset=task.rows, **options)
+    quantization = quantization_config(replace(job, model_name_or_path=base, use_peft=True), args)
+    loading.load_config(base, args)
+    tokenizer = loading.load_tokenizer(base, args, None)
+    model = loading.from_pretrained(base, args, quantization, adapter=True)
+    args.model_init_kwargs = None
+    adapted = PeftModel.from_pretrained(model, job.model_name_or_path, is_trainable=True)
+    return GRPOTrainer(adapted, task.rewards, args, eval_dataset=task.rows, processing_class=tokenizer)
+
+
+def _examples(samples: EvalSamples) -> str:
+    rows = zip(samples.inputs[:_SHOWN], samples.predictions, samples.rewards, strict=False)
+    return "".join(
+        f"\n{one_line(prompt)}\n  reward {rewards[0]:.3g}: {one_line(texts[0])}" for prompt, texts, rewards in rows
+    )
+
+
+def _table(metrics: Mapping[str, float], args: GRPOConfig) -> str:
+    size, lines = settings.eval_group_size(args), []
+    for name, value in metrics.items():
+        if re.fullmatch(r"eval_(pass|maj)@\d+", name):
+            low, high = metrics[f"{name}/ci_low"], metrics[f"{name}/ci_high"]
+            lines.append(f"{name:<14}{value:7.1%}   95% interval {low:.1%} to {high:.1%}")
+    others = r"eval_(reward|rewards/.*/mean|completions/(mean_length|clipped_ratio))"
+    names = [name for name in metrics if re.fullmatch(others, name)]
+    lines += ["", *(f"{name:<{max(map(len, names))}}  {metrics[name]:.4g}" for name in names)]
+    rule = f"Of {size} completions a prompt, one passes when its total reward reaches {args.pass_threshold:g}."
+    return "\n".join(["", "", f"{rule} (--pass_threshold)", *lines])
+
+
+def _groups(samples: EvalSamples) -> list[dict[str, Any]]:
+    rows = zip(samples.inputs, samples.predictions, samples.rewards.tolist(), strict=True)
+    return [
+        {"prompt": prompt, "completions": texts, "rewards": [None if math.isnan(one) else one for one in rewards]}
+        for prompt, texts, rewards in rows
+    ]

@@ -1,0 +1,51 @@
+"""The folder of a run: which it is, what it resumes from, and whether it is free."""
+
+from itertools import count
+from pathlib import Path
+from typing import Any
+
+from grpokit import checkpoints
+from grpokit.cli.errors import UsageError
+from grpokit.config import GRPOConfig
+from grpokit.parallel.restarts import is_restart
+from grpokit.resuming import find_checkpoint
+
+
+def with_output_dir(values: dict[str, Any]) -> dict[str, Any]:
+    if "output_dir" in values:
+        return values
+    return {**values, "output_dir": str(_output_folder(_resume(values.get("resume_from_checkpoint"))))}
+
+
+def starting_point(args: GRPOConfig) -> Path | None:
+    """The checkpoint to resume, if any. Raises if the run would overwrite another."""
+    checkpoint = find_checkpoint(_resume(args.resume_from_checkpoint), args)
+    _check_output(args, checkpoint)
+    return checkpoint
+
+
+def _output_folder(resume: str | bool | None) -> Path:
+    """The folder of the run being resumed, or else a new one, so that no earlier run is overwritten."""
+    if resume is True or resume == "auto":
+        raise UsageError("--resume_from_checkpoint true or auto needs --output_dir, the folder of the run to continue.")
+    if resume:
+        return Path(resume).parent
+    folders = (Path("grpokit-output") / f"run-{number}" for number in count(1))
+    return next(folder for folder in folders if not folder.exists() or is_restart(folder))
+
+
+def _check_output(args: GRPOConfig, checkpoint: Path | None) -> None:
+    """The trainer refuses this too, but only once the model is loaded."""
+    run = Path(args.output_dir or ".")
+    continues = checkpoint is not None and checkpoint.resolve().parent == run.resolve()
+    if (earlier := checkpoints.earlier_output(run)) and not continues and not args.overwrite_output_dir:
+        resume = " continue it with --resume_from_checkpoint auto," if checkpoints.listed(run) else ""
+        raise UsageError(
+            f"--output_dir already holds a run ({earlier}). Choose another folder,{resume} "
+            "or replace it with --overwrite_output_dir."
+        )
+
+
+def _resume(value: str | None) -> str | bool | None:
+    words: dict[str, str | bool] = {"true": True, "false": False, "auto": "auto"}
+    return words.get(str(value).lower(), value)

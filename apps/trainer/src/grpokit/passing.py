@@ -1,0 +1,64 @@
+"""pass@k and majority vote over an evaluation's groups, with 95% confidence intervals."""
+
+import math
+from collections import defaultdict
+from collections.abc import Sequence
+from statistics import fmean, variance
+
+from grpokit.records import Metrics, ScoredGroup
+
+ANSWERS = "answer_parsed"  # the `log_extra` column in which a reward gives the answers that it read
+_NO_ANSWER = ("", "[unparseable]", "[skipped]", "[timeout]", "[incomplete reasoning]")
+_ROUNDING = 1e-9  # so that weights of 0.6, 0.3 and 0.1 reach 1
+_Z = 1.959964
+
+
+def passing_metrics(groups: Sequence[ScoredGroup], threshold: float) -> Metrics:
+    """A group that no reward applied to is left out. In other groups, an unscored completion fails."""
+    groups = [scored for scored in groups if not all(map(math.isnan, scored.rewards))]
+    if not groups:
+        return {}
+    marks = [[reward >= threshold - _ROUNDING for reward in scored.rewards] for scored in groups]
+    size = len(marks[0])
+    metrics: Metrics = {}
+    for k in sorted({size, *(2**power for power in range(size.bit_length()))}):
+        metrics |= _with_interval(f"pass@{k}", [pass_at(k, size, sum(group)) for group in marks], size / k)
+    if size > 1 and any(ANSWERS in scored.extras for scored in groups):
+        votes = [majority(scored.extras.get(ANSWERS, ()), group) for scored, group in zip(groups, marks, strict=True)]
+        metrics |= _with_interval(f"maj@{size}", votes, 1)
+    return metrics
+
+
+def pass_at(k: int, size: int, passed: int) -> float:
+    """The chance that k of a group's completions hold one that passes (Chen et al., 2021, arXiv:2107.03374)."""
+    return 1 - math.comb(size - passed, k) / math.comb(size, k)
+
+
+def majority(answers: Sequence[object], marks: Sequence[bool]) -> float:
+    """The share that pass, among the completions that give the commonest answer, or one of the commonest."""
+    voters = defaultdict(list)
+    for answer, mark in zip(answers, marks, strict=False):
+        if answer is not None and str(answer) not in _NO_ANSWER:
+            voters[str(answer)].append(mark)
+    most = max(map(len, voters.values()), default=0)
+    return fmean(mark for group in voters.values() if len(group) == most for mark in group) if most else 0.0
+
+
+def interval(shares: Sequence[float], trials: float) -> tuple[float, float]:
+    """Wilson's interval for the mean over prompts.
+
+    A prompt's completions are not independent, so it counts as 1 to `trials` trials, by how much the prompts differ.
+    """
+    mean, count = fmean(shares), float(len(shares))
+    if count > 1 and 0 < mean < 1:
+        # One more prompt of the greatest spread, since a few prompts may agree by chance.
+        spread = ((count - 1) * variance(shares) + mean * (1 - mean)) / count
+        count *= min(max(mean * (1 - mean) / spread, 1), trials)
+    centre, reach = mean + _Z**2 / (2 * count), _Z * math.sqrt(mean * (1 - mean) / count + (_Z / (2 * count)) ** 2)
+    scale = 1 + _Z**2 / count
+    return (centre - reach) / scale if mean > 0 else 0.0, (centre + reach) / scale if mean < 1 else 1.0
+
+
+def _with_interval(name: str, shares: Sequence[float], trials: float) -> Metrics:
+    low, high = interval(shares, trials)
+    return {name: fmean(shares), f"{name}/ci_low": low, f"{name}/ci_high": high}

@@ -1,0 +1,74 @@
+import asyncio
+import threading
+
+import pytest
+import torch
+from tiny import PROMPTS, Recorder, flat
+
+from grpokit import checkpoints
+from grpokit_generation.engine import Engine
+
+
+def by_group(completion_ids, prompts, log_metric, log_extra):
+    log_metric("size", sum(map(len, prompts)) / len(prompts))
+    log_extra("first", [ids[0] for ids in completion_ids])
+    groups = [completion_ids[first : first + 4] for first in range(0, len(prompts), 4)]
+    return [sum(ids) / max(map(sum, group)) for group in groups for ids in group]
+
+
+async def waiting(completions):
+    await asyncio.sleep(0.001 * len(completions[0]))
+    return list(map(len, completions))
+
+
+@pytest.mark.parametrize("more", [{"scale_rewards": "batch"}, {"cache_implementation": "dynamic"}])
+def test_the_result_is_the_serial_one(make_trainer, more):
+    def trained(workers):
+        settings = {"reward_workers": workers, "per_device_train_batch_size": 16, "max_steps": 2}
+        trainer = make_trainer(reward=[by_group, waiting], **settings, **more)
+        trainer.train()
+        return flat(trainer.model), [(log["size"], log["reward"]) for log in trainer.state.log_history[:2]]
+
+    (serial, serial_logs), (pooled, pooled_logs) = trained(None), trained(3)
+    assert torch.equal(serial, pooled)
+    assert serial_logs == pooled_logs
+
+
+def test_a_group_is_scored_once_while_others_decode(make_trainer, monkeypatch):
+    scored, decode, overlapped = threading.Event(), Engine._decode, []
+    reward = Recorder(lambda _, ids: scored.set() or sum(ids))
+    trainer = make_trainer(reward=reward, reward_workers=2, per_device_train_batch_size=32, max_completion_length=40)
+
+    def watched(engine, rows, *args, **kwargs):
+        if len({row.prompt for row in rows}) < 8:
+            overlapped.append(scored.wait(10))
+        decode(engine, rows, *args, **kwargs)
+
+    monkeypatch.setattr(Engine, "_decode", watched)
+    trainer.train()
+    assert set(overlapped) == {True}
+    assert sorted(call["prompts"] for call in reward.calls) == sorted([prompt] * 4 for prompt in PROMPTS)
+
+
+def test_groups_are_scored_side_by_side(make_trainer):
+    barrier = threading.Barrier(2, timeout=10)
+    trainer = make_trainer(reward=lambda completions: [barrier.wait()] * len(completions), reward_workers=2)
+    trainer.train()
+    assert trainer.state.log_history[0]["reward"] == 0.5
+
+
+@pytest.mark.parametrize(
+    ("error", "words"), [(KeyError, "dataset row"), (SystemExit, "x"), (TimeoutError, "over 0.2 s")]
+)
+def test_a_failure_or_a_hang_stops_the_run_and_saves_the_last_step(make_trainer, tmp_path, error, words):
+    release = threading.Event()
+
+    def reward(completions, trainer_state):
+        if trainer_state.global_step and (error is not TimeoutError or release.wait(20)):
+            raise error("x")
+        return list(map(len, completions))
+
+    with pytest.raises(error, match=words):
+        make_trainer(reward=reward, reward_workers=2, reward_timeout=0.2, max_steps=3).train()
+    release.set()
+    assert list(checkpoints.listed(tmp_path / "run")) == [1]
