@@ -42,6 +42,11 @@ def token_reward(completion_ids: list[list[int]], **_: Any) -> list[float]:
     return [sum(token % 7 for token in ids) / len(ids) for ids in completion_ids]
 
 
+def slow_reward(completion_ids: list[list[int]], **_: Any) -> list[float]:
+    time.sleep(0.05 * len(completion_ids))
+    return token_reward(completion_ids)
+
+
 def make_tokenizer(vocab_size: int) -> PreTrainedTokenizerFast:
     """Token i is the word `t<i>`."""
     words = Tokenizer(models.WordLevel({f"t{i}": i for i in range(vocab_size)}, unk_token="t0"))
@@ -74,6 +79,7 @@ def measure(
         apply_liger_kernel_to_qwen2(model=model, fused_linear_cross_entropy=False)
     if settings.pop("no_cudnn_attention", False):
         torch.backends.cuda.enable_cudnn_sdp(False)
+    reward = slow_reward if settings.pop("slow_reward", False) else token_reward
     prompts, batch = workload.prompts * scale, settings.pop("per_device_train_batch_size", ROWS_PER_BATCH)
     dataset, tokenizer = make_prompts(workload, prompts * (steps + 1), vocab_size), make_tokenizer(vocab_size)
     stopwatch, started = Stopwatch(), time.perf_counter()
@@ -94,9 +100,7 @@ def measure(
             **settings,
         )
         adapter = LoraConfig(task_type="CAUSAL_LM", r=16, target_modules="all-linear") if lora else None
-        trainer = trainer_class(
-            model, token_reward, args, dataset, None, tokenizer, None, [stopwatch], peft_config=adapter
-        )
+        trainer = trainer_class(model, reward, args, dataset, None, tokenizer, None, [stopwatch], peft_config=adapter)
         silence(trainer).train()
 
     seconds = [end - start for start, end in pairwise(stopwatch.times)]

@@ -43,6 +43,8 @@ CONTENDERS = {
     "grpokit-lora": Contender("grpokit", lora=True),
     "trl-lora": Contender("trl", NO_CHECKPOINTING, lora=True),
     "grpokit-x10": Contender("grpokit", scale=10),
+    "grpokit-slow-reward": Contender("grpokit", {"slow_reward": True}),
+    "grpokit-workers": Contender("grpokit", {"slow_reward": True, "reward_workers": 16}),
 }
 
 
@@ -98,9 +100,10 @@ def compare(workload: str, results: dict[str, Result]) -> None:
     for name in (name for name in results if CONTENDERS[name].library == "grpokit"):
         ours = CONTENDERS[name]
         peers = [peer for peer in results if (CONTENDERS[peer].library, CONTENDERS[peer].lora) == ("trl", ours.lora)]
-        if ours.scale > 1 and "grpokit" in results:
-            print(f"{workload}, {name}: {seconds[name] / seconds['grpokit']:.1f}x the time of grpokit")
-        elif ours.scale == 1 and peers:
+        varied = ours.scale > 1 or "slow_reward" in ours.settings
+        if varied and "grpokit" in results:
+            print(f"{workload}, {name}: {seconds[name] / seconds['grpokit']:.2f}x the time of grpokit")
+        elif not varied and peers:
             best = min(peers, key=seconds.__getitem__)
             speed = seconds[best] / seconds[name]
             print(f"{workload}, {name}: {speed:.1f}x the fastest TRL ({best}), {results[name]['device']}")
