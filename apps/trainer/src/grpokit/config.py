@@ -2,12 +2,14 @@
 
 import os
 from dataclasses import dataclass, field
+from datetime import timedelta
 from typing import Any
 
 import torch
 
 from grpokit import field_classes, settings
 from grpokit.carried import CarriedFields
+from grpokit.parallel.fresh_store import use_fresh_store
 from grpokit.parallel.launch import sharding
 
 # Fields that follow from others when they are left unset.
@@ -173,6 +175,7 @@ class GRPOConfig(CarriedFields):
         unset = [name for name in _DERIVED if getattr(self, name) is None]
         self._settle_precision()
         self._settle_checkpointing()
+        use_fresh_store(timedelta(seconds=self.ddp_timeout))
         super().__post_init__()
         self._settle_values(unset)
 
