@@ -297,3 +297,22 @@ def test_each_group_is_announced_once_and_by_the_engine_in_the_order_that_they_e
     assert token_ids(groups) == token_ids(sample(sampler, 2))
     ends = [max(len(completion.token_ids) for completion in group) for _, group in announced]
     assert (ends == sorted(ends)) == (sampler.fallback_reason is None)
+
+
+def test_on_step_can_end_the_sampling(make):
+    sampler, calls = make(build("qwen2")), iter(range(3))
+    expected, sampler.on_step = sample(sampler), lambda: 1 / (2 - next(calls))
+    with pytest.raises(ZeroDivisionError):
+        sample(sampler)
+    sampler.on_step = None
+    assert sample(sampler) == expected
+
+
+def test_samplers_of_one_model_share_their_16_bit_copies():
+    model, seen = build("qwen2").float(), set()
+    samplers = [Sampler(model, SamplingConfig(max_new_tokens=n), autocast_dtype=torch.bfloat16) for n in (2, 3)]
+    layer = model.model.layers[0].mlp.up_proj
+    for sampler in samplers:
+        sampler.on_step = lambda: seen.add((layer.weight.dtype, layer.weight.data_ptr()))
+        sample(sampler)
+    assert [dtype for dtype, _ in seen] == [torch.bfloat16]

@@ -1,7 +1,7 @@
 """The rollout loop: admit rows, decode a few tokens, retire the rows that are done."""
 
 from collections import deque
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from importlib.util import find_spec
 from typing import Any
 
@@ -95,6 +95,7 @@ class Engine:
             self.decoder = Decoder(model, self.cache, DecodeAttention, autocast_dtype)
             self._advance = advance
         self.graphs = StepGraphs(self.device) if self._kernels and self.device.type == "cuda" else None
+        self.on_step: Callable[[], object] | None = None
         self._batch = torch.full((MAX_ROWS,), EMPTY_SEAT, device=self.device)  # The seats that a step advances.
 
     def prepare_graphs(self, rows: int, fingerprint: Hashable) -> None:
@@ -214,6 +215,8 @@ class Engine:
         return {rows[-1].prompt: logits[rows[-1].prompt].clone()}
 
     def _decode(self, rows: list[Row], steps: int, *, changed: bool) -> None:
+        if self.on_step:
+            self.on_step()
         size = bucket_for(len(rows)) if self._kernels else len(rows)
         if changed:
             seats = [row.seat for row in rows] + [EMPTY_SEAT] * (size - len(rows))

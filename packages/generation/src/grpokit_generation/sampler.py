@@ -3,7 +3,7 @@
 import math
 import operator
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -33,6 +33,8 @@ class Sampler:
             types, whatever autocast the caller or accelerate has turned on.
         max_cache_bytes: A cap on the memory for keys and values. The default follows free memory. Also an attribute.
         max_rows: A cap on the completions decoded at once, which are never more than 512. Also an attribute.
+
+    The attribute `on_step` may hold a function to call every few tokens, whose error ends the sampling.
     """
 
     def __init__(
@@ -54,6 +56,7 @@ class Sampler:
         self._autocast_dtype = autocast_dtype
         self.max_cache_bytes = max_cache_bytes
         self.max_rows = max_rows
+        self.on_step: Callable[[], object] | None = None
         self._checked_caps()
         self._engine: Engine | None = None
         self._fallback_reason: str | None = None
@@ -141,6 +144,7 @@ class Sampler:
     ) -> list[Completion]:
         slots, max_rows = self._limits(max(map(len, prompts)))
         if self._engine:
+            self._engine.on_step = self.on_step
             try:
                 return self._engine.sample(
                     prompts, group_size, seeds, turns, slots=slots, max_rows=max_rows, on_group=on_group
@@ -153,9 +157,22 @@ class Sampler:
                 self._leave_engine(str(error))
         if self._batching is None:
             self._batching = safe_batching(self._model, self._dtype)
-        return sample_with_generate(
-            self._model, self._config, prompts, group_size, seeds, self._batching, turns, slots=slots, max_rows=max_rows
-        )
+        with self._inner.register_forward_pre_hook(self._before_forward):
+            return sample_with_generate(
+                self._model,
+                self._config,
+                prompts,
+                group_size,
+                seeds,
+                self._batching,
+                turns,
+                slots=slots,
+                max_rows=max_rows,
+            )
+
+    def _before_forward(self, *_: object) -> None:
+        if self.on_step:
+            self.on_step()
 
     @property
     def _dtype(self) -> torch.dtype:

@@ -4,6 +4,7 @@ from collections.abc import Hashable
 from contextlib import ExitStack
 from functools import partial
 from typing import Any
+from weakref import WeakValueDictionary
 
 import torch
 from torch import Tensor, nn
@@ -12,28 +13,31 @@ from transformers.pytorch_utils import Conv1D
 
 from grpokit_generation.model_state import replace
 
+_SHARED: WeakValueDictionary[Hashable, Tensor] = WeakValueDictionary()  # by all samplers of a model
+
 
 class LowPrecisionWeights:
     """Copies of the matmul weights in the autocast type. They keep their addresses, as graphs need."""
 
     def __init__(self, dtype: torch.dtype) -> None:
         self._dtype = dtype
-        self._copies: dict[tuple[nn.Module, str], Tensor] = {}
+        self._copies: list[Tensor] = []
 
     def swap_in(self, stack: ExitStack, model: nn.Module) -> None:
         """Refresh the copies and let the modules use them until the stack closes. Tied embeddings stay as they are."""
-        previous, self._copies = self._copies, {}
+        copies = []
         for module in model.modules():
             if type(module) not in (nn.Linear, Conv1D):
                 continue
             for name, weight in list(module.named_parameters(recurse=False)):
                 if weight.dtype != torch.float32:
                     continue
-                copy = previous.pop((module, name), None)
-                if copy is None or copy.shape != weight.shape:
-                    copy = nn.Parameter(torch.empty_like(weight, dtype=self._dtype), requires_grad=False)
-                self._copies[module, name] = copy.copy_(weight)
+                key = module, name, self._dtype, weight.device, weight.shape
+                if (copy := _SHARED.get(key)) is None:
+                    _SHARED[key] = copy = nn.Parameter(torch.empty_like(weight, dtype=self._dtype), requires_grad=False)
+                copies.append(copy.copy_(weight))
                 replace(stack, module._parameters, name, copy)
+        self._copies = copies
 
 
 def _lora_forward(base: nn.Module, down: Tensor, up: Tensor, scale: float, inputs: Tensor) -> Tensor:
