@@ -241,6 +241,8 @@ OTHERS = {
     "nan-always": lambda folder, mode: not_finite(folder, mode, steps=range(9), max_steps=9),
     "out-of-memory": out_of_memory,
     "different-seeds": different_seeds,
+    "other-rows": lambda folder, mode: train(build(folder, mode, rows=ROWS[:: -1 if RANK else 1], num_generations=8)),
+    "fewer-rows": lambda folder, mode: train(build(folder, mode, rows=ROWS[RANK:])),
     "killed-once": killed_once,
     "stuck": stuck,
 }

@@ -85,3 +85,11 @@ def test_eval_of_a_saved_run_repeats_its_last_evaluation(grpokit, kind):
     assert sorted(Path("run").rglob("*")) == files
     status, _, err = grpokit(f"{flags} --results after.json", "eval")
     assert (status, "after.json exists" in err) == (2, True)
+
+
+def test_eval_takes_any_group_size_and_says_what_it_measured(grpokit):
+    Path("more.py").write_text("def first(prompts):\n    return [1 if text[0] == '1' else None for text in prompts]")
+    status, out, err = grpokit(f"{DATA} --reward_funcs more.py:first --num_generations 3 --max_memory_gib 1e-4", "eval")
+    assert status == 0, err
+    assert re.search(r"eval_pass@3 +100.0%.*\n1 of 2 prompts are left out", out)
+    assert "sums.jsonl may be what the model was trained on" in err

@@ -107,3 +107,12 @@ def test_a_short_rollout_is_spread_evenly_and_each_row_trains_once(steps, size, 
     parts = [step_rows(rows, range(step * size, (step + 1) * size), steps * size) for step in range(steps)]
     assert [row for part in parts for row in part if row.advantage] == rows
     assert 1 <= min(map(len, parts)) >= max(map(len, parts)) - 1
+
+
+def test_rounding_is_no_signal(make_trainer):
+    def reward(completions):
+        return [0.3, 0.1 + 0.2] * (len(completions) // 2)
+
+    trainer = make_trainer(reward=reward, dynamic_sampling=True, dynamic_sampling_max_rounds=1)
+    trainer.train()
+    assert counts(trainer) == [(0, 2, 2)]

@@ -58,8 +58,8 @@ def test_the_metrics_of_known_marks(make_trainer):
         *(f"eval_pass@{k}" for k in (1, 2, 4, 6)),
         "eval_maj@6",
     ]
-    found = [metrics[f"eval_{name}"] for name in ("pass@1", "pass@2", "pass@6", "maj@6", "second")]
-    assert found == pytest.approx([1 / 2, 2 / 3, 6 / 7, 1 / 2, 3.5])
+    found = [metrics[f"eval_{name}"] for name in ("pass@1", "pass@2", "pass@6", "maj@6", "second", "scored_prompts")]
+    assert found == pytest.approx([1 / 2, 2 / 3, 6 / 7, 1 / 2, 3.5, 7])
     assert metrics["eval_pass@1/ci_low"] < 0.5 < metrics["eval_pass@1/ci_high"]
     assert make_trainer(**settings, pass_threshold=0.5).evaluate()["eval_pass@1"] == 1
     with pytest.raises(TypeError, match="dict of numbers"):
@@ -98,6 +98,8 @@ def test_pass_at_1_chooses_the_best_checkpoint(make_trainer):
         ({"eval_temperature": -1}, "eval_temperature must be positive"),
         ({"eval_top_p": 2}, "eval_top_p must be"),
         ({"pass_threshold": float("nan")}, "pass_threshold=nan"),
+        ({"metric_for_best_model": "eval_pass@8"}, "groups of 4 give: pass@1, pass@2, pass@4, maj@4"),
+        ({"model": make_model("gpt2"), "eval_max_completion_length": 100}, "eval_max_completion_length"),
         ({"reward_workers": 0}, "reward_workers=0"),
         ({"dynamic_sampling_max_rounds": 0}, "dynamic_sampling_max_rounds=0"),
         ({"eval_top_k": 1, "rollout_func": print}, "cannot change how rollout_func samples"),

@@ -14,6 +14,7 @@ from grpokit import checkpoints
 MODES = ("ddp", "fsdp")
 FAULTS = ("extra-key", "raises", "terminated", "two-steps", "nan-once", "nan-fp16", "nan-always", "different-seeds")
 JOBS = [f"{name}:{mode}" for name in (*scenarios.SAME, "resumed", "same-bits", *FAULTS) for mode in MODES]
+JOBS += ["out-of-memory:ddp", "other-rows:ddp", "fewer-rows:ddp"]
 both_modes = pytest.mark.parametrize("mode", MODES)
 
 
@@ -24,7 +25,7 @@ def played(tmp_path_factory):
     with FileLock(f"{folder}.lock"):
         if not folder.exists():
             folder.mkdir()
-            code, output = finish(torchrun([*HERE, "--nproc-per-node=2"], folder, *JOBS, "out-of-memory:ddp"))
+            code, output = finish(torchrun([*HERE, "--nproc-per-node=2"], folder, *JOBS))
             assert code == 0, output[-8000:]
     return folder
 
@@ -109,3 +110,10 @@ def test_ranks_start_from_the_first_ones_weights_with_the_users_optimizer(played
 
 def test_one_rank_runs_again_after_running_out_of_memory(played, tmp_path):
     assert_same_run(results(played, "out-of-memory", "ddp", 2), scenarios.play("entropy", tmp_path), "ddp")
+
+
+@pytest.mark.parametrize("name", ["other-rows", "fewer-rows"])
+def test_ranks_with_different_datasets_train_nothing(played, name):
+    for rank in results(played, name, "ddp", 2):
+        assert "different datasets" in rank["error"]
+        assert torch.equal(rank["weights"], rank["start"])

@@ -16,6 +16,7 @@ from grpokit.fast_paths import FastPaths
 from grpokit.footprint import measure_footprint
 from grpokit.forward import unwrapped
 from grpokit.loading import Model, stop_token_ids
+from grpokit.parallel.dealing import pieces_per_group
 from grpokit.parallel.launch import Sharding, sharding
 from grpokit.parallel.ranks import Ranks, ranks_of
 from grpokit.parallel.replicas import Replicas, start_alike
@@ -47,7 +48,15 @@ class Plugins:
 
 
 def assemble(
-    model: Model, reader: PromptReader, plugins: Plugins, args: GRPOConfig, span: Span, optimizer: Any
+    model: Model,
+    reader: PromptReader,
+    plugins: Plugins,
+    args: GRPOConfig,
+    span: Span,
+    *,
+    optimizer: Any,
+    trains: bool,
+    stop_if_asked: Callable[[], None],
 ) -> Pipeline:
     """The probes see the whole model, and FSDP shards it afterwards."""
     ranks, asked = ranks_of(args), sharding(args)
@@ -84,12 +93,17 @@ def assemble(
     rows_per_pass = batcher.fixed_rows or (1 if _positions_depend_on_length(model) else None)
     shards = ranks.size if asked else None
     planner = Planner(model, sampler, measure_footprint(policy, batcher, shards or 1), args, rows_per_pass, shards)
-    planner.check_fit()
+    if trains:
+        planner.check_fit()
+    sampler.on_step = stop_if_asked
     source = eval_source = _source(model, sampler, planner, reader, plugins, args, span)
     if eval_args := settings.for_evaluation(args):
         with kernels.active():
             own = Sampler(model, settings.sampling(eval_args, stops), autocast_dtype=dtype)
+        own.on_step = stop_if_asked
         eval_source = _source(model, own, planner.sampling_with(own, eval_args), reader, plugins, eval_args, span)
+    if args.reward_workers:
+        paths.reasons["Scoring during the rollout"] = _why_scoring_waits(source, sampler, args)
     weights = _weights(model, ranks, asked, optimizer)
     return Pipeline(
         reader=reader,
@@ -137,6 +151,15 @@ def _source(
         custom = CustomRollouts(func=plugins.rollout_func, model=model, autocast_dtype=dtype, stop_token_ids=ends)
         return WholeGroups(custom, ranks)
     return SingleTurn(sampler, planner, ranks)
+
+
+def _why_scoring_waits(source: RankSource, sampler: Sampler, args: GRPOConfig) -> str | None:
+    if not isinstance(source, SingleTurn) or sampler.fallback_reason:
+        return "it needs single turns on the engine"
+    groups = (args.generation_batch_size or 0) // args.num_generations
+    return (
+        "groups are cut across ranks" if pieces_per_group(groups, args.num_generations, args.world_size) > 1 else None
+    )
 
 
 def _weights(model: Model, ranks: Ranks, asked: Sharding | None, optimizer: Any) -> Replicas:

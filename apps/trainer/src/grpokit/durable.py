@@ -116,10 +116,13 @@ class DurableTrainer(ParallelTrainer):
     @contextmanager
     def _stop_point(self, anywhere: bool) -> Iterator[None]:
         """A signal takes effect at the start of this block, or anywhere in it."""
-        if self._may_stop and not self._ranks.in_lockstep:
-            self._signals.check()
+        self._stop_if_asked()
         with self._signals.at_once() if self._may_stop and anywhere else nullcontext():
             yield
+
+    def _stop_if_asked(self) -> None:
+        if self._may_stop and not self._ranks.in_lockstep:
+            self._signals.check()
 
     def _rescue(self, error: BaseException) -> None:
         step = self.state.global_step

@@ -46,8 +46,9 @@ def check_optimizer(optimizer: torch.optim.Optimizer, model: torch.nn.Module) ->
             "The optimizer holds none of the model's trainable parameters. "
             "Build it from the final model: with LoRA, call get_peft_model first and drop peft_config."
         )
-    if type(optimizer).__module__.startswith("bitsandbytes") and any(map(is_sharded, model.parameters())):
-        raise ValueError("The optimizers of bitsandbytes cannot step sharded weights. Use AdamW, or drop fsdp.")
+    kind = f"{type(optimizer).__module__}.{type(optimizer).__name__}"
+    if (kind.startswith("bitsandbytes") or "Adafactor" in kind) and any(map(is_sharded, model.parameters())):
+        raise ValueError(f"{kind} cannot step sharded weights. Use AdamW, or drop fsdp.")
 
 
 class FiniteGradients:

@@ -47,7 +47,7 @@ def checked_reader(
         tokenizer=loading.load_tokenizer(model, args, tokenizer),
         template_kwargs=settings.mapping(args.chat_template_kwargs),
         keep_columns=not args.remove_unused_columns,
-        max_tokens=prompt_limit(config, args.max_completion_length),
+        max_tokens=prompt_limit(config, max(args.max_completion_length, args.eval_max_completion_length or 0)),
     )
     reader = plugins.agent.reader(reader) if plugins.agent else reader
     for _, rows in datasets:

@@ -18,6 +18,7 @@ from transformers import (
 
 from grpokit import settings
 from grpokit.config import GRPOConfig
+from grpokit.parallel.tensors import is_sharded
 
 # A transformers causal language model, or a PEFT model around one. The two share no useful base class.
 Model = Any
@@ -134,6 +135,8 @@ def _end_of_turn(tokenizer: PreTrainedTokenizerBase) -> int | None:
 def _check_trainable(model: Model) -> None:
     if not hasattr(model, "generate") or model.config.is_encoder_decoder:
         raise TypeError(f"{type(model).__name__} is not a causal language model. Load it with AutoModelForCausalLM.")
+    if any(map(is_sharded, model.parameters())):
+        raise ValueError("The model is already sharded. Save it with save_model, and pass that folder.")
     if isinstance(model, PeftModel) and model.active_peft_config.is_prompt_learning:
         raise ValueError("Prompt and prefix tuning are not supported. Use an adapter such as LoRA.")
     if getattr(model, "is_quantized", False) and not isinstance(model, PeftModel):

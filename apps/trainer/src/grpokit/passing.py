@@ -16,17 +16,21 @@ _Z = 1.959964
 def passing_metrics(groups: Sequence[ScoredGroup], threshold: float) -> Metrics:
     """A group that no reward applied to is left out. In other groups, an unscored completion fails."""
     groups = [scored for scored in groups if not all(map(math.isnan, scored.rewards))]
+    metrics: Metrics = {"scored_prompts": len(groups)}
     if not groups:
-        return {}
+        return metrics
     marks = [[reward >= threshold - _ROUNDING for reward in scored.rewards] for scored in groups]
     size = len(marks[0])
-    metrics: Metrics = {}
-    for k in sorted({size, *(2**power for power in range(size.bit_length()))}):
+    for k in reported_ks(size):
         metrics |= _with_interval(f"pass@{k}", [pass_at(k, size, sum(group)) for group in marks], size / k)
     if size > 1 and any(ANSWERS in scored.extras for scored in groups):
         votes = [majority(scored.extras.get(ANSWERS, ()), group) for scored, group in zip(groups, marks, strict=True)]
         metrics |= _with_interval(f"maj@{size}", votes, 1)
     return metrics
+
+
+def reported_ks(size: int) -> list[int]:
+    return sorted({size, *(2**power for power in range(size.bit_length()))})
 
 
 def pass_at(k: int, size: int, passed: int) -> float:

@@ -120,7 +120,7 @@ def prompt_limit(config: PretrainedConfig, max_completion_length: int) -> int | 
         if max_completion_length >= context:
             raise ValueError(
                 f"max_completion_length={max_completion_length} leaves no room for a prompt in the model's "
-                f"{context} positions. Lower it."
+                f"{context} positions. Lower it, and eval_max_completion_length if you set that."
             )
         return context - max_completion_length
     return int(context * max(1, rope.get("factor") or 1))

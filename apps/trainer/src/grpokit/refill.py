@@ -15,7 +15,9 @@ class Refilled:
 
 
 def has_signal(scored: ScoredGroup) -> bool:
-    return len({reward for reward in scored.rewards if not math.isnan(reward)}) > 1
+    """Totals such as 0.3 and 0.1 + 0.2 count as equal."""
+    known = [reward for reward in scored.rewards if not math.isnan(reward)]
+    return bool(known) and not math.isclose(min(known), max(known), rel_tol=1e-12, abs_tol=1e-12)
 
 
 def refill(sample: Callable[[int, int], list[ScoredGroup]], wanted: int, max_rounds: int) -> Refilled:

@@ -14,6 +14,10 @@ from grpokit.records import Group, JudgedGroup
 LogMetric = Callable[[str, float], None]
 Judge = Callable[[Sequence[Group], LogMetric], list[JudgedGroup]]
 
+_ON_A_THREAD = (
+    "With reward_workers, rewards run on threads while the model decodes. If this one uses signals or the model in "
+    "training, drop that setting."
+)
 _POLL = 0.1  # seconds between looks at the time limit
 
 
@@ -87,4 +91,5 @@ class RewardPool:
                 try:
                     job.result.set_result(self._judge([job.group], job.log_metric)[0])
                 except BaseException as error:
+                    error.add_note(_ON_A_THREAD)
                     job.result.set_exception(error)

@@ -5,12 +5,14 @@ from __future__ import annotations
 import copy
 import json
 import math
+import re
 from collections.abc import Callable, Sequence
 from dataclasses import fields
 from typing import TYPE_CHECKING, Any
 
 import torch
 
+from grpokit.passing import reported_ks
 from grpokit.schedule import Schedule
 from grpokit_generation import SamplingConfig
 from grpokit_loss import Objective, PolicyTokens
@@ -90,6 +92,7 @@ def check_values(args: GRPOConfig) -> None:
             raise ValueError(f"{name}={value!r} is not valid. Use a number above 0.")
     _check_checkpointing(args)
     _check_terms(args)
+    _check_best_metric(args)
     if args.max_steps == 0 or (args.max_steps < 0 and args.num_train_epochs == 0):
         raise ValueError("max_steps or num_train_epochs is 0, which leaves nothing to train. Use a positive number.")
     if not all(map(_is_finite, args.reward_weights or ())):
@@ -120,6 +123,13 @@ def _check_terms(args: GRPOConfig) -> None:
         }
         for name in (name for name, asked in lacking.items() if asked):
             raise ValueError(f"loss_backend='liger' does not support {name}. Use the default loss backend.")
+
+
+def _check_best_metric(args: GRPOConfig) -> None:
+    size = eval_group_size(args)
+    known = [*(f"pass@{k}" for k in reported_ks(size)), *[f"maj@{size}"] * (size > 1)]
+    if (asked := re.search(r"(pass|maj)@\d+", args.metric_for_best_model or "")) and asked[0] not in known:
+        raise ValueError(f"metric_for_best_model names {asked[0]}, and groups of {size} give: {', '.join(known)}.")
 
 
 def _check_checkpointing(args: GRPOConfig) -> None:

@@ -27,6 +27,7 @@ from grpokit.journal import Journal
 from grpokit.mirrors import Mirrors, with_mirrors
 from grpokit.model_card import Card
 from grpokit.parallel.launch import check_launch
+from grpokit.parallel.sharing import check_same_data
 from grpokit.prompts import Rows
 from grpokit.recipe import recipe_of
 from grpokit.runlog import RunLog
@@ -129,7 +130,16 @@ class GRPOTrainer(DurableTrainer):
                 )
             upstream.scale_fp16_on_cpu(self.accelerator, args)
             with self._ranks.together():
-                self._pipeline = assemble(model, reader, self._plugins, args, self._span, self.optimizer)
+                self._pipeline = assemble(
+                    model,
+                    reader,
+                    self._plugins,
+                    args,
+                    self._span,
+                    optimizer=self.optimizer,
+                    trains=train_dataset is not None,
+                    stop_if_asked=self._stop_if_asked,
+                )
         self.compute_metrics = compute_metrics
         self._weights = self._pipeline.updater.weights
         if self._ranks.index:  # The user's rewards and rollouts may draw from the global generators.
@@ -186,6 +196,7 @@ class GRPOTrainer(DurableTrainer):
             raise ValueError("There is nothing to evaluate on. Pass eval_dataset to GRPOTrainer or to evaluate.")
         eval_dataset = list(eval_dataset) if is_stream(eval_dataset) else eval_dataset
         self._check_rows(eval_dataset, "eval_dataset")
+        check_same_data(len(eval_dataset), self._ranks)
         draws: Any = [(index, derive_seed(self.args.seed, 0, index)) for index in range(len(eval_dataset))]
         rows = max(self.args.per_device_eval_batch_size * self._ranks.size, self.args.generation_batch_size or 0)
         size = max(1, rows // settings.eval_group_size(self.args))
@@ -244,6 +255,7 @@ class GRPOTrainer(DurableTrainer):
         """The checks and set-up before a run. Returns the checkpoint to resume, and what has changed since it."""
         rows, schedule, self._pipeline.progress, changes = self.train_dataset, self._schedule, Progress(), []
         self._train_rows: Rows = Stream(rows, schedule, self._check_rows) if is_stream(rows) else rows
+        check_same_data(schedule.prompts, self._ranks)
         self._recipe = recipe_of(self.args, self.model, self._plugins, rows)
         if folder := resuming.find_checkpoint(resume, self.args):
             resuming.check_same_kind(folder, isinstance(self.model, PeftModel), "Use the first run's LoRA settings.")

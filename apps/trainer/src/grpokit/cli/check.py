@@ -116,7 +116,7 @@ def _doubts(groups: Sequence[ScoredGroup], names: Sequence[str], args: GRPOConfi
 
 
 def _faults(found: Rehearsal, args: GRPOConfig) -> Iterator[str]:
-    if not any(any(scored.advantages) for scored in found.groups):
+    if not any(abs(advantage) > 1e-8 for scored in found.groups for advantage in scored.advantages):
         yield (
             f"In each of {len(found.groups)} groups all completions got the same reward. Check the reward against the "
             "completions above, then try an easier or harder task, partial credit, or a larger --num_generations."

@@ -9,6 +9,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import torch
 from peft import PeftConfig, PeftModel
 
 from grpokit import loading, settings
@@ -23,17 +24,10 @@ from grpokit.console import one_line
 from grpokit.evaluation import EvalSamples
 from grpokit.trainer import GRPOTrainer
 
-# No optimizer state or reference may count against the memory, and nothing is scheduled.
-_NOT_TRAINING = {
-    "optim": "sgd",
-    "optim_args": None,
-    "master_weights": False,
-    "beta": 0.0,
-    "sync_ref_model": False,
-    "eval_strategy": "no",
-    "load_best_model_at_end": False,
-}
-_BATCH = 64  # completions at once, or those of a training rollout if that has more
+_OF_TRAINING = """
+    num_generations per_device_train_batch_size gradient_accumulation_steps generation_batch_size steps_per_generation
+    eval_strategy load_best_model_at_end metric_for_best_model optim_args beta sync_ref_model""".split()  # noqa: SIM905
+_LEAN = {"optim": "sgd", "master_weights": False}  # No optimizer state may count against the memory.
 _SHOWN = 3
 
 
@@ -54,8 +48,7 @@ def evaluate(argv: Sequence[str]) -> None:
             if values.get("resume_from_checkpoint"):
                 warn("--resume_from_checkpoint is not read. Name a checkpoint's folder with --model_name_or_path.")
             _warn_if_untrained(job, values.get("output_dir"))
-            values = {"per_device_eval_batch_size": _BATCH} | values | UNRECORDED | _NOT_TRAINING
-            args = make_config(job, values | {"output_dir": scratch})
+            args = make_config(job, _for_evaluation(values) | {"output_dir": scratch})
             base = _base_of(job.model_name_or_path)
             task = load_task(replace(job, model_name_or_path=base or job.model_name_or_path), args, evaluating=True)
             trainer = _trainer(job, args, task, base)
@@ -63,11 +56,21 @@ def evaluate(argv: Sequence[str]) -> None:
         trainer.compute_metrics, trainer.log = keep, lambda *_, **__: None  # type: ignore[method-assign]
         say(f"Evaluating {job.model_name_or_path} on {task}, on {devices(args)}.")
         metrics = trainer.evaluate()
-    say(_examples(kept[0]) + _table(metrics, args))
+    say(_examples(kept[0]) + _table(metrics, args, len(kept[0].inputs)))
     if results and args.process_index == 0:
         found = {"model": job.model_name_or_path, "data": task.name, "metrics": metrics, "groups": _groups(kept[0])}
         results.write_text(json.dumps(found, indent=1, default=str))
         say(f"\nThe metrics and completions are in {results}")
+
+
+def _for_evaluation(values: Mapping[str, Any]) -> dict[str, Any]:
+    sizes = {"per_device_eval_batch_size": 256 if torch.cuda.is_available() else 64}
+    sizes["num_generations_eval"] = values.get("num_generations_eval") or values.get(
+        "num_generations", GRPOConfig.num_generations
+    )
+    return (
+        {name: value for name, value in (sizes | dict(values)).items() if name not in _OF_TRAINING} | UNRECORDED | _LEAN
+    )
 
 
 def _results_file(name: str | None) -> Path | None:
@@ -103,7 +106,8 @@ def _trainer(job: Job, args: GRPOConfig, task: Task, base: str | None) -> GRPOTr
         return GRPOTrainer(job.model_name_or_path, task.rewards, args, eval_dataset=task.rows, **options)
     quantization = quantization_config(replace(job, model_name_or_path=base, use_peft=True), args)
     loading.load_config(base, args)
-    tokenizer = loading.load_tokenizer(base, args, None)
+    saved = Path(job.model_name_or_path, "tokenizer_config.json").is_file()
+    tokenizer = loading.load_tokenizer(job.model_name_or_path if saved else base, args, None)
     model = loading.from_pretrained(base, args, quantization, adapter=True)
     args.model_init_kwargs = None
     adapted = PeftModel.from_pretrained(model, job.model_name_or_path, is_trainable=True)
@@ -117,12 +121,14 @@ def _examples(samples: EvalSamples) -> str:
     )
 
 
-def _table(metrics: Mapping[str, float], args: GRPOConfig) -> str:
+def _table(metrics: Mapping[str, float], args: GRPOConfig, prompts: int) -> str:
     size, lines = settings.eval_group_size(args), []
     for name, value in metrics.items():
         if re.fullmatch(r"eval_(pass|maj)@\d+", name):
             low, high = metrics[f"{name}/ci_low"], metrics[f"{name}/ci_high"]
             lines.append(f"{name:<14}{value:7.1%}   95% interval {low:.1%} to {high:.1%}")
+    if left_out := prompts - int(metrics["eval_scored_prompts"]):
+        lines.append(f"{left_out} of {prompts} prompts are left out: every reward returned None. Check their answers.")
     others = r"eval_(reward|rewards/.*/mean|completions/(mean_length|clipped_ratio))"
     names = [name for name in metrics if re.fullmatch(others, name)]
     lines += ["", *(f"{name:<{max(map(len, names))}}  {metrics[name]:.4g}" for name in names)]

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -12,6 +13,8 @@ from grpokit.cli.job import Job
 
 def ran_in_processes(job: Job, values: Mapping[str, Any], command: Sequence[str]) -> bool:
     """Start the processes that the flags ask for and wait for them, unless this is one of them."""
+    if command[0] != "train":
+        job = replace(job, max_restarts=0)
     if needed := _needs_launcher(job, values.get("use_cpu", False), bool(values.get("fsdp"))):
         _launch(job, command)
     return needed
@@ -38,6 +41,7 @@ def _launch(job: Job, command: Sequence[str]) -> None:
 
     count = job.num_processes or 1
     os.environ.setdefault("OMP_NUM_THREADS", str(max(1, torch.get_num_threads() // count)))
+    os.environ.setdefault("TORCH_ELASTIC_SHUTDOWN_TIMEOUT", "600")  # 30 s may not do to save a large model.
     here = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
     options = [*here, f"--nproc-per-node={count}", f"--max-restarts={job.max_restarts}"]
     try:

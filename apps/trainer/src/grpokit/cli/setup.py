@@ -143,6 +143,8 @@ def _datasets(job: Job, args: GRPOConfig, wanted: Sequence[str]) -> tuple[Named,
 
 
 def _held_out(job: Job, args: GRPOConfig, wanted: Sequence[str]) -> Named:
+    if job.datasets is None and not job.eval_dataset_name and Path(job.dataset_name or "").expanduser().is_file():
+        warn(f"{job.dataset_name} may be what the model was trained on. Name held-out rows with --eval_dataset_name.")
     if name := job.eval_dataset_name or (job.datasets is None and job.dataset_name):
         return load_rows(name, job.dataset_test_split, job, wanted)
     if job.datasets is not None:
