@@ -57,6 +57,7 @@ def test_a_checkpoint_resumes_under_any_launch(played, tmp_path, mode):
 @both_modes
 def test_bf16_weights_resume_on_the_same_bits_and_load_as_a_plain_model(played, mode):
     first, _ = results(played, "same-bits", mode, 2)
+    assert first["error"] is None
     assert not torch.equal(first["weights"], first["start"])
     assert torch.equal(first["weights"], first["unbroken"])
     loaded = AutoModelForCausalLM.from_pretrained(played / f"same-bits-{mode}" / "final")

@@ -74,7 +74,8 @@ class ParallelTrainer(Trainer):
     def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
         if checkpoint is None or not optimizer_state.exists(folder := Path(checkpoint)):
             return
-        if not self._weights.sharded and not (folder / optimizer_state.FOLDER).is_dir():
+        cpu_ranks = self._ranks.size > 1 and self.args.device.type == "cpu"  # which transformers 5.17 cannot load to
+        if not (self._weights.sharded or cpu_ranks or (folder / optimizer_state.FOLDER).is_dir()):
             super()._load_optimizer_and_scheduler(checkpoint)
             return
         optimizer_state.load(self.optimizer, folder)
