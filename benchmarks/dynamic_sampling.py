@@ -60,8 +60,8 @@ def run(seed: int, dynamic: bool, target: float, steps: int) -> str:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--target", type=float, default=0.5)
-    parser.add_argument("--steps", type=int, default=45, help="at most")
+    parser.add_argument("--target", type=float, default=0.75)
+    parser.add_argument("--steps", type=int, default=24, help="at most")
     parser.add_argument("--seeds", type=int, default=3)
     options = parser.parse_args()
     print("| Seed | Dynamic sampling | Steps | Completions | Seconds | Accuracy |\n" + "| --- " * 6 + "|")
