@@ -61,33 +61,12 @@ def assemble(
     """The probes see the whole model, and FSDP shards it afterwards."""
     ranks, asked = ranks_of(args), sharding(args)
     start_alike(model, ranks)
-    tokenizer, objective, dtype = reader.tokenizer, plugins.objective, settings.autocast_dtype(args)
+    tokenizer, paths = reader.tokenizer, FastPaths(model, args)
     stops = stop_token_ids(model, tokenizer)
     sampling = settings.sampling(args, stops)
-    if args.loss_backend == "liger":
-        check_liger(objective, model.device)
-    balancing, paths = router_coefficient(model, args), FastPaths(model, args)
-    model.eval()
-    disable_checkpointing(model)
-    with autocast(model.device, dtype):
-        kernels = paths.layer_kernels()
-        with kernels.active():
-            head, packed = paths.head(), paths.can_pack(bool(balancing))
-    with kernels.active():
+    policy = _policy(model, plugins.objective, sampling.temperature, paths, args)
+    with policy.kernels.active():
         sampler = paths.sampler(sampling, replaced=plugins.rollout_func is not None)
-    policy = Policy(
-        model=model,
-        objective=objective,
-        temperature=sampling.temperature,
-        autocast_dtype=dtype,
-        backend=args.loss_backend,
-        head=head,
-        head_module=head and next(module for module in model.modules() if _holds(module, head)),
-        packed=packed,
-        kernels=kernels,
-        fp32_head=args.cast_lm_head_to_fp32,
-        router_coefficient=balancing,
-    )
     entropy = EntropyTerms(args)
     batcher = replace(_batcher(policy, entropy, plugins, args), rank=ranks.index, ranks=ranks.size)
     rows_per_pass = batcher.fixed_rows or (1 if _positions_depend_on_length(model) else None)
@@ -98,8 +77,8 @@ def assemble(
     sampler.on_step = stop_if_asked
     source = eval_source = _source(model, sampler, planner, reader, plugins, args, span)
     if eval_args := settings.for_evaluation(args):
-        with kernels.active():
-            own = Sampler(model, settings.sampling(eval_args, stops), autocast_dtype=dtype)
+        with policy.kernels.active():
+            own = Sampler(model, settings.sampling(eval_args, stops), autocast_dtype=policy.autocast_dtype)
         own.on_step = stop_if_asked
         eval_source = _source(model, own, planner.sampling_with(own, eval_args), reader, plugins, eval_args, span)
     if args.reward_workers:
@@ -131,6 +110,31 @@ def assemble(
         span=span,
         refill_rounds=args.dynamic_sampling_max_rounds if args.dynamic_sampling else None,
         fast_paths=paths.reasons,
+    )
+
+
+def _policy(model: Model, objective: Objective, temperature: float, paths: FastPaths, args: GRPOConfig) -> Policy:
+    if args.loss_backend == "liger":
+        check_liger(objective, model.device)
+    balancing, dtype = router_coefficient(model, args), settings.autocast_dtype(args)
+    model.eval()
+    disable_checkpointing(model)
+    with autocast(model.device, dtype):
+        kernels = paths.layer_kernels()
+        with kernels.active():
+            head, packed = paths.head(), paths.can_pack(bool(balancing))
+    return Policy(
+        model=model,
+        objective=objective,
+        temperature=temperature,
+        autocast_dtype=dtype,
+        backend=args.loss_backend,
+        head=head,
+        head_module=head and next(module for module in model.modules() if _holds(module, head)),
+        packed=packed,
+        kernels=kernels,
+        fp32_head=args.cast_lm_head_to_fp32,
+        router_coefficient=balancing,
     )
 
 

@@ -50,8 +50,12 @@ class Schedule:
     def slots_per_epoch(self) -> int:
         return _ceil_div(self.prompts * self.group_size, self.rows_per_slot) * self.iterations
 
+    @property
+    def steps_per_epoch(self) -> int:
+        return _ceil_div(self.slots_per_epoch, self.slots_per_step)
+
     def shares(self, step: int) -> list[Share]:
-        epoch, step_in_epoch = divmod(step, _ceil_div(self.slots_per_epoch, self.slots_per_step))
+        epoch, step_in_epoch = divmod(step, self.steps_per_epoch)
         first = step_in_epoch * self.slots_per_step
         end = min(first + self.slots_per_step, self.slots_per_epoch)
         span = self.slots_per_rollout * self.iterations

@@ -219,10 +219,14 @@ def schedule(args: GRPOConfig, prompts: int | None) -> Schedule:
         slots_per_step=args.gradient_accumulation_steps,
         iterations=args.num_iterations,
         seed=args.seed,
-        data_seed=args.seed if args.data_seed is None else args.data_seed,
+        data_seed=data_seed(args),
         shuffle=args.shuffle_dataset,
         streamed=streamed,
     )
+
+
+def data_seed(args: GRPOConfig) -> int:
+    return args.seed if args.data_seed is None else args.data_seed
 
 
 def eval_group_size(args: GRPOConfig) -> int:

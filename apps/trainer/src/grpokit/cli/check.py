@@ -97,8 +97,7 @@ def _rewards(groups: Sequence[ScoredGroup], names: Sequence[str]) -> Iterator[st
 
 def _time(found: Rehearsal, schedule: Schedule, args: GRPOConfig) -> Iterator[str]:
     seconds = expected_seconds(found, schedule, args.dynamic_sampling_max_rounds if args.dynamic_sampling else 1)
-    per_epoch = math.ceil(schedule.slots_per_epoch / schedule.slots_per_step)
-    steps = args.max_steps if args.max_steps > 0 else math.ceil(args.num_train_epochs * per_epoch)
+    steps = args.max_steps if args.max_steps > 0 else math.ceil(args.num_train_epochs * schedule.steps_per_epoch)
     yield f"Expected time: {seconds:.3g} s a step, and {timedelta(seconds=round(seconds * steps))} for {steps:,} steps."
     yield "That leaves out the optimizer, evaluation and saving, and changes with the completions' length."
     if found.timed_groups < len(schedule.span(0, 0)):

@@ -26,7 +26,8 @@ def _needs_launcher(job: Job, use_cpu: bool, sharded: bool) -> bool:
     if (asked is not None and asked < 1) or job.max_restarts < 0:
         raise UsageError("--num_processes must be 1 or more, and --max_restarts 0 or more.")
     if "LOCAL_RANK" in os.environ:
-        if asked is not None and str(asked) not in (started := os.environ.get("WORLD_SIZE"), _on_this_machine()):
+        started = os.environ.get("WORLD_SIZE")
+        if asked is not None and str(asked) not in (started, os.environ.get("LOCAL_WORLD_SIZE")):
             raise UsageError(f"--num_processes is {asked}, but the launcher started {started}. Drop one of the two.")
         return False
     if asked and not use_cpu and 0 < (gpus := torch.cuda.device_count()) < asked:
@@ -51,7 +52,3 @@ def _launch(job: Job, command: Sequence[str]) -> None:
         raise SystemExit(code if code > 0 else 128 - code) from None
     except SignalException as error:
         raise SystemExit(128 + error.sigval) from None
-
-
-def _on_this_machine() -> str | None:
-    return os.environ.get("LOCAL_WORLD_SIZE")

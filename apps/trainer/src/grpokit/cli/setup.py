@@ -24,7 +24,7 @@ from grpokit.config import GRPOConfig
 from grpokit.inert import inert, notify
 from grpokit.loading import load_config, load_tokenizer
 from grpokit.scoring import load_reward_model
-from grpokit.settings import mapping
+from grpokit.settings import data_seed, mapping
 from grpokit.trainer import GRPOTrainer
 
 _BUILT_IN_METRICS = re.compile(
@@ -132,7 +132,7 @@ def _datasets(job: Job, args: GRPOConfig, wanted: Sequence[str]) -> tuple[Named,
         raise UsageError("--eval_dataset_name has no effect without --eval_strategy. Set it to steps or epoch.")
     splits = [job.dataset_train_split, *([job.dataset_test_split] if evaluates and not job.eval_dataset_name else [])]
     if job.datasets is not None:
-        loaded = load_mixture(job, splits, _data_seed(args), wanted)
+        loaded = load_mixture(job, splits, data_seed(args), wanted)
     elif len(splits) > 1 and Path(str(job.dataset_name)).expanduser().is_file():
         raise UsageError(f"{job.dataset_name} has no test split to evaluate on. Name a file with --eval_dataset_name.")
     else:
@@ -148,7 +148,7 @@ def _held_out(job: Job, args: GRPOConfig, wanted: Sequence[str]) -> Named:
     if name := job.eval_dataset_name or (job.datasets is None and job.dataset_name):
         return load_rows(name, job.dataset_test_split, job, wanted)
     if job.datasets is not None:
-        return load_mixture(job, [job.dataset_train_split, job.dataset_test_split], _data_seed(args), wanted)[1]
+        return load_mixture(job, [job.dataset_train_split, job.dataset_test_split], data_seed(args), wanted)[1]
     return _arithmetic(job, args)[1]
 
 
@@ -157,10 +157,6 @@ def _arithmetic(job: Job, args: GRPOConfig) -> tuple[Named, Named]:
     chat = replace(job, as_chat=load_tokenizer(job.model_name_or_path, args, None).chat_template is not None)
     training, held_out = (name_columns(rows, "The arithmetic task", chat) for rows in arithmetic.problems())
     return training, held_out
-
-
-def _data_seed(args: GRPOConfig) -> int:
-    return args.seed if args.data_seed is None else args.data_seed
 
 
 def _check_answers(names: Sequence[str], rewards: Sequence[Callable[..., Any]], row: Record, task: str) -> None:
