@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from grpokit_packing import attention, tiled
+from grpokit_packing import attention, one_pass, tiled
 from grpokit_packing.layout import Layout
 
 LAYOUTS = {
@@ -107,6 +107,20 @@ def test_outputs_and_gradients(name, window, path, monkeypatch):
     else:
         actual = results(attention.attend, tensors, layout, window, softcap)
     torch.testing.assert_close(actual, results(reference, tensors, layout, window, softcap), rtol=0, atol=1e-12)
+
+
+@pytest.mark.usefixtures("kernels")
+@pytest.mark.parametrize("name", LAYOUTS)
+@pytest.mark.parametrize(("heads", "programs"), [((2, 2), 512), ((4, 1), 1), ((4, 2), 512)])
+def test_the_one_pass_kernels(name, heads, programs, monkeypatch):
+    monkeypatch.setattr(one_pass, "serves", lambda *_: True)
+    monkeypatch.setattr(one_pass, "_PROGRAMS_THAT_FILL", programs)
+    layout = Layout(*LAYOUTS[name])
+    tensors = inputs(layout, heads, 16, torch.float32, "cuda" if torch.cuda.is_available() else "cpu")
+    actual = results(attention.attend, tensors, layout)
+    assert "OnePass" in actual[0].grad_fn.name()
+    expected = results(reference, [tensor.double() for tensor in tensors], layout)
+    torch.testing.assert_close(actual, expected, check_dtype=False, rtol=0, atol=1e-5)
 
 
 @pytest.mark.parametrize("window", [None, 64])

@@ -1,4 +1,4 @@
-"""Differentiable attention over a pack. Every device runs this logic, and only the kernel differs.
+"""Differentiable attention over a pack. But for `one_pass`, every device runs this logic on its own kernel.
 
 Shapes: queries and outputs are [T, H, D], keys and values [T, G, D], and log-sum-exps [H, T].
 """
@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
+from grpokit_packing import one_pass
 from grpokit_packing.flash import FlashKernel, can_flash
 from grpokit_packing.layout import Layout, SharedPlan, WindowPlan
 from grpokit_packing.tiled import CpuKernel, TiledKernel
@@ -20,6 +21,9 @@ def attend(
     q: Tensor, k: Tensor, v: Tensor, layout: Layout, *, scale: float, window: int | None, softcap: float | None
 ) -> Tensor:
     """Let each prompt attend to itself, and each completion to its prompt and itself."""
+    q, k, v = q.contiguous(), k.contiguous(), v.contiguous()
+    if softcap is None and not layout.is_cut_by(window) and one_pass.serves(q, scale):
+        return one_pass.OnePassAttention.apply(q, k, v, layout, scale)
     kernel: Kernel
     if softcap is None and can_flash(q):
         kernel = FlashKernel(scale)
@@ -29,7 +33,7 @@ def attend(
         kernel = TiledKernel(scale, softcap)
     plan = layout.plan(q.device, window)
     function = _SharedAttention if isinstance(plan, SharedPlan) else _WindowAttention
-    return function.apply(q.contiguous(), k.contiguous(), v.contiguous(), plan, kernel)
+    return function.apply(q, k, v, plan, kernel)
 
 
 class _SharedAttention(torch.autograd.Function):

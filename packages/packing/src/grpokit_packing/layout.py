@@ -1,7 +1,7 @@
 """Where a pack's prompts and completions lie, and the variable-length attention problems that follow from it."""
 
 from collections.abc import Sequence
-from itertools import accumulate, chain
+from itertools import accumulate, chain, pairwise, repeat
 
 import torch
 from torch import Tensor
@@ -69,6 +69,33 @@ class WindowPlan:
         self.key_sources = send(torch.cat(sources), device)
 
 
+class SharedTiles:
+    """Every run cut into tiles of at most `size` tokens, as int32 [tiles, 5]. The ones with most work come first.
+
+    `queries`: first token, end, start of the run, start and end of the prompt that it continues.
+    `keys`, and the `prompt_keys` among them: first token, end, end of the run, start and end of its completions.
+    """
+
+    def __init__(self, layout: "Layout", device: torch.device, size: int) -> None:
+        runs = []  # start, end, and the ranges of its prompt and its completions
+        prompt, start = 0, sum(layout.prompts)
+        for length, rows in zip(layout.prompts, chain(layout.completions, repeat(())), strict=False):
+            ends = list(accumulate(rows, initial=start))
+            runs.append((prompt, prompt + length, (0, 0), (start, ends[-1])))
+            runs += [(*row, (prompt, prompt + length), (0, 0)) for row in pairwise(ends)]
+            prompt, start = prompt + length, ends[-1]
+        tiles = [(first, min(first + size, run[1]), run) for run in runs for first in range(run[0], run[1], size)]
+        queries = [(first, end, run[0], *run[2]) for first, end, run in tiles]
+        keys = [(first, end, run[1], *run[3]) for first, end, run in tiles]
+        queries.sort(key=lambda tile: tile[2] - tile[1] + tile[3] - tile[4])
+        keys.sort(key=lambda tile: tile[0] - tile[2])
+        prompt_keys = sorted((tile for tile in keys if tile[0] < prompt), key=lambda tile: tile[3] - tile[4])
+        self.prompt_tokens = prompt
+        self.queries, self.keys, self.prompt_keys = (
+            send(torch.tensor(table, dtype=torch.int32, device="cpu"), device) for table in (queries, keys, prompt_keys)
+        )
+
+
 class Layout:
     """The lengths of a pack's runs: all prompts come first, then each prompt's completions in turn.
 
@@ -81,11 +108,19 @@ class Layout:
         self.size = sum(prompts) + sum(map(sum, completions))
         self._longest = max([*prompts, *(p + max(c) for p, c in zip(prompts, completions, strict=False))])
         self._plans: dict[tuple[torch.device, int | None], SharedPlan | WindowPlan] = {}
+        self._tiles: dict[tuple[torch.device, int], SharedTiles] = {}
+
+    def is_cut_by(self, window: int | None) -> bool:
+        return window is not None and window < self._longest
+
+    def tiles(self, device: torch.device, size: int) -> SharedTiles:
+        if (device, size) not in self._tiles:
+            self._tiles[device, size] = SharedTiles(self, device, size)
+        return self._tiles[device, size]
 
     def plan(self, device: torch.device, window: int | None) -> SharedPlan | WindowPlan:
         """Return the plan for a layer, built once for all layers and passes."""
-        if window is not None and window >= self._longest:
-            window = None
+        window = window if self.is_cut_by(window) else None
         if (device, window) not in self._plans:
             plan = SharedPlan(self, device) if window is None else WindowPlan(self, device, window)
             self._plans[device, window] = plan
