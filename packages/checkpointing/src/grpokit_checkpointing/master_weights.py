@@ -9,6 +9,8 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from grpokit_checkpointing.adamw import step_in_one_pass
+
 HALF = (torch.bfloat16, torch.float16)
 MASTER = "master_weight"
 # Smaller tensors cost more to launch kernels for than to read, so they are compared in one batch.
@@ -80,9 +82,11 @@ class MasterWeights(Optimizer):
                 loss = closure()
         with torch.no_grad():
             weights = [weight for weight in _half_parameters(self.optimizer) if weight.grad is not None]
-            first, *others = _buckets(weights) if _steps_each_alone(self.optimizer) else [weights]
-            later = {weight for bucket in others for weight in bucket}
-            with _restricted(self.optimizer, lambda parameter: parameter not in later):
+            alone = _steps_each_alone(self.optimizer)
+            done = step_in_one_pass(self.optimizer, weights, MASTER) if alone else set()
+            first, *others = _buckets([weight for weight in weights if weight not in done]) if alone else [weights]
+            elsewhere = done.union(*others)
+            with _restricted(self.optimizer, lambda parameter: parameter not in elsewhere):
                 self._step(first)
             for bucket in others:
                 with _restricted(self.optimizer, set(bucket).__contains__):
