@@ -1,4 +1,4 @@
-"""Compile each kernel for sm_80 and sm_90 with the arguments that its launcher passes. No GPU is needed."""
+"""Compile each kernel for sm_86 and sm_90 with the arguments that its launcher passes. No GPU is needed."""
 
 import torch
 import triton
@@ -9,14 +9,18 @@ from triton.runtime.jit import create_function_from_signature
 from grpokit_generation import SamplingConfig
 from grpokit_generation.attention import Layer
 from grpokit_generation.cache import Cache, CacheShape
-from grpokit_generation.kernels import attention, elementwise, projection, sampling
+from grpokit_generation.kernels import attention, heads, projection, residual, sampling
+from grpokit_generation.kernels.gpu import Gpu
 from grpokit_generation.rows import RowTable
+from grpokit_generation.weights import Adapter, Linear
 
 CPU = torch.device("cpu")
-SMALLEST_SHARED_MEMORY = 99 * 1024  # sm_86 and sm_89
+GPUS = {86: Gpu(82, 99 * 1024), 90: Gpu(132, 227 * 1024)}  # by capability; the first has the least shared memory
 
 
 class Compiler:
+    capability = None
+
     def __init__(self, kernel):
         self.kernel = kernel
 
@@ -24,19 +28,19 @@ class Compiler:
         return self.compile
 
     def compile(self, *args, **kwargs):
-        for capability in (80, 90):
-            if "CHAINED" in kwargs:
-                kwargs |= {"CHAINED": capability >= 90, "launch_pdl": capability >= 90}
-            target = GPUTarget("cuda", capability, 32)
-            backend = make_backend(target)
-            bind = create_function_from_signature(self.kernel.signature, self.kernel.params, backend)
-            options, signature, constants, attributes = self.kernel._pack_args(backend, kwargs, *bind(*args, **kwargs))
-            source = ASTSource(self.kernel, signature, constants, attributes)
-            compiled = triton.compile(source, target=target, options=options.__dict__)
-            print(f"{self.kernel.__name__} sm_{capability}: {compiled.metadata.shared} bytes of shared memory")
-            assert compiled.metadata.shared <= SMALLEST_SHARED_MEMORY
-            if self.kernel.__name__ in ("_attend", "_project"):
-                assert "cp.async.cg" in compiled.asm["ptx"], "memory is not read in pipelined 16-byte pieces"
+        if "CHAINED" in kwargs:
+            kwargs |= {"CHAINED": self.capability >= 90, "launch_pdl": self.capability >= 90}
+        target = GPUTarget("cuda", self.capability, 32)
+        backend = make_backend(target)
+        bind = create_function_from_signature(self.kernel.signature, self.kernel.params, backend)
+        options, signature, constants, attributes = self.kernel._pack_args(backend, kwargs, *bind(*args, **kwargs))
+        source = ASTSource(self.kernel, signature, constants, attributes)
+        compiled = triton.compile(source, target=target, options=options.__dict__)
+        print(f"{self.kernel.__name__} sm_{self.capability}: {compiled.metadata.shared} bytes of shared memory")
+        assert compiled.metadata.shared <= GPUS[self.capability].shared_bytes
+        if self.kernel.__name__ in ("_attend", "_project"):
+            assert "cp.async.cg" in compiled.asm["ptx"], "memory is not read in pipelined 16-byte pieces"
+            if not (kwargs.get("MORE") or kwargs.get("RANK")):  # Their small blocks have under 16 bytes a thread.
                 assert "cp.async.ca" not in compiled.asm["ptx"], "some memory is read in pieces of under 16 bytes"
 
 
@@ -52,13 +56,19 @@ def sample(dtype, **options):
     sampling.advance(table, torch.arange(8), torch.zeros(8, 151936, dtype=dtype))
 
 
-def fused_layer(rows, dtype=torch.bfloat16):
-    x, vector = torch.zeros(rows, 256, dtype=dtype), torch.zeros(256, dtype=dtype)
-    weight, rotation = torch.zeros(256, 256, dtype=dtype), torch.zeros(rows, 64)
-    parts = projection.project(x, [weight] * 3)
-    projection.project_gated(x, weight, weight)
-    elementwise.finish_heads(parts, (rotation, rotation), [vector] * 3, [vector] * 2, 1e-6, 4, dtype)
-    elementwise.add_and_normalise(x.float(), projection.project(x, [weight]), vector, 1e-6, dtype)
+def fused_layer(rows, rank=0, dtype=torch.bfloat16):
+    def linear(outputs, inputs, bias=None):
+        adapter = Adapter(torch.empty(rank, inputs, dtype=dtype), torch.empty(outputs, rank, dtype=dtype), 2.0)
+        return Linear(torch.empty(outputs, inputs, dtype=dtype), bias, adapter if rank else None)
+
+    x, vector, rotation = torch.zeros(rows, 256, dtype=dtype), torch.zeros(256, dtype=dtype), torch.zeros(1, rows, 64)
+    parts = projection.project(x, [linear(256, 256, vector)] * 3)
+    projection.project_gated(x, linear(8960, 256), linear(8960, 256))
+    raw = heads.RawHeads(parts, rotation, rotation, vector, vector, 1e-6)
+    heads.finish_heads(raw, 4, dtype)
+    table = RowTable(SamplingConfig(max_new_tokens=1), 8, CPU).select(torch.arange(rows))
+    attention.DecodeAttention(Cache(CacheShape(1, 4, 64), dtype, CPU), table).from_parts(Layer(0, 0.1, None, None), raw)
+    residual.add_and_normalise(x.float(), parts, vector, 1e-6, dtype)
 
 
 if __name__ == "__main__":
@@ -67,12 +77,14 @@ if __name__ == "__main__":
     for name in ("_find_thresholds", "_weigh_chunks", "_draw_and_append"):
         setattr(sampling, name, Compiler(getattr(sampling, name)))
     projection._project = Compiler(projection._project)
-    for name in ("_add_and_normalise", "_finish_heads"):
-        setattr(elementwise, name, Compiler(getattr(elementwise, name)))
-    fused_layer(8)
-    fused_layer(128)
-    attend(torch.bfloat16, torch.bfloat16, 12, 2, 128, None, 1)
-    attend(torch.bfloat16, torch.float32, 8, 4, 256, 50.0, 4)
-    attend(torch.float32, torch.float32, 4, 2, 24, None, 4)
-    sample(torch.bfloat16)
-    sample(torch.float32, top_k=50, top_p=0.9, min_p=0.1, repetition_penalty=1.1)
+    residual._add_and_normalise = Compiler(residual._add_and_normalise)
+    heads._finish_heads = Compiler(heads._finish_heads)
+    attention.gpu_of = projection.gpu_of = lambda _: GPUS[Compiler.capability]
+    for Compiler.capability in GPUS:
+        fused_layer(8)
+        fused_layer(128, rank=16)
+        attend(torch.bfloat16, torch.bfloat16, 12, 2, 128, None, 1)
+        attend(torch.bfloat16, torch.float32, 8, 4, 256, 50.0, 4)
+        attend(torch.float32, torch.float32, 4, 2, 24, None, 4)
+        sample(torch.bfloat16)
+        sample(torch.float32, top_k=50, top_p=0.9, min_p=0.1, repetition_penalty=1.1)

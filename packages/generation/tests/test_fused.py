@@ -5,7 +5,8 @@ import torch
 from tiny_models import DEVICE, PROMPTS, SEEDS, assert_logprobs, build, with_lora
 
 from grpokit_generation import Sampler, SamplingConfig, engine
-from grpokit_generation.fused import can_fuse
+from grpokit_generation.fused import read_blocks
+from grpokit_generation.weights import Adapter, Linear
 
 pytestmark = pytest.mark.usefixtures("kernels")
 
@@ -45,11 +46,29 @@ def test_the_fused_step_matches_the_models_forward(sampler_for, family, changes)
     assert_logprobs(model, PROMPTS[:2], groups)
 
 
+@pytest.mark.parametrize("targets", ["all-linear", ["q_proj", "v_proj", "up_proj"]])
+def test_the_fused_step_adds_adapters(sampler_for, targets):
+    model = randomised(build("llama", DEVICE, num_hidden_layers=1, num_attention_heads=2, num_key_value_heads=1))
+    model = with_lora(model, target_modules=targets, rank_pattern={"v_proj": 20})
+    sampler = sampler_for(model)
+    groups = sampler.sample(PROMPTS[:2], 2, seeds=SEEDS[:2])
+    assert sampler._engine.decoder.fused
+    assert_logprobs(model, PROMPTS[:2], groups)
+
+
 def test_only_an_unaltered_model_is_fused():
     hooked, scaled = build(), build()
     hooked.model.layers[1].mlp.register_forward_hook(lambda *_: None)
     scaled.model.layers[1].mlp.__class__ = type("Scaled", (type(scaled.model.layers[1].mlp),), {})
-    others = [hooked, scaled, with_lora(build()).get_base_model(), build(mlp_bias=True), build(hidden_act="gelu")]
+    unusual = [
+        with_lora(build("qwen2"), **options)
+        for options in ({"use_dora": True}, {"lora_bias": True, "target_modules": ["q_proj"]}, {"r": 65})
+    ]
+    others = [hooked, scaled, build(mlp_bias=True), build(hidden_act="gelu"), *(m.get_base_model() for m in unusual)]
+
+    def can_fuse(model, dtype):
+        return read_blocks(model, list(model.modules()), dtype) is not None
+
     assert can_fuse(build(), torch.float32)
     assert not can_fuse(build(), torch.bfloat16)
     assert not any(can_fuse(model, torch.float32) for model in [*others, build("gemma")])
@@ -65,17 +84,36 @@ def test_a_layer_that_the_fused_step_gets_wrong_decodes_through_its_modules(samp
     assert_logprobs(model, PROMPTS[:1], sampler.sample(PROMPTS[:1], 2, seeds=[0]))
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
+@pytest.mark.parametrize(("dtype", "rank"), [(torch.float32, 0), (torch.float16, 0), (torch.float32, 5)])
 @pytest.mark.parametrize(
-    ("rows", "depth", "sizes"), [(1, 16, (5,)), (19, 208, (70, 24, 24)), (131, 80, (65, 3)), (3, 1104, (9, 8))]
+    ("rows", "depth", "sizes"),
+    [
+        (1, 16, (5,)),
+        (19, 208, (70, 24, 24)),
+        (131, 80, (65, 3)),
+        (3, 1104, (9, 8)),
+        (35, 48, (549,)),
+        (259, 32, (131, 7)),
+    ],
 )
-def test_products_on_awkward_shapes(dtype, rows, depth, sizes):
-    from grpokit_generation.kernels.projection import project, project_gated
+def test_products_on_awkward_shapes(monkeypatch, dtype, rank, rows, depth, sizes):
+    from grpokit_generation.kernels import gpu, projection
 
+    def random(*shape):
+        return torch.randn(shape, device=DEVICE).div(shape[-1] ** 0.5).to(dtype)
+
+    # With so few processors the 549 outputs take a second block.
+    real = gpu.gpu_of(torch.device(DEVICE))
+    monkeypatch.setattr(projection, "gpu_of", lambda _: gpu.Gpu(8, real.shared_bytes if DEVICE == "cuda" else 2**18))
     torch.manual_seed(0)
-    x = torch.randn(rows, depth, device=DEVICE).to(dtype)
-    weights = [torch.randn(size, depth, device=DEVICE).div(depth**0.5).to(dtype) for size in (*sizes, sizes[0])]
-    exact = [x.double() @ weight.double().T for weight in weights]
-    torch.testing.assert_close(project(x, weights[:-1]).sum(0), torch.cat(exact[:-1], 1).float())
+    x, linears, exact = random(rows, depth) * depth**0.5, [], []
+    for size in (*sizes, sizes[0]):
+        adapter = Adapter(random(rank, depth), random(size, rank), 0.7) if rank else None
+        linears.append(Linear(random(size, depth), None, adapter))
+        change = 0.7 * adapter.up.double() @ adapter.down.double() if rank else 0
+        exact.append(x.double() @ (linears[-1].weight.double() + change).T)
+    biased = [linear._replace(bias=random(len(linear.weight))) for linear in linears[:-1]]
+    expected = torch.cat(exact[:-1], 1) + torch.cat([linear.bias for linear in biased])
+    torch.testing.assert_close(projection.project(x, biased).sum(0), expected.float())
     gated = torch.nn.functional.silu(exact[0]) * exact[-1]
-    torch.testing.assert_close(project_gated(x, weights[0], weights[-1]), gated.to(dtype))
+    torch.testing.assert_close(projection.project_gated(x, linears[0], linears[-1]), gated.to(dtype))

@@ -72,6 +72,29 @@ def test_attention_in_low_precision_is_no_worse_than_torch(dtype, splits):
     assert ours <= eager, f"the kernel's error is {ours:.3g} and torch's {eager:.3g}"
 
 
+@pytest.mark.parametrize(("dim", "normed", "splits"), [(24, True, 1), (6, False, 3), (128, False, 1)])
+def test_attention_finishes_raw_heads_as_the_prefill_does(dim, normed, splits):
+    from grpokit_generation.kernels.attention import DecodeAttention
+    from grpokit_generation.kernels.heads import RawHeads, finish_heads
+
+    torch.manual_seed(0)
+    cos, sin = torch.randn(2, 1, len(ROWS), dim, device=DEVICE)
+    norms = torch.randn(2, dim, device=DEVICE) if normed else (None, None)
+    raw = RawHeads(torch.randn(3, len(ROWS), 10 * dim, device=DEVICE) / 3, cos, sin, *norms, 1e-6)
+
+    def fused(cache, rows):
+        return lambda layer, *_: DecodeAttention(cache, rows, splits).from_parts(layer, raw)
+
+    def apart(cache, rows):
+        heads = [part.transpose(0, 2).double() for part in finish_heads(raw, 2, torch.float32)]
+        return lambda layer, *_: attention.DecodeAttention(cache, rows)(layer, *heads)
+
+    case = 6, 2, dim, attention.Layer(1, 0.2, None, None), torch.float32
+    actual, expected = attend(fused, torch.float32, *case), attend(apart, torch.float64, *case)
+    assert expected[0].isfinite().all()
+    torch.testing.assert_close(actual, expected, atol=2e-5, rtol=0, equal_nan=True)
+
+
 def test_rows_that_are_done_write_nothing():
     from grpokit_generation.kernels.attention import DecodeAttention
 
@@ -185,5 +208,5 @@ def test_kernels_compile_for_ampere_and_hopper():
     assert result.returncode == 0, result.stdout + result.stderr
     sampling = "_find_thresholds", "_weigh_chunks", "_draw_and_append"
     for kernel in ("_attend", "_merge", "_project", "_add_and_normalise", "_finish_heads", *sampling):
-        assert f"{kernel} sm_80" in result.stdout
+        assert f"{kernel} sm_86" in result.stdout
         assert f"{kernel} sm_90" in result.stdout

@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torch.backends.cuda import SDPAParams, can_use_flash_attention
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
 
@@ -38,11 +39,16 @@ def _weights(scores: Tensor, hidden: Tensor, layer: Layer) -> Tensor:
 
 
 def _causal_attention(query: Tensor, key: Tensor, value: Tensor, layer: Layer) -> Tensor:
-    """All are [N, H, L, D]. Padding is on the right, where causality hides it."""
+    """All are [N, H or K, L, D]. Padding is on the right, where causality hides it."""
     length = query.shape[2]
     window = min(layer.window or length, length)
+    plain = window == length and not layer.softcap
     with sdpa_kernel(_BACKENDS):
-        if window == length and not layer.softcap:
+        # Without FlashAttention, SDPA's own grouping of heads would go to the kernel with quadratic memory.
+        if plain and query.is_cuda and can_use_flash_attention(SDPAParams(query, key, value, None, 0.0, True, True)):
+            return scaled_dot_product_attention(query, key, value, is_causal=True, scale=layer.scale, enable_gqa=True)
+        key, value = (tensor.repeat_interleave(query.shape[1] // tensor.shape[1], 1) for tensor in (key, value))
+        if plain:
             return scaled_dot_product_attention(query, key, value, is_causal=True, scale=layer.scale)
         positions = torch.arange(length, device=query.device)
         blocks = []
@@ -85,9 +91,7 @@ class PrefillAttention:
         query, key, value = (tensor[0].to(self._cache.dtype) for tensor in (query, key, value))
         self._cache.data[layer.number, 0].index_copy_(1, self._slots, key)
         self._cache.data[layer.number, 1].index_copy_(1, self._slots, value)
-        # SDPA's own grouping would send float32 and masked inputs to the kernel with quadratic memory.
-        key, value = (self._batched(tensor).repeat_interleave(len(query) // len(key), 1) for tensor in (key, value))
-        output = _causal_attention(self._batched(query), key, value, layer).transpose(1, 2).flatten(0, 1)
+        output = _causal_attention(*map(self._batched, (query, key, value)), layer).transpose(1, 2).flatten(0, 1)
         return (output.index_select(0, self._unpad) if self._ragged else output)[None]
 
 

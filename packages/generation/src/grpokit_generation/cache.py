@@ -40,6 +40,7 @@ class Cache:
         self.dtype = dtype
         self.header = torch.zeros(2, dtype=torch.int64, device=device)  # The address and the number of slots.
         self.data = self._empty(0)  # [layer, key or value, kv head, slot, head_dim]
+        self.has_had_long_rows = False  # It never goes back, because graphs are captured again when it changes.
 
     def _empty(self, slots: int) -> Tensor:
         layers, kv_heads, head_dim = self.shape

@@ -10,7 +10,7 @@ from transformers import AttentionInterface, PreTrainedModel
 
 from grpokit_generation.attention import Extension, ExtensionAttention, Layer, PrefillAttention
 from grpokit_generation.cache import Cache
-from grpokit_generation.fused import MOST_ROWS, can_fuse, fused_step
+from grpokit_generation.fused import MOST_PROMPT_TOKENS, MOST_ROWS, Block, fused_forward, read_blocks
 from grpokit_generation.model_state import attention_set_to, replace
 from grpokit_generation.rows import Rows, upload
 from grpokit_generation.support import Unsupported
@@ -65,8 +65,9 @@ class Decoder:
         autocast_dtype: torch.dtype | None,
         fuse: bool = False,
     ) -> None:
-        """With `fuse`, a model that allows it decodes through `fused_step` in place of its modules."""
+        """With `fuse`, a model that allows it runs through `fused_forward` in place of its modules."""
         self._fuse, self.fused = fuse, False
+        self._blocks: list[Block] = []
         self._layers: list[Layer] = []  # What each layer asked of its attention in the last forward.
         self._model = model
         self._cache = cache
@@ -77,20 +78,25 @@ class Decoder:
     def installed(self) -> Iterator[Hashable]:
         """Take the model over, with its present weights. Yields what changes when graphs must be captured again."""
         AttentionInterface.register(_IMPLEMENTATION, _attend)
-        with attention_set_to(self._model, _IMPLEMENTATION), ExitStack() as stack:
-            for module in self._model.modules():
+        modules, dtype = list(self._model.modules()), self._cache.dtype
+        with attention_set_to(modules, _IMPLEMENTATION), ExitStack() as stack:
+            for module in modules:
                 if isinstance(module, PreTrainedModel):  # This check reads the tokens on the host.
                     replace(stack, vars(module), "warn_if_padding_and_no_attention_mask", lambda *_: None)
             if self._low_precision:
-                self._low_precision.swap_in(stack, self._model)
-            swap_in_lean_lora(stack, self._model, self._cache.dtype)
-            self.fused = self._fuse and can_fuse(self._model, self._cache.dtype)
-            yield self.fused, fingerprint(self._model)
+                self._low_precision.swap_in(stack, modules)
+            blocks = read_blocks(self._model, modules, dtype) if self._fuse else None
+            replace(stack, vars(self), "_blocks", blocks or [])
+            self.fused = bool(blocks)
+            swap_in_lean_lora(stack, modules, dtype)
+            yield self.fused, self._cache.has_had_long_rows, fingerprint(modules)
 
     def prefill(self, prompts: Sequence[Sequence[int]], starts: Sequence[int]) -> Tensor:
         """Fill each prompt's slots from its start, and return the logits after it: [prompts, vocabulary]."""
         attention = PrefillAttention(self._cache, [len(prompt) for prompt in prompts], starts)
         tokens = upload([token for prompt in prompts for token in prompt], self._cache.header.device)
+        if self._blocks and self._layers and len(tokens) <= MOST_PROMPT_TOKENS:
+            return fused_forward(self._model, self._blocks, self._layers, tokens, attention.positions, attention)
         return self._forward(tokens[None], attention.positions[None], attention, attention.last)[0]
 
     def extend(self, extensions: Sequence[Extension]) -> Tensor:
@@ -105,8 +111,8 @@ class Decoder:
         CUDA graphs capture this, so it may read nothing on the host.
         """
         attention = self._decode_attention(self._cache, rows)
-        if self.fused and self._layers and len(rows.token) <= MOST_ROWS:
-            return fused_step(self._model, rows, self._layers, attention, self._cache.dtype)
+        if self._blocks and self._layers and len(rows.token) <= MOST_ROWS:
+            return fused_forward(self._model, self._blocks, self._layers, rows.token, rows.position, attention)
         return self._forward(rows.token[:, None], rows.position[:, None], attention, 0)[:, 0]
 
     def _forward(self, tokens: Tensor, positions: Tensor, attention: Attention, keep: Tensor | int) -> Tensor:

@@ -23,6 +23,7 @@ from grpokit_generation.turns import Turns
 PREFILL_TOKENS = 8192
 _GATHERED_TOKENS = 4 * PREFILL_TOKENS  # An extension copies its whole row out of the cache, one layer at a time.
 _BURST = 4
+_LONG_ROW = 1024
 
 
 def kernels_serve(device: torch.device, dtype: torch.dtype) -> bool:
@@ -119,6 +120,7 @@ class Engine:
         max_rows = min(max_rows, len(prompts) * group_size, slots // max_new_tokens)
         slots = min(slots, slots_wanted(lengths, group_size, max_new_tokens, max_rows))
         scheduler = Scheduler(lengths, group_size, max_new_tokens, slots=slots, max_rows=max_rows)
+        self.cache.has_had_long_rows |= max(lengths) + max_new_tokens > _LONG_ROW
         with self.decoder.installed() as fingerprint:
             self.prepare_graphs(max_rows, fingerprint)
             with self.cache.allocated(slots):

@@ -1,6 +1,6 @@
 """Putting a model into the state that sampling needs, and back."""
 
-from collections.abc import Iterator, MutableMapping
+from collections.abc import Iterable, Iterator, MutableMapping
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
@@ -50,8 +50,8 @@ def sampling_mode(model: nn.Module, device: torch.device, autocast_dtype: torch.
 
 
 @contextmanager
-def attention_set_to(model: nn.Module, implementation: str) -> Iterator[None]:
-    configs = (vars(module).get("config") for module in model.modules())
+def attention_set_to(modules: Iterable[nn.Module], implementation: str) -> Iterator[None]:
+    configs = (vars(module).get("config") for module in modules)
     with ExitStack() as stack:
         for config in {id(config): config for config in configs if isinstance(config, PreTrainedConfig)}.values():
             replace(stack, vars(config), "_attn_implementation_internal", implementation)

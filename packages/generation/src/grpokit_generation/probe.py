@@ -62,9 +62,10 @@ def check_engine(engine: Engine, model: Any) -> None:
     tokens = _tokens(language_model(model), len(_PROMPT_LENGTHS), width)
     # SDPA drops the soft-cap in some transformers releases. Without a cap it is the more exact of the two.
     capped = getattr(language_model(model).config.get_text_config(), "attn_logit_softcapping", None)
-    with attention_set_to(model, "eager") if capped else nullcontext():
+    with attention_set_to(model.modules(), "eager") if capped else nullcontext():
         own, tolerance = _own_logits(model, tokens, engine.cache.dtype)
     expected = torch.stack([own[row, length - 1 : length + _DECODED] for row, length in enumerate(_PROMPT_LENGTHS)])
+    expected = torch.cat([expected[:, :1], expected], dim=1)
     if expected.shape[-1] != len(engine.table.is_stop):
         raise Unsupported("the model's logits do not have the size that its config gives")
     with engine.decoder.installed() as fingerprint:
@@ -80,7 +81,8 @@ def _forced_logits(engine: Engine, tokens: Tensor) -> Tensor:
     count, width = tokens.shape
     prompts = [row[:length] for row, length in zip(tokens.tolist(), _PROMPT_LENGTHS, strict=True)]
     starts = [(row * width, row * width + length) for row, length in enumerate(_PROMPT_LENGTHS)]
-    logits = [engine.decoder.prefill(prompts, [start for start, _ in starts])]
+    # The first goes through the model's modules, and the second is fused if it can be.
+    logits = [engine.decoder.prefill(prompts, [start for start, _ in starts]) for _ in range(2)]
     seats = upload(range(count), engine.device)
     engine.table.seat(seats, prompts, starts, [0] * count)
     rows = engine.table.select(seats)

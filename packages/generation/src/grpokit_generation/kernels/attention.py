@@ -3,7 +3,8 @@
 # Triton reads annotations as instructions to its compiler, so kernels carry only those.
 # mypy: allow-untyped-defs, allow-incomplete-defs
 
-from functools import cache
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import torch
 import triton
@@ -12,11 +13,15 @@ from torch import Tensor
 
 from grpokit_generation.attention import Layer
 from grpokit_generation.cache import Cache
-from grpokit_generation.kernels.chaining import chaining, wait_for_inputs
+from grpokit_generation.kernels.chaining import chaining, prefetch, wait_for_inputs
+from grpokit_generation.kernels.gpu import Gpu, gpu_of
+from grpokit_generation.kernels.heads import RawHeads, load_rotation, rotated
+from grpokit_generation.kernels.residual import sum_parts
 from grpokit_generation.rows import Rows
 
 MAX_SPLITS = 16
 _NO_WINDOW = 2**30
+_PREFETCHED = tl.constexpr(128)  # keys of a program
 _TYPES = {torch.float32: tl.float32, torch.float16: tl.float16, torch.bfloat16: tl.bfloat16}
 
 
@@ -30,21 +35,23 @@ def _scaled(scores, scale, SOFTCAP: tl.constexpr):
 
 @triton.jit(do_not_specialize=["layer", "window"])
 def _attend(
-    query_ptr, key_ptr, value_ptr, out_ptr, stats_ptr, header_ptr,
-    position_ptr, prompt_start_ptr, prompt_length_ptr, own_start_ptr, done_ptr,
+    query_ptr, key_ptr, value_ptr, cos_ptr, sin_ptr, query_norm_ptr, key_norm_ptr, eps,
     query_row_stride, query_head_stride, key_row_stride, key_head_stride, value_row_stride, value_head_stride,
+    out_ptr, stats_ptr, header_ptr, position_ptr, prompt_start_ptr, prompt_length_ptr, own_start_ptr, done_ptr,
     layer, window, scale,
-    DTYPE: tl.constexpr, SOFTCAP: tl.constexpr, GROUP: tl.constexpr, DIM: tl.constexpr, SPLIT: tl.constexpr,
+    DTYPE: tl.constexpr, SOFTCAP: tl.constexpr, GROUP: tl.constexpr, DIM: tl.constexpr, PARTS: tl.constexpr,
     BLOCK_GROUP: tl.constexpr, BLOCK_DIM: tl.constexpr, BLOCK_KEYS: tl.constexpr, CHAINED: tl.constexpr,
 ):  # fmt: skip
-    row, kv_head, split = tl.program_id(0), tl.program_id(1), tl.program_id(2)
-    kv_heads, splits = tl.num_programs(1), tl.num_programs(2)
+    """With `cos_ptr`, the heads are still the `PARTS` of their product. With `stats_ptr`, `_merge` must follow."""
+    split, kv_head, row = tl.program_id(0), tl.program_id(1), tl.program_id(2)
+    splits, kv_heads = tl.num_programs(0), tl.num_programs(1)
     members, dims = tl.arange(0, BLOCK_GROUP), tl.arange(0, BLOCK_DIM)
     heads = kv_head * GROUP + members
     in_dim = dims < DIM
     in_tile = (members < GROUP)[:, None] & in_dim[None, :]
 
-    wait_for_inputs(CHAINED)
+    if cos_ptr is None:  # Any kernel at all may have come before.
+        wait_for_inputs(CHAINED)
     live = tl.load(done_ptr + row) == 0
     position = tl.load(position_ptr + row).to(tl.int32)
     prompt_length = tl.load(prompt_length_ptr + row).to(tl.int32)
@@ -54,26 +61,34 @@ def _attend(
     plane = tl.load(header_ptr + 1) * DIM
     keys_ptr = base + (2 * layer * kv_heads + kv_head) * plane
     values_ptr = keys_ptr + kv_heads * plane
-
-    query_offsets = row * query_row_stride + heads[:, None] * query_head_stride + dims[None, :]
-    query = tl.load(query_ptr + query_offsets, in_tile, 0.0).to(DTYPE)
-    new_key = tl.load(key_ptr + row * key_row_stride + kv_head * key_head_stride + dims, in_dim, 0.0).to(DTYPE)
-    new_value = tl.load(value_ptr + row * value_row_stride + kv_head * value_head_stride + dims, in_dim, 0.0).to(DTYPE)
-
-    # The first split stores the new token and starts from it, so no program reads a slot that this launch writes.
-    first = split == 0
-    if live & first:
-        tl.store(keys_ptr + (own_offset + position) * DIM + dims, new_key, in_dim)
-        tl.store(values_ptr + (own_offset + position) * DIM + dims, new_value, in_dim)
-    own_score = _scaled(tl.sum(query.to(tl.float32) * new_key.to(tl.float32)[None, :], 1), scale, SOFTCAP)
-    peak = tl.where(first, own_score, float("-inf"))
-    total = tl.zeros([BLOCK_GROUP], tl.float32) + tl.where(first, 1.0, 0.0)
-    mixed = tl.zeros([BLOCK_GROUP, BLOCK_DIM], tl.float32) + tl.where(first, new_value.to(tl.float32), 0.0)[None, :]
-
     oldest = tl.maximum(position - window + 1, 0)
-    span = tl.cdiv(tl.cdiv(position - oldest, splits), BLOCK_KEYS) * BLOCK_KEYS
+    span = tl.cdiv(tl.cdiv(position - oldest, splits), 16) * 16
     begin = oldest + split * span
     end = tl.where(live, tl.minimum(begin + span, position), begin)
+
+    queries = query_ptr + row * query_row_stride + heads[:, None] * query_head_stride
+    key_ptr += row * key_row_stride + kv_head * key_head_stride
+    value_ptr += row * value_row_stride + kv_head * value_head_stride
+    if cos_ptr is None:
+        query, new_key = tl.load(queries + dims[None, :], in_tile, 0.0), tl.load(key_ptr + dims, in_dim, 0.0)
+        new_value = tl.load(value_ptr + dims, in_dim, 0.0)
+    else:
+        cos, sin = load_rotation(cos_ptr, sin_ptr, row, dims, DIM)
+        if CHAINED and DIM % 8 == 0:  # A prompt's keys need no prefetch, as its other rows bring them in.
+            own = tl.maximum(begin, prompt_length)
+            size = tl.minimum(end - own, _PREFETCHED) * (DIM * DTYPE.primitive_bitwidth // 8)
+            prefetch(keys_ptr + (own_offset + own) * DIM, (size > 0).to(tl.int32), 0, size)
+            prefetch(values_ptr + (own_offset + own) * DIM, (size > 0).to(tl.int32), 0, size)
+        wait_for_inputs(CHAINED)
+        stride = tl.num_programs(2) * query_row_stride
+        query = rotated(queries, dims[None, :], in_tile, stride, cos, sin, query_norm_ptr, eps, DIM, PARTS)
+        new_key = rotated(key_ptr, dims, in_dim, stride, cos, sin, key_norm_ptr, eps, DIM, PARTS)
+        new_value = sum_parts(value_ptr + dims, in_dim, stride, PARTS)
+    query, new_key, new_value = query.to(DTYPE), new_key.to(DTYPE), new_value.to(DTYPE)
+
+    peak = tl.full([BLOCK_GROUP], -1e30, tl.float32)
+    totals = tl.zeros([BLOCK_GROUP, BLOCK_KEYS], tl.float32)  # summed after the loop, which spares it a barrier
+    mixed = tl.zeros([BLOCK_GROUP, BLOCK_DIM], tl.float32)
     for block in range(begin, end, BLOCK_KEYS):
         tokens = block + tl.arange(0, BLOCK_KEYS)
         visible = tokens < end
@@ -84,18 +99,29 @@ def _attend(
         scores = _scaled(tl.dot(query, tl.trans(keys), input_precision="ieee"), scale, SOFTCAP)
         scores = tl.where(visible[None, :], scores, float("-inf"))
         new_peak = tl.maximum(peak, tl.max(scores, 1))
-        weights = tl.exp(scores - new_peak[:, None])
-        decay = tl.exp(peak - new_peak)
-        total = total * decay + tl.sum(weights, 1)
-        mixed = tl.dot(weights.to(DTYPE), values, mixed * decay[:, None], input_precision="ieee")
+        weights, decay = tl.exp(scores - new_peak[:, None]), tl.exp(peak - new_peak)[:, None]
+        totals = totals * decay + weights
+        mixed = tl.dot(weights.to(DTYPE), values, mixed * decay, input_precision="ieee")
         peak = new_peak
+    total = tl.sum(totals, 1)
+
+    # The last split stores the new token and adds it from registers, so no program reads what this launch writes.
+    if split == splits - 1:
+        if live:
+            tl.store(keys_ptr + (own_offset + position) * DIM + dims, new_key, in_dim)
+            tl.store(values_ptr + (own_offset + position) * DIM + dims, new_value, in_dim)
+        own_score = _scaled(tl.sum(query.to(tl.float32) * new_key.to(tl.float32)[None, :], 1), scale, SOFTCAP)
+        top = tl.maximum(peak, own_score)
+        earlier, newest = tl.exp(peak - top), tl.exp(own_score - top)
+        mixed = mixed * earlier[:, None] + newest[:, None] * new_value.to(tl.float32)[None, :]
+        total, peak = total * earlier + newest, top
 
     parts = (row * kv_heads * GROUP + heads) * splits + split
-    if SPLIT:
+    if stats_ptr is None:
+        mixed = mixed * (1 / total)[:, None]
+    else:
         tl.store(stats_ptr + 2 * parts, peak, members < GROUP)
         tl.store(stats_ptr + 2 * parts + 1, total, members < GROUP)
-    else:
-        mixed = mixed / total[:, None]
     tl.store(out_ptr + parts[:, None] * DIM + dims[None, :], mixed, in_tile)
 
 
@@ -116,9 +142,21 @@ def _merge(
     tl.store(out_ptr + head * DIM + dims, tl.sum(mixed * weights[:, None], 0) / tl.sum(totals * weights, 0), dims < DIM)
 
 
-@cache
-def _programs_that_fill(device: torch.device) -> int:
-    return 2 * torch.cuda.get_device_properties(device).multi_processor_count if device.type == "cuda" else 1
+class Schedule(NamedTuple):
+    splits: int  # of a row's keys
+    tile_bytes: int  # of keys, in one turn of the loop
+    warps: int
+    stages: int
+
+
+def choose_schedule(programs: int, long_rows: bool, gpu: Gpu) -> Schedule:
+    """Rows are split until the GPU is full. Short ones that nearly fill it do better without the merge."""
+    if gpu.roomy and programs > 0.75 * gpu.processors:
+        if programs > gpu.processors:
+            return Schedule(1, 2**15, 4, 2)
+        return Schedule(4, 2**14, 4, 3) if long_rows else Schedule(1, 2**15, 8, 3)
+    # Tiles of 16 KiB keep the pipeline inside the 99 KiB of shared memory that the smallest GPUs give.
+    return Schedule(max(1, min(MAX_SPLITS, 2 * gpu.processors // programs)), 2**14, 4, 3)
 
 
 class DecodeAttention:
@@ -128,38 +166,41 @@ class DecodeAttention:
         self._cache = cache
         self._rows = rows
         programs = len(rows.position) * cache.shape.kv_heads
-        self._splits = splits or max(1, min(MAX_SPLITS, _programs_that_fill(cache.header.device) // programs))
+        schedule = choose_schedule(programs, cache.has_had_long_rows, gpu_of(cache.header.device))
+        self._schedule = schedule._replace(splits=splits or schedule.splits)
 
     def __call__(self, layer: Layer, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
         """[rows, heads, 1, head_dim] -> [rows, 1, heads, head_dim]"""
-        query, key, value = (tensor if tensor.stride(3) == 1 else tensor.contiguous() for tensor in (query, key, value))
-        (size, heads, _, dim), kv_heads = query.shape, key.shape[1]
-        rows, splits, dtype = self._rows, self._splits, self._cache.dtype
-        output = query.new_empty((size, 1, heads, dim), dtype=dtype)
-        parts = query.new_empty((size, heads, splits, dim), dtype=torch.float32) if splits > 1 else output
-        stats = query.new_empty((size, heads, splits, 2), dtype=torch.float32) if splits > 1 else None
-        block_dim = max(16, triton.next_power_of_2(dim))
-        _attend[size, kv_heads, splits](
-            query, key, value, parts, stats, self._cache.header,
+        heads = [tensor if tensor.stride(3) == 1 else tensor.contiguous() for tensor in (query, key, value)]
+        return self._launch(layer, heads, [None] * 5, 1)
+
+    def from_parts(self, layer: Layer, raw: RawHeads) -> Tensor:
+        """The same for heads that are not finished. The kernel just before it must be their product."""
+        _, kv_heads, dim = self._cache.shape
+        joint = raw.parts[0].unflatten(1, (-1, dim))
+        heads = joint.split([joint.shape[1] - 2 * kv_heads, kv_heads, kv_heads], dim=1)
+        return self._launch(layer, heads, raw[1:], len(raw.parts))
+
+    def _launch(self, layer: Layer, heads: Sequence[Tensor], finishing: Sequence[Any], summed: int) -> Tensor:
+        (size, count), (_, kv_heads, dim) = heads[0].shape[:2], self._cache.shape
+        rows, dtype, (splits, tile_bytes, warps, stages) = self._rows, self._cache.dtype, self._schedule
+        output = heads[0].new_empty((size, 1, count, dim), dtype=dtype)
+        parts = output.new_empty((size, count, splits, dim), dtype=torch.float32) if splits > 1 else output
+        stats = output.new_empty((size, count, splits, 2), dtype=torch.float32) if splits > 1 else None
+        block_dim, options = max(16, triton.next_power_of_2(dim)), chaining(output.device)
+        _attend[splits, kv_heads, size](
+            *heads, *finishing, *(stride for tensor in heads for stride in tensor.stride()[:2]),
+            parts, stats, self._cache.header,
             rows.position, rows.prompt_start, rows.prompt_length, rows.own_start, rows.done,
-            *query.stride()[:2], *key.stride()[:2], *value.stride()[:2],
             layer.number, min(layer.window or _NO_WINDOW, _NO_WINDOW), layer.scale,
-            DTYPE=_TYPES[dtype], SOFTCAP=float(layer.softcap or 0), GROUP=heads // kv_heads, DIM=dim, SPLIT=splits > 1,
-            BLOCK_GROUP=max(16, triton.next_power_of_2(heads // kv_heads)), BLOCK_DIM=block_dim,
-            # Tiles of 16 KiB keep the pipeline inside the 99 KiB of shared memory that the smallest GPUs give.
-            BLOCK_KEYS=max(16, min(64, 2**14 // (block_dim * dtype.itemsize))), num_warps=4, num_stages=3,
-            **chaining(query.device),
+            DTYPE=_TYPES[dtype], SOFTCAP=float(layer.softcap or 0), GROUP=count // kv_heads, DIM=dim, PARTS=summed,
+            BLOCK_GROUP=max(16, triton.next_power_of_2(count // kv_heads)), BLOCK_DIM=block_dim,
+            BLOCK_KEYS=max(16, tile_bytes // max(256, block_dim * dtype.itemsize)),
+            num_warps=warps, num_stages=stages, **options,
         )  # fmt: skip
         if splits > 1:
-            _merge[(size * heads,)](
-                parts,
-                stats,
-                output,
-                splits,
-                DIM=dim,
-                BLOCK_DIM=block_dim,
-                BLOCK=MAX_SPLITS,
-                num_warps=1,
-                **chaining(query.device),
-            )
+            _merge[(size * count,)](
+                parts, stats, output, splits, DIM=dim, BLOCK_DIM=block_dim, BLOCK=triton.next_power_of_2(splits),
+                num_warps=1, **options,
+            )  # fmt: skip
         return output

@@ -1,7 +1,7 @@
 """Programmatic dependent launch: on Hopper and later, a kernel starts while the one before it is still running.
 
 A decode step is hundreds of kernels of a few microseconds each, so the gaps between them add up. A chained kernel must
-call `wait_for_inputs` before it reads or writes anything that another kernel touches.
+call `wait_for_inputs` before it writes anything, or reads what the kernel just before it writes.
 """
 
 # mypy: allow-untyped-defs, allow-incomplete-defs
@@ -32,8 +32,14 @@ def wait_for_inputs(CHAINED: tl.constexpr):
 
 
 @triton.jit
-def prefetch(pointers, size):
-    """Ask for `size` bytes at each pointer to be brought into the L2 cache. Both must be multiples of 16."""
+def prefetch(pointer, count, stride, size):
+    """Ask the L2 cache for `count` pieces of `size` bytes, `stride` bytes apart. All are multiples of 16 bytes.
+
+    Each thread asks for one piece, so pieces beyond the number of threads are left out.
+    """
     tl.inline_asm_elementwise(
-        "cp.async.bulk.prefetch.L2.global [$1], $2; // $0", "=r,l,r", [pointers, size], tl.int32, is_pure=False, pack=1
-    )
+        """{ .reg .pred mine; .reg .u32 thread; .reg .u64 piece;
+        mov.u32 thread, %tid.x; setp.lt.s32 mine, thread, $2; mad.wide.u32 piece, thread, $3, $1;
+        @mine cp.async.bulk.prefetch.L2.global [piece], $4; mov.u32 $0, 0; }""",
+        "=r,l,r,r,r", [pointer.to(tl.int64), count, stride, size], tl.int32, is_pure=False, pack=1,
+    )  # fmt: skip

@@ -4,7 +4,7 @@
 
 from collections.abc import Sequence
 from functools import cache
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import triton
@@ -12,6 +12,8 @@ import triton.language as tl
 from torch import Tensor
 
 from grpokit_generation.kernels.chaining import chaining, prefetch, wait_for_inputs
+from grpokit_generation.kernels.gpu import Gpu, gpu_of
+from grpokit_generation.weights import Linear
 
 # Inputs of each weight row that are fetched while the previous kernel runs. More only takes bandwidth from that kernel.
 _PREFETCHED = tl.constexpr(256)
@@ -21,88 +23,186 @@ _LEAST_SPAN = 512
 class Tiles(NamedTuple):
     rows: int
     outputs: int
+    more_outputs: int  # Blocks are powers of two, and a second one lets the tiles match the number of processors.
     inputs: int
     splits: int  # of the inputs, so that a narrow product still fills the GPU
+    transposed: bool  # Tensor cores want 64 on the left side, which few rows cannot give.
+    warps: int
     stages: int
 
 
-@triton.jit(do_not_specialize=["rows"])
+@triton.jit
+def _block(ptr, first, size, depth, inputs, end, COUNT: tl.constexpr):
+    """Rows past the end repeat the last one, which spares the load a mask for them."""
+    starts = tl.minimum(first + tl.arange(0, COUNT), size - 1).to(tl.int64) * depth
+    return tl.load(ptr + starts[:, None] + inputs[None, :], (inputs < end)[None, :], 0.0)
+
+
+@triton.jit
+def _add_product(total, x, weights, TRANSPOSED: tl.constexpr):
+    if TRANSPOSED:
+        total = tl.dot(weights, tl.trans(x), total, input_precision="ieee")
+    else:
+        total = tl.dot(x, tl.trans(weights), total, input_precision="ieee")
+    return total
+
+
+@triton.jit
+def _add_adapter(total, low, up_ptr, rank, scale, first, size):
+    """It is linear, so each split of the inputs adds its own share."""
+    outputs, ranks = first + tl.arange(0, total.shape[1])[:, None], tl.arange(0, low.shape[1])[None, :]
+    up = tl.load(up_ptr + outputs * rank + ranks, (outputs < size) & (ranks < rank), 0.0)
+    return total + scale * tl.dot(low.to(up.dtype), tl.trans(up), input_precision="ieee")
+
+
+@triton.jit
+def _store(targets, total, members, rows, first, size):
+    outputs = first + tl.arange(0, total.shape[1])[None, :]
+    tl.store(targets + outputs, total, (members < rows) & (outputs < size))
+
+
+@triton.jit(do_not_specialize=["rows", "rank", "rank2", "rank3"])
 def _project(
-    x_ptr, first_ptr, second_ptr, third_ptr, out_ptr, rows, first_size, second_size, third_size, depth, span,
-    GATED: tl.constexpr, ROWS: tl.constexpr, OUTPUTS: tl.constexpr, INPUTS: tl.constexpr, CHAINED: tl.constexpr,
+    x_ptr, out_ptr, rows, depth, span, width,
+    weight_ptr, size, bias_ptr, down_ptr, up_ptr, rank, scale,
+    weight2_ptr, size2, bias2_ptr, down2_ptr, up2_ptr, rank2, scale2,
+    weight3_ptr, size3, bias3_ptr, down3_ptr, up3_ptr, rank3, scale3,
+    GATED: tl.constexpr, RANK: tl.constexpr, ROWS: tl.constexpr, OUTPUTS: tl.constexpr, MORE: tl.constexpr,
+    BIASED: tl.constexpr, INPUTS: tl.constexpr, TRANSPOSED: tl.constexpr, CHAINED: tl.constexpr,
 ):  # fmt: skip
-    row_block, tile, split = tl.program_id(0), tl.program_id(1), tl.program_id(2)
-    weight_ptr, size, column, width = first_ptr, first_size, 0, first_size
-    if not GATED:
-        width = first_size + second_size + third_size
-        if tile >= tl.cdiv(size, OUTPUTS):
-            tile, weight_ptr, size, column = tile - tl.cdiv(size, OUTPUTS), second_ptr, second_size, first_size
-            if tile >= tl.cdiv(size, OUTPUTS):
-                tile, weight_ptr, size, column = tile - tl.cdiv(size, OUTPUTS), third_ptr, third_size, column + size
-    members = row_block * ROWS + tl.arange(0, ROWS)
-    outputs = tile * OUTPUTS + tl.arange(0, OUTPUTS)
+    """A gated program works on the first two weights. Any other works on the one that its tile falls in."""
+    top, first, split, column = tl.program_id(0) * ROWS, tl.program_id(1) * (OUTPUTS + MORE), tl.program_id(2), 0
+    if not GATED:  # noqa: SIM102 - settled at compile time, and the next at run time
+        if first >= size:
+            first, column = first - tl.cdiv(size, OUTPUTS) * OUTPUTS, size
+            weight_ptr, size, bias_ptr = weight2_ptr, size2, bias2_ptr
+            down_ptr, up_ptr, rank, scale = down2_ptr, up2_ptr, rank2, scale2
+            if first >= size:
+                first, column = first - tl.cdiv(size, OUTPUTS) * OUTPUTS, column + size
+                weight_ptr, size, bias_ptr = weight3_ptr, size3, bias3_ptr
+                down_ptr, up_ptr, rank, scale = down3_ptr, up3_ptr, rank3, scale3
     begin = split * span
     end = tl.minimum(begin + span, depth)
-    # Rows and outputs past the end repeat the last one, which spares the loads a mask.
-    x_starts = tl.minimum(members, rows - 1) * depth
-    weight_starts = tl.minimum(outputs, size - 1).to(tl.int64) * depth
 
     if CHAINED:
-        amount = tl.minimum(_PREFETCHED, end - begin) * (first_ptr.dtype.element_ty.primitive_bitwidth // 8)
-        prefetch(weight_ptr + weight_starts + begin, amount)
+        itemsize: tl.constexpr = x_ptr.dtype.element_ty.primitive_bitwidth // 8
+        count, corner = (
+            tl.where(top == 0, tl.minimum(OUTPUTS + MORE, size - first), 0),
+            first.to(tl.int64) * depth + begin,
+        )
+        prefetch(weight_ptr + corner, count, depth * itemsize, tl.minimum(_PREFETCHED, end - begin) * itemsize)
         if GATED:
-            prefetch(second_ptr + weight_starts + begin, amount)
+            prefetch(weight2_ptr + corner, count, depth * itemsize, tl.minimum(_PREFETCHED, end - begin) * itemsize)
+    if BIASED:
+        outputs = first + tl.arange(0, OUTPUTS)
+        bias = tl.load(bias_ptr + outputs, outputs < tl.where(split == 0, size, 0), 0.0).to(tl.float32)
     wait_for_inputs(CHAINED)
 
-    # The product is transposed, because tensor cores want 64 on the left side, which few rows cannot give.
-    total = tl.zeros([OUTPUTS, ROWS], tl.float32)
-    other = tl.zeros_like(total)
+    total = tl.zeros([OUTPUTS if TRANSPOSED else ROWS, ROWS if TRANSPOSED else OUTPUTS], tl.float32)
+    more, low = tl.zeros([ROWS, MORE or 1], tl.float32), tl.zeros([ROWS, RANK or 1], tl.float32)
+    total2, more2, low2 = total, more, low
     for block in range(begin, end, INPUTS):
-        inputs = (block + tl.arange(0, INPUTS))[None, :]
-        x = tl.trans(tl.load(x_ptr + x_starts[:, None] + inputs, inputs < end, 0.0))
-        offsets = weight_starts[:, None] + inputs
-        total = tl.dot(tl.load(weight_ptr + offsets, inputs < end, 0.0), x, total, input_precision="ieee")
+        inputs = block + tl.arange(0, INPUTS)
+        x = _block(x_ptr, top, rows, depth, inputs, end, ROWS)
+        total = _add_product(total, x, _block(weight_ptr, first, size, depth, inputs, end, OUTPUTS), TRANSPOSED)
         if GATED:
-            other = tl.dot(tl.load(second_ptr + offsets, inputs < end, 0.0), x, other, input_precision="ieee")
-    if GATED:
-        total = total * tl.sigmoid(total) * other
-    targets = out_ptr + (split * rows + members[:, None]) * width + column + outputs[None, :]
-    tl.store(targets, tl.trans(total), (members < rows)[:, None] & (outputs < size)[None, :])
+            total2 = _add_product(total2, x, _block(weight2_ptr, first, size, depth, inputs, end, OUTPUTS), TRANSPOSED)
+        if MORE:
+            more = _add_product(more, x, _block(weight_ptr, first + OUTPUTS, size, depth, inputs, end, MORE), False)
+            more2 = _add_product(more2, x, _block(weight2_ptr, first + OUTPUTS, size, depth, inputs, end, MORE), False)
+        if RANK:
+            low = _add_product(low, x, _block(down_ptr, 0, tl.maximum(rank, 1), depth, inputs, end, RANK), False)
+        if RANK and GATED:
+            low2 = _add_product(low2, x, _block(down2_ptr, 0, tl.maximum(rank2, 1), depth, inputs, end, RANK), False)
+
+    if TRANSPOSED and GATED:
+        total = tl.trans(total * tl.sigmoid(total) * total2)
+    elif TRANSPOSED:
+        total = tl.trans(total)
+    if RANK:
+        total = _add_adapter(total, low, up_ptr, rank, scale, first, size)
+    if RANK and GATED:
+        total2 = _add_adapter(total2, low2, up2_ptr, rank2, scale2, first, size)
+    if GATED and not TRANSPOSED:
+        total = total * tl.sigmoid(total) * total2
+    if BIASED:
+        total += bias[None, :]
+    members = top + tl.arange(0, ROWS)[:, None]
+    targets = out_ptr + (split * rows + members) * width + column
+    _store(targets, total, members, rows, first, size)
+    if MORE:
+        if RANK:
+            more = _add_adapter(more, low, up_ptr, rank, scale, first + OUTPUTS, size)
+            more2 = _add_adapter(more2, low2, up2_ptr, rank2, scale2, first + OUTPUTS, size)
+        _store(targets, more * tl.sigmoid(more) * more2, members, rows, first + OUTPUTS, size)
 
 
-def project(x: Tensor, weights: Sequence[Tensor]) -> Tensor:
-    """`x` times up to three weights side by side, as fp32 parts [splits, rows, outputs] that the next kernel sums."""
-    return _launch(x, weights, gated=False)
+def project(x: Tensor, linears: Sequence[Linear]) -> Tensor:
+    """`x` through up to three layers side by side, as fp32 parts [splits, rows, outputs] that the next kernel sums."""
+    return _launch(x, linears, gated=False)
 
 
-def project_gated(x: Tensor, gate: Tensor, up: Tensor) -> Tensor:
-    """`silu(x @ gate.T) * (x @ up.T)`"""
+def project_gated(x: Tensor, gate: Linear, up: Linear) -> Tensor:
+    """`silu(gate(x)) * up(x)`, for layers without a bias."""
     return _launch(x, (gate, up), gated=True)[0]
 
 
-def _launch(x: Tensor, weights: Sequence[Tensor], gated: bool) -> Tensor:
+def _launch(x: Tensor, linears: Sequence[Linear], gated: bool) -> Tensor:
     rows, depth = x.shape
-    sizes = [len(weight) for weight in (weights[:1] if gated else weights)]
-    tiles = choose_tiles(rows, sum(sizes), depth, gated, x.dtype.itemsize, x.device)
-    span = triton.cdiv(triton.cdiv(depth, tiles.splits), tiles.inputs) * tiles.inputs
-    splits = triton.cdiv(depth, span)
+    sizes = [linear.weight.shape[0] for linear in (linears[:1] if gated else linears)]
+    rank = max(linear.rank for linear in linears)
+    rank = rank and max(16, _power_of_two(rank))
+    tiles = choose_tiles(rows, sum(sizes), depth, gated, rank, x.dtype.itemsize, gpu_of(x.device))
+    span = _parts(_parts(depth, tiles.splits), tiles.inputs) * tiles.inputs
+    splits = _parts(depth, span)
     out = x.new_empty((splits, rows, sum(sizes)), dtype=x.dtype if gated else torch.float32)
-    grid = triton.cdiv(rows, tiles.rows), sum(triton.cdiv(size, tiles.outputs) for size in sizes), splits
+    grid = _parts(rows, tiles.rows), sum(_parts(size, tiles.outputs + tiles.more_outputs) for size in sizes), splits
+    operands = [operand for linear in (*linears, linears[0], linears[0])[:3] for operand in _operands(linear)]
     _project[grid](
-        x, *(*weights, weights[0], weights[0])[:3], out, rows, *(*sizes, 0, 0)[:3], depth, span,
-        GATED=gated, ROWS=tiles.rows, OUTPUTS=tiles.outputs, INPUTS=tiles.inputs,
-        num_stages=tiles.stages, num_warps=4, **chaining(x.device),
+        x, out, rows, depth, span, sum(sizes), *operands,
+        GATED=gated, RANK=rank, ROWS=tiles.rows, OUTPUTS=tiles.outputs, MORE=tiles.more_outputs, INPUTS=tiles.inputs,
+        BIASED=linears[0].bias is not None, TRANSPOSED=tiles.transposed,
+        num_stages=tiles.stages, num_warps=tiles.warps, **chaining(x.device),
     )  # fmt: skip
     return out
 
 
+def _operands(linear: Linear) -> tuple[Any, ...]:
+    """The weight stands in for what a layer lacks, since the kernel's branches must agree on their types."""
+    weight, bias, adapter = linear
+    down, up, scale = adapter or (weight, weight, 0.0)
+    return weight, weight.shape[0], weight if bias is None else bias, down, up, linear.rank, scale
+
+
 @cache
-def choose_tiles(rows: int, outputs: int, depth: int, gated: bool, itemsize: int, device: torch.device) -> Tiles:
+def choose_tiles(rows: int, outputs: int, depth: int, gated: bool, rank: int, itemsize: int, gpu: Gpu) -> Tiles:
     """About one program for each processor, with as deep a pipeline as shared memory holds."""
-    gpu = torch.cuda.get_device_properties(device) if device.type == "cuda" else None
     # A short product is over before a pipeline fills, so it gains more from splitting its rows than its inputs.
-    block_rows = max(16, min(128 if gated or depth > 2048 else 64, triton.next_power_of_2(rows)))
-    programs = triton.cdiv(rows, block_rows) * triton.cdiv(outputs, 64)
-    splits = 1 if gated else max(1, min(8, depth // _LEAST_SPAN, (gpu.multi_processor_count if gpu else 8) // programs))
-    deep = not gated and gpu is not None and gpu.shared_memory_per_block_optin >= 200 * 1024
-    return Tiles(block_rows, 64, (256 if deep else 128) // itemsize, splits, 4 if deep else 3)
+    block_rows = max(16, min(128 if gated or depth > 2048 or rows > 256 else 64, _power_of_two(rows)))
+    row_blocks = _parts(rows, block_rows)
+    spare = gpu.processors // (row_blocks * _parts(outputs, 64))
+    splits = 1 if gated else max(1, min(8, depth // _LEAST_SPAN, spare))
+    one_wave = [more for more in (8, 16) if row_blocks * _parts(outputs, 64 + more) <= gpu.processors]
+    more = one_wave[0] if gated and gpu.roomy and block_rows >= 64 and not spare and one_wave else 0
+    if rows > 256:  # Arithmetic is the bound.
+        tiles = Tiles(128, 64 if gated else 128, 0, 128 // itemsize, 1, False, 8, 3)
+    elif more:
+        tiles = Tiles(block_rows, 64, more, 256 // itemsize, 1, False, block_rows // 16, 4)
+    elif gated or not gpu.roomy:
+        tiles = Tiles(block_rows, 64, 0, 128 // itemsize, splits, not rank, 4, 4 if block_rows < 64 else 3)
+    else:
+        stages = 6 if depth > 2048 and block_rows < 64 else 4
+        tiles = Tiles(block_rows, 64, 0, 256 // itemsize, splits, not rank, 4, stages)
+    lines = tiles.rows + (tiles.outputs + tiles.more_outputs + rank) * (1 + gated)
+    while (fitting := gpu.shared_bytes // (lines * tiles.inputs * itemsize)) < 3:
+        tiles = tiles._replace(inputs=tiles.inputs // 2)
+    return tiles._replace(stages=min(tiles.stages, fitting))
+
+
+# Triton's own versions of these two take microseconds a call.
+def _parts(whole: int, part: int) -> int:
+    return -(-whole // part)
+
+
+def _power_of_two(least: int) -> int:
+    return 1 << (least - 1).bit_length()

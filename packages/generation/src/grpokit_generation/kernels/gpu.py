@@ -1,0 +1,23 @@
+"""What the choice of tiles needs to know of a device."""
+
+from functools import cache
+from typing import NamedTuple
+
+import torch
+
+
+class Gpu(NamedTuple):
+    processors: int
+    shared_bytes: int  # that one program may use
+
+    @property
+    def roomy(self) -> bool:
+        return self.shared_bytes >= 220 * 1024
+
+
+@cache
+def gpu_of(device: torch.device) -> Gpu:
+    if device.type != "cuda":  # Triton's interpreter
+        return Gpu(8, 99 * 1024)
+    properties = torch.cuda.get_device_properties(device)
+    return Gpu(properties.multi_processor_count, properties.shared_memory_per_block_optin)
