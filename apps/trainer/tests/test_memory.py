@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import pytest
 import torch
 from tiny import Recorder, flat, make_model
@@ -17,6 +19,7 @@ FOOTPRINT = Footprint(
     layer_input_per_token=1,
     head_per_token=0,
     head_fixed=0,
+    head_left=0,
 )
 
 
@@ -37,6 +40,12 @@ FOOTPRINT = Footprint(
 )
 def test_layers_are_checkpointed_only_as_memory_needs(tmp_path, room, longest, settings, plan):
     assert choose_plan(FOOTPRINT, room, longest, 10**6, 16384, GRPOConfig(str(tmp_path), **settings)) == plan
+
+
+def test_the_head_and_the_backward_pass_peak_at_different_times():
+    footprint = replace(FOOTPRINT, head_fixed=50_000, head_left=8000)
+    assert footprint.tokens_within(1000 + 50_000 + 100 * 10, 10) == 100
+    assert footprint.tokens_within(1000 + 8000 + 300 * 210, 10) == 300
 
 
 def test_the_footprint_is_near_what_autograd_holds(make_trainer):

@@ -13,8 +13,8 @@ from grpokit_checkpointing import autocast, checkpointable_layers
 
 # While one layer runs backward it holds its activations, recomputed if need be, and about as much again in gradients.
 _WORKING_LAYERS = 2
-# The fused head holds the logits of about this many tokens at once.
-_HEAD_CHUNK = 4096
+# The fused head holds the logits of about this many tokens at once, but no more logits than this, or twice if wide.
+_HEAD_CHUNK, _HEAD_LOGITS = 4096, 2048 * 160_000
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -25,24 +25,28 @@ class Footprint:
     weight_casts: int  # low-precision copies that autocast saves for the backward pass, of all layers
     layer_input_per_token: int  # all that a checkpointed layer keeps
     head_per_token: int
-    head_fixed: int
-
-    def fixed(self, checkpointed: int) -> float:
-        return self.gradients + self.head_fixed + self.weight_casts * self._share_held(checkpointed)
+    head_fixed: int  # while the head runs
+    head_left: int  # what it leaves during the layers' backward pass
 
     def per_token(self, checkpointed: int) -> float:
-        activations = self.activations_per_token * self._share_held(checkpointed)
-        return activations + checkpointed * self.layer_input_per_token + self.head_per_token
+        return max(per_token for _, per_token in self._peaks(checkpointed))
 
     def least_per_token(self) -> float:
         """What a token takes for certain, even if the layers' inputs are offloaded to the host."""
         return self.activations_per_token / self.layers
 
     def tokens_within(self, room: float, checkpointed: int) -> int:
-        return int((room - self.fixed(checkpointed)) // self.per_token(checkpointed))
+        return min(int((room - fixed) // per_token) for fixed, per_token in self._peaks(checkpointed))
 
-    def _share_held(self, checkpointed: int) -> float:
-        return (self.layers - checkpointed + _WORKING_LAYERS) / self.layers
+    def _peaks(self, checkpointed: int) -> list[tuple[float, float]]:
+        """The fixed and the per-token bytes at the head, and in the last layer's backward pass."""
+        moments = (0, self.head_fixed, self.head_per_token), (_WORKING_LAYERS, self.head_left, 0)
+        peaks = []
+        for working, head_fixed, head_per_token in moments:
+            held = (self.layers - checkpointed + working) / self.layers
+            per_token = self.activations_per_token * held + checkpointed * self.layer_input_per_token + head_per_token
+            peaks.append((self.gradients + head_fixed + self.weight_casts * held, per_token))
+        return peaks
 
 
 def measure_footprint(policy: Policy, batcher: Batcher, shards: int) -> Footprint:
@@ -57,9 +61,10 @@ def measure_footprint(policy: Policy, batcher: Batcher, shards: int) -> Footprin
         head_per_token, head_fixed = vocabulary * (compute + 8), vocabulary * width * compute
     else:
         weight = policy.head.weight
-        # A trained head has an fp32 accumulator and the gradient that it hands over.
-        per_entry = (4 + weight.element_size()) * weight.requires_grad + compute * (weight.element_size() != compute)
-        head_per_token, head_fixed = 8 * width, weight.numel() * per_entry + _HEAD_CHUNK * vocabulary * compute
+        # A trained head has an fp32 accumulator, beside first its logits and then the gradient that it hands over.
+        lasting = weight.numel() * (4 * weight.requires_grad + compute * (weight.element_size() != compute))
+        logits = min(_HEAD_CHUNK * vocabulary, _HEAD_LOGITS * (2 if width > 2048 else 1)) * compute
+        head_per_token, head_fixed = 8 * width, lasting + max(logits, weight.nbytes * weight.requires_grad)
     return Footprint(
         layers=max(1, len(checkpointable_layers(model))),
         gradients=_gradient_bytes(model, shards),
@@ -68,6 +73,7 @@ def measure_footprint(policy: Policy, batcher: Batcher, shards: int) -> Footprin
         layer_input_per_token=width * embedding.element_size(),
         head_per_token=head_per_token,
         head_fixed=head_fixed,
+        head_left=embedding.nbytes * embedding.requires_grad,
     )
 
 

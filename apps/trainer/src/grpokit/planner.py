@@ -72,7 +72,7 @@ class Planner:
         self._sharded = shards is not None
         self._lasting = _lasting_bytes(model, args, shards or 1)
         self._gathered = sum(parameter.nbytes for parameter in model.parameters()) * self._sharded
-        self._trust = {"rollout": _USABLE, "update": _USABLE}  # the share of the free memory that each may plan for
+        self._trust = {"rollout": 1.0, "update": 1.0}  # the share of the usable memory that each may plan for
         self.announced = False
         self._checkpointed: int | None = None
         self._checkpoint(settings.checkpointed_layers(args, footprint.layers) or 0)
@@ -193,7 +193,10 @@ class Planner:
 
     def _room(self, stage: str) -> float:
         used = torch.cuda.memory_allocated(self._model.device) if self._on_gpu else self._lasting
-        return self._trust[stage] * max(0, self._capacity() - used)
+        usable = _USABLE * max(0, self._capacity() - used)
+        # No plan can shrink this part, and backing off from it too would leave a tight job no tokens at all.
+        fixed = min(usable, self._footprint.gradients + self._footprint.head_fixed) if stage == "update" else 0
+        return fixed + self._trust[stage] * (usable - fixed)
 
     def _checkpoint(self, layers: int) -> None:
         if layers != self._checkpointed:

@@ -1,6 +1,6 @@
 """Turn dataset rows into prompts, and find bad rows before training starts."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -52,14 +52,12 @@ class PromptReader:
 
     def read(self, dataset: Rows, draws: Iterable[tuple[int, int]]) -> list[Prompt]:
         """The prompts for (row, seed) pairs."""
-        prompts = []
-        for index, seed in draws:
-            columns = dict(dataset[index])
-            content = columns.pop("prompt")
-            prompts.append(
-                Prompt(index, content, self.encode(content, index), columns if self.keep_columns else {}, seed)
-            )
-        return prompts
+        rows = [(index, seed, dict(dataset[index])) for index, seed in draws]
+        contents = [(index, columns.pop("prompt")) for index, _, columns in rows]
+        return [
+            Prompt(index, content, ids, columns if self.keep_columns else {}, seed)
+            for (index, seed, columns), (_, content), ids in zip(rows, contents, self.encode_all(contents), strict=True)
+        ]
 
     def check_lengths(self, dataset: Rows) -> None:
         """Raise now for a row that the template rejects or the model has no room for, not hours into the run."""
@@ -76,7 +74,18 @@ class PromptReader:
                 self.encode(content, index)
 
     def encode(self, content: str | Messages, index: int) -> tuple[int, ...]:
-        ids = self.tokenizer(content)["input_ids"] if isinstance(content, str) else self._encode_chat(content, index)
+        return self.encode_all([(index, content)])[0]
+
+    def encode_all(self, contents: Sequence[tuple[int, str | Messages]]) -> list[tuple[int, ...]]:
+        """Of (row, prompt) pairs. Texts go to the tokenizer together, which spreads them over the cores."""
+        texts = [content for _, content in contents if isinstance(content, str)]
+        encoded = iter(self.tokenizer(texts, return_attention_mask=False)["input_ids"] if texts else ())
+        return [
+            self._checked(next(encoded) if isinstance(content, str) else self._encode_chat(content, index), index)
+            for index, content in contents
+        ]
+
+    def _checked(self, ids: list[int], index: int) -> tuple[int, ...]:
         if not ids:
             raise ValueError(f"The prompt in row {index} (counted from 0) has no tokens. Fix or remove that row.")
         if self.max_tokens is not None and len(ids) > self.max_tokens:
@@ -105,8 +114,8 @@ class PromptReader:
 class UntokenizedReader(PromptReader):
     """For a `rollout_func`, which applies its own template and tokenizer."""
 
-    def encode(self, content: str | Messages, index: int) -> tuple[int, ...]:
-        return ()
+    def encode_all(self, contents: Sequence[tuple[int, str | Messages]]) -> list[tuple[int, ...]]:
+        return [()] * len(contents)
 
 
 def prompt_limit(config: PretrainedConfig, max_completion_length: int) -> int | None:

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 from transformers import PreTrainedTokenizerBase
 
 from grpokit.records import Member, Messages
@@ -12,7 +13,7 @@ def read_completion(tokenizer: PreTrainedTokenizerBase, member: Member) -> str |
     if member.messages is not None:
         return member.messages
     ids = list(member.completion.token_ids)
-    text = str(tokenizer.decode(ids, skip_special_tokens=True))
+    text = str(tokenizer.decode(np.array(ids), skip_special_tokens=True))  # A list is checked entry by entry.
     if isinstance(member.prompt, str):
         return text
     return [parse_reply(tokenizer, ids, member.prompt_ids) or {"role": "assistant", "content": text}]
