@@ -121,15 +121,19 @@ def noisy(completion_ids, **_):
     "geometry", [{}, {"num_iterations": 1, "steps_per_generation": 3, "gradient_accumulation_steps": 2}]
 )
 def test_a_failing_reward_is_named_after_the_last_step_is_saved(make_trainer, assert_resumes, tmp_path, geometry):
+    was_saved = []
+
     def flaky(completion_ids, trainer_state):
         scores = noisy(completion_ids)
         if trainer_state.global_step:
+            was_saved.append(bool(saved(tmp_path)))
             raise ConnectionError("the judge is down")
         return scores
 
     with pytest.raises(ConnectionError) as caught:
         make_trainer(reward=flaky, **RUN | geometry).train()
     notes = " ".join(caught.value.__notes__)
+    assert was_saved[:2] == [False, True], "the search for the row may hang, so it must come after the save"
     assert "'flaky'" in notes
     assert "dataset row" in notes
     assert f"Step {1 if geometry else 2} is saved" in notes

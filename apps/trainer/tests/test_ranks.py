@@ -80,6 +80,7 @@ def test_one_rank_stops_all_after_the_last_finished_step_is_saved(played, mode, 
     assert first["error"].startswith(error)
     assert second["error"].startswith(error)
     assert "comes from rank 1" in first["error"]
+    assert ["dataset row" in rank["error"] for rank in (first, second)] == [name == "raises"] * 2
     [(step, folder)] = checkpoints.listed(played / f"{name}-{mode}").items()
     assert (step, checkpoints.fault(folder)) == (2, None)
 

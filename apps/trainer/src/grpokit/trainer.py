@@ -18,6 +18,7 @@ from grpokit import field_classes, guards, inputs, loading, resuming, settings, 
 from grpokit.advantages import AdvantageFunc, AdvantageRule
 from grpokit.agents import load_agent
 from grpokit.assembly import Plugins, assemble
+from grpokit.blame import blaming_last
 from grpokit.config import GRPOConfig
 from grpokit.console import LogPrinter, ProgressBar
 from grpokit.durable import DurableTrainer
@@ -164,6 +165,7 @@ class GRPOTrainer(DurableTrainer):
                 logger.warning("This run will differ from the one that wrote %s: %s.", folder, "; ".join(changes))
             self._health = Health(self.args, self._pipeline.scorer.names, self._plugins.rewards.weights)
             with (
+                blaming_last(self._plugins.rewards, self._ranks, self._weights, self.args.reward_timeout),
                 self._running(folder),
                 self._hooks.training(self.args),
                 self.profiler.activate(),

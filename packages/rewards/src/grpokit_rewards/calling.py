@@ -14,6 +14,7 @@ logger = logging.getLogger("grpokit.rewards")
 
 RewardFunc = Callable[..., Any]
 Span = Callable[[str], AbstractContextManager[Any]]
+Searches = list[tuple[Exception, Callable[[float | None], str]]]
 
 
 class Rewards:
@@ -45,6 +46,7 @@ class Rewards:
         self.weights = [1.0] * len(funcs) if weights is None else [float(weight) for weight in weights]
         self.funcs = tuple(funcs)
         self._timeout, self._warned = timeout, False
+        self._deferred: Searches | None = None
 
     @property
     def names(self) -> list[str]:
@@ -58,6 +60,19 @@ class Rewards:
                     f"The reward function {reward.name!r} needs {missing[0]!r}, which is not a column of the dataset. "
                     f"Rename the column or the parameter. Available: {', '.join(offered)}."
                 )
+
+    @contextmanager
+    def deferred_searches(self) -> Iterator[Searches]:
+        """In this block a function that raises is not called again to find the completion that it fails on.
+
+        The list gets the error and that search, which takes a time limit and returns a sentence. A caller can so save
+        its work first.
+        """
+        earlier, self._deferred = self._deferred, []
+        try:
+            yield self._deferred
+        finally:
+            self._deferred = earlier
 
     def score(
         self,
@@ -105,9 +120,7 @@ class Rewards:
                     gather([run_async(reward) for reward in waiting])
         except Exception as error:
             for reward in (reward for reward, failure in failures if failure is error):
-                error.add_note(f"This error came from the reward function {reward.name!r}.")
-                with suppress(TimeoutError), limited(self._timeout, str):
-                    error.add_note(reward.blame(error, arguments, makers, labels))
+                self._explain(error, reward.name, functools.partial(reward.blame, error, arguments, makers, labels))
             raise
         unscored = sum(all(map(math.isnan, row)) for row in zip(*scores.values(), strict=True))
         if unscored and not self._warned:
@@ -118,6 +131,18 @@ class Rewards:
                 *(unscored, rows, ", ".join(self.names)),
             )
         return [scores[name] for name in self.names]
+
+    def _explain(self, error: Exception, name: str, blame: Callable[[], str]) -> None:
+        def search(timeout: float | None) -> str:
+            with suppress(TimeoutError), limited(timeout, str):
+                return blame()
+            return f"The search for a completion that it fails on took over {timeout} s."
+
+        error.add_note(f"This error came from the reward function {name!r}.")
+        if (deferred := self._deferred) is None:
+            error.add_note(search(self._timeout))
+        else:
+            deferred.append((error, search))
 
 
 class _Reward:
