@@ -4,9 +4,13 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from grpokit import loading, settings
+from peft import PeftConfig, PeftModel
+
+from grpokit import guards, loading, resuming, settings
+from grpokit.agents import Agent
 from grpokit.assembly import Plugins
 from grpokit.config import GRPOConfig
+from grpokit.parallel.launch import check_launch
 from grpokit.prompts import PromptReader, Rows, UntokenizedReader, check_dataset, prompt_limit
 from grpokit.scoring import check_columns
 from grpokit.streams import is_stream, preview
@@ -21,6 +25,21 @@ def config_for(model: loading.Model | str, args: GRPOConfig | None) -> GRPOConfi
         raise TypeError(f"args is a {kind}. Build it with `from grpokit import GRPOConfig`.")
     args._settle_again()
     return args
+
+
+def check_arguments(
+    args: GRPOConfig,
+    model: loading.Model | str,
+    peft_config: PeftConfig | None,
+    agent: Agent | None,
+    rollout_func: object,
+    compute_metrics: object,
+) -> None:
+    check_launch(args)
+    adapter = peft_config is not None or isinstance(model, PeftModel)
+    guards.check_combination(args, adapter, agent is not None, rollout_func)
+    guards.check_function("compute_metrics", compute_metrics, "the evaluation's samples")
+    resuming.check_same_kind(Path(args.output_dir or "."), adapter, "Choose another output_dir.")
 
 
 def check_rows(rows: Rows, name: str, plugins: Plugins, args: GRPOConfig) -> None:

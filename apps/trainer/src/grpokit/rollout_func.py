@@ -1,6 +1,7 @@
 """Completions that a function of the user's samples, through TRL's `rollout_func` contract."""
 
 import copy
+import functools
 import math
 import operator
 from collections.abc import Callable, Collection, Mapping, Sequence
@@ -16,6 +17,11 @@ from grpokit_checkpointing import autocast
 from grpokit_generation import Completion
 
 _REQUIRED = ("prompt_ids", "completion_ids", "logprobs")
+
+
+def bound_to(trainer: object, func: Callable[..., Any]) -> Callable[[list[Any]], Any]:
+    """It keeps its name, by which a resumed run knows it."""
+    return functools.wraps(func)(lambda prompts: func(prompts, trainer))
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,6 +1,5 @@
 """`GRPOTrainer`: a shell that plugs the pipeline into `transformers.Trainer`. The algorithm is in `pipeline.py`."""
 
-import functools
 import logging
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -27,10 +26,10 @@ from grpokit.health import Health
 from grpokit.journal import Journal
 from grpokit.mirrors import Mirrors, with_mirrors
 from grpokit.model_card import Card
-from grpokit.parallel.launch import check_launch
 from grpokit.parallel.sharing import check_same_data
-from grpokit.prompts import Rows
+from grpokit.prompts import PromptReader, Rows
 from grpokit.recipe import recipe_of
+from grpokit.rollout_func import bound_to
 from grpokit.runlog import RunLog
 from grpokit.schedule import Schedule, derive_seed
 from grpokit.scoring import RewardFunc, load_rewards
@@ -97,19 +96,14 @@ class GRPOTrainer(DurableTrainer):
         guards.check_overrides(type(self))
         model = str(model) if isinstance(model, Path) else model
         args = inputs.config_for(model, args)
-        check_launch(args)
-        adapter, agent = peft_config is not None or isinstance(model, PeftModel), load_agent(tools, environment_factory)
-        guards.check_combination(args, adapter, agent is not None, rollout_func)
-        guards.check_function("compute_metrics", compute_metrics, "the evaluation's samples")
-        resuming.check_same_kind(Path(args.output_dir or "."), adapter, "Choose another output_dir.")
+        agent = load_agent(tools, environment_factory)
+        inputs.check_arguments(args, model, peft_config, agent, rollout_func, compute_metrics)
         self._plugins = Plugins(
             objective=settings.objective(args, policy_loss_func),
             advantages=AdvantageRule(args.scale_rewards, args.multi_objective_aggregation, advantage_func),
             rewards=load_rewards(reward_funcs, reward_processing_classes, args, agent.reward_funcs if agent else ()),
             agent=agent,
-            rollout_func=functools.wraps(rollout_func)(lambda prompts: rollout_func(prompts, self))
-            if rollout_func
-            else None,
+            rollout_func=None if rollout_func is None else bound_to(self, rollout_func),
         )
         if train_dataset is None and agent:
             train_dataset = agent.default_rows(args)
@@ -119,42 +113,12 @@ class GRPOTrainer(DurableTrainer):
             field_classes.announce(args)
             set_seed(args.seed)
             model = loading.load_model(model, args, peft_config, quantization_config)
+            data = {"train_dataset": train_dataset, "eval_dataset": eval_dataset, "processing_class": reader.tokenizer}
             with upstream.keeping_use_cache(model):
-                super().__init__(
-                    model,
-                    args,
-                    train_dataset=train_dataset,
-                    eval_dataset=eval_dataset,
-                    processing_class=reader.tokenizer,
-                    callbacks=callbacks,
-                    optimizers=optimizers,
-                )
-            upstream.scale_fp16_on_cpu(self.accelerator, args)
-            with self._ranks.together():
-                self._pipeline = assemble(
-                    model,
-                    reader,
-                    self._plugins,
-                    args,
-                    self._span,
-                    optimizer=self.optimizer,
-                    trains=train_dataset is not None,
-                    stop_if_asked=self._stop_if_asked,
-                )
+                super().__init__(model, args, callbacks=callbacks, optimizers=optimizers, **data)
+            self._build_pipeline(reader)
         self.compute_metrics = compute_metrics
-        self._weights = self._pipeline.updater.weights
-        if self._ranks.index:  # The user's rewards and rollouts may draw from the global generators.
-            set_seed(derive_seed(args.seed, 0, self._ranks.index) % 2**32)
-        self._mirrors = Mirrors(args, self._plugins.rewards, self._pipeline.sampler.config)
-        self._journal = Journal(args, self._pipeline.scorer.names, self.profiler)
-        self._runlog = RunLog(args, self._pipeline.scorer.names, self.profiler, warnings)
-        if self._ranks.is_main:
-            self.add_callback(self._runlog)
-        self._hooks = upstream.Hooks(self.accelerator, self._span, self._after_step)
-        self._finite = guards.FiniteGradients([weight for weight in model.parameters() if weight.requires_grad])
-        self.callback_handler.callbacks.insert(0, self._hooks)
-        self.remove_callback(PrinterCallback if args.disable_tqdm else ProgressCallback)
-        self.add_callback(LogPrinter() if args.disable_tqdm else ProgressBar(self._journal.latest))
+        self._add_observers(warnings)
 
     def train(self, resume_from_checkpoint: str | Path | bool | None = None, *args: Any, **kwargs: Any) -> TrainOutput:
         """Train. `resume_from_checkpoint` is a folder, True for the newest whole one, or "auto" for that if any."""
@@ -246,6 +210,36 @@ class GRPOTrainer(DurableTrainer):
 
     def predict(self, *args: Any, **kwargs: Any) -> NoReturn:
         raise NotImplementedError("GRPO has no labels to predict. Use evaluate, with log_completions to see samples.")
+
+    def _build_pipeline(self, reader: PromptReader) -> None:
+        upstream.scale_fp16_on_cpu(self.accelerator, self.args)
+        with self._ranks.together():
+            self._pipeline = assemble(
+                self.model,
+                reader,
+                self._plugins,
+                self.args,
+                self._span,
+                optimizer=self.optimizer,
+                trains=self.train_dataset is not None,
+                stop_if_asked=self._stop_if_asked,
+            )
+        self._weights = self._pipeline.updater.weights
+        if self._ranks.index:  # The user's rewards and rollouts may draw from the global generators.
+            set_seed(derive_seed(self.args.seed, 0, self._ranks.index) % 2**32)
+
+    def _add_observers(self, early_warnings: Sequence[str]) -> None:
+        args, names = self.args, self._pipeline.scorer.names
+        self._mirrors = Mirrors(args, self._plugins.rewards, self._pipeline.sampler.config)
+        self._finite = guards.FiniteGradients([weight for weight in self.model.parameters() if weight.requires_grad])
+        self._journal = Journal(args, names, self.profiler)
+        self._runlog = RunLog(args, names, self.profiler, early_warnings)
+        self._hooks = upstream.Hooks(self.accelerator, self._span, self._after_step)
+        self.callback_handler.callbacks.insert(0, self._hooks)
+        if self._ranks.is_main:
+            self.add_callback(self._runlog)
+        self.remove_callback(PrinterCallback if args.disable_tqdm else ProgressCallback)
+        self.add_callback(LogPrinter() if args.disable_tqdm else ProgressBar(self._journal.latest))
 
     @property
     def _schedule(self) -> Schedule:
