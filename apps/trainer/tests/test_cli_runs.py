@@ -40,7 +40,7 @@ def test_an_earlier_run_is_replaced_only_on_request(grpokit, monkeypatch):
 
     flags = f"{DATA} --reward_funcs rewards.py:digits --output_dir out --save_steps 1"
     assert grpokit(flags)[0] == 0
-    assert "--resume_from_checkpoint auto" in refusal()
+    assert "--resume_from_checkpoint=auto" in refusal()
     assert grpokit(f"{flags} --overwrite_output_dir --max_steps 1 --save_strategy no")[0] == 0
     assert json.loads(Path("out/trainer_state.json").read_text())["global_step"] == 1
     assert list(Path("out").glob("checkpoint-*")) == []

@@ -28,8 +28,20 @@ def listed(run: Path) -> dict[int, Path]:
     return dict(sorted((int(path.name.partition("-")[2]), path) for path in found if path.is_dir()))
 
 
-def earlier_output(run: Path) -> Path | None:
-    return next((path for path in (*listed(run).values(), *(run / name for name in _RESULTS)) if path.exists()), None)
+def continues(run: Path, checkpoint: Path | None) -> bool:
+    return checkpoint is not None and checkpoint.resolve().parent == run.resolve()
+
+
+def check_free(run: Path, checkpoint: Path | None, *, own_model: bool = False, prefix: str = "") -> None:
+    """Raise if a run from this checkpoint, or from none, would overwrite another. `prefix` makes settings flags."""
+    kept, results = list(listed(run).values()), [] if own_model else [run / name for name in _RESULTS]
+    found = next((path for path in (*kept, *results) if path.exists()), None)
+    if found and not continues(run, checkpoint):
+        resume = f" continue it with {prefix}resume_from_checkpoint=auto," if kept else ""
+        raise ValueError(
+            f"{prefix}output_dir already holds a run ({found}). Choose another folder,{resume} "
+            f"or replace it with {prefix}overwrite_output_dir."
+        )
 
 
 @contextmanager

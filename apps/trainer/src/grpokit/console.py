@@ -7,7 +7,7 @@ from typing import Any
 from tqdm.auto import tqdm
 from transformers import PrinterCallback, ProgressCallback, TrainerControl, TrainerState, TrainingArguments
 
-from grpokit.inert import inert
+from grpokit.inert import inert, shortened
 from grpokit.records import Messages
 
 # Logged, but too many to read as they scroll by.
@@ -50,9 +50,7 @@ class LogPrinter(PrinterCallback):
 def one_line(content: str | Messages, width: int = 200) -> str:
     """Text, or a chat's last message, made safe for a terminal: a model can write escape codes."""
     text = content if isinstance(content, str) else str(content[-1].get("content"))
-    if len(text) > width:
-        text = f"{text[: width // 2]} [...] {text[-width // 2 :]}"
-    return inert(text)
+    return inert(shortened(text, width, gap=" "))
 
 
 def _print_log(state: TrainerState, logs: Mapping[str, Any]) -> None:

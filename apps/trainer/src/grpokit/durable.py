@@ -43,23 +43,16 @@ class DurableTrainer(ParallelTrainer):
     def _run_folder(self) -> Path:
         return Path(self.args.output_dir or ".")
 
-    def _continues(self, checkpoint: Path | None) -> bool:
-        return checkpoint is not None and checkpoint.resolve().parent == self._run_folder.resolve()
-
     def _check_output(self, checkpoint: Path | None) -> None:
-        found = self._ranks.on_main(lambda: checkpoints.earlier_output(self._run_folder))
-        if found is None or (found.is_file() and self._saved_model) or self._continues(checkpoint):
-            return
         if not self.args.overwrite_output_dir:
-            raise ValueError(
-                f"output_dir already holds a run ({found}). Choose another folder, continue from a checkpoint "
-                "in it with resume_from_checkpoint=auto, or replace it with overwrite_output_dir."
+            self._ranks.on_main(
+                lambda: checkpoints.check_free(self._run_folder, checkpoint, own_model=self._saved_model)
             )
 
     @contextmanager
     def _running(self, checkpoint: Path | None) -> Iterator[None]:
         """Around `train`: if it fails or is told to stop, the last finished step is saved."""
-        if not self._continues(checkpoint) and self.args.overwrite_output_dir:
+        if self.args.overwrite_output_dir and not checkpoints.continues(self._run_folder, checkpoint):
             self._ranks.on_main(lambda: [*map(checkpoints.remove, checkpoints.listed(self._run_folder).values())])
         self._saved_step = resuming.step_of(checkpoint) if checkpoint else 0
         self._between_steps, self._evaluation_due = False, bool(checkpoint and (checkpoint / _EVALUATION_DUE).exists())

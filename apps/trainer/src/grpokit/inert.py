@@ -1,4 +1,4 @@
-"""Make text safe to show: a dataset or a model can write escape codes, and a terminal obeys them."""
+"""Make text safe to show: a dataset or a model can write any amount, and escape codes that a terminal obeys."""
 
 import re
 import sys
@@ -12,6 +12,14 @@ def inert(text: str) -> str:
     text = ACTIVE.sub(lambda match: match.group().encode("unicode_escape").decode(), text)
     encoding = terminal_encoding()
     return text.encode(encoding, "backslashreplace").decode(encoding)
+
+
+def shortened(text: str, limit: int, gap: str = "\n") -> str:
+    """Its two ends. `gap` stands on each side of the mark that replaces the middle."""
+    if len(text) <= limit:
+        return text
+    half = limit // 2
+    return f"{text[:half]}{gap}[... {len(text) - 2 * half:,} characters left out ...]{gap}{text[len(text) - half :]}"
 
 
 def terminal_encoding() -> str:

@@ -13,6 +13,7 @@ from grpokit.cli.processes import ran_in_processes
 from grpokit.cli.setup import UNRECORDED, devices, load_task, make_config, make_trainer, say
 from grpokit.config import GRPOConfig
 from grpokit.console import one_line
+from grpokit.inert import shortened
 from grpokit.records import ScoredGroup
 from grpokit.refill import has_signal
 from grpokit.rehearsal import Rehearsal, expected_seconds, rehearse
@@ -31,8 +32,9 @@ def check(argv: Sequence[str]) -> int:
         return 0
     with tempfile.TemporaryDirectory() as scratch:
         with as_usage_errors():
-            checkpoint = starting_point(make_config(job, with_output_dir(values)))
-            args = make_config(job, values | UNRECORDED | {"output_dir": scratch})
+            args = make_config(job, with_output_dir(values))
+            checkpoint = starting_point(args)
+            vars(args).update(UNRECORDED, output_dir=scratch)
             task = load_task(job, args)
             trainer = make_trainer(job, args, task)
             trainer._get_ready(checkpoint)
@@ -59,12 +61,8 @@ def check(argv: Sequence[str]) -> int:
 
 
 def _prompt(scored: ScoredGroup, trainer: GRPOTrainer) -> list[str]:
-    text, half = (
-        str(trainer._pipeline.reader.tokenizer.decode(list(scored.group.members[0].prompt_ids))),
-        _PROMPT_CHARACTERS // 2,
-    )
-    text = text if len(text) <= 2 * half else f"{text[:half]}\n[...]\n{text[-half:]}"
-    return [f"| {line}" for line in text.split("\n")]
+    text = str(trainer._pipeline.reader.tokenizer.decode(list(scored.group.members[0].prompt_ids)))
+    return [f"| {line}" for line in shortened(text, _PROMPT_CHARACTERS).split("\n")]
 
 
 def _completions(scored: ScoredGroup) -> list[str]:

@@ -20,7 +20,8 @@ def with_output_dir(values: dict[str, Any]) -> dict[str, Any]:
 def starting_point(args: GRPOConfig) -> Path | None:
     """The checkpoint to resume, if any. Raises if the run would overwrite another."""
     checkpoint = find_checkpoint(_resume(args.resume_from_checkpoint), args)
-    _check_output(args, checkpoint)
+    if not args.overwrite_output_dir:  # The trainer checks this too, but only once the model is loaded.
+        checkpoints.check_free(Path(args.output_dir or "."), checkpoint, prefix="--")
     return checkpoint
 
 
@@ -32,18 +33,6 @@ def _output_folder(resume: str | bool | None) -> Path:
         return Path(resume).parent
     folders = (Path("grpokit-output") / f"run-{number}" for number in count(1))
     return next(folder for folder in folders if not folder.exists() or is_restart(folder))
-
-
-def _check_output(args: GRPOConfig, checkpoint: Path | None) -> None:
-    """The trainer refuses this too, but only once the model is loaded."""
-    run = Path(args.output_dir or ".")
-    continues = checkpoint is not None and checkpoint.resolve().parent == run.resolve()
-    if (earlier := checkpoints.earlier_output(run)) and not continues and not args.overwrite_output_dir:
-        resume = " continue it with --resume_from_checkpoint auto," if checkpoints.listed(run) else ""
-        raise UsageError(
-            f"--output_dir already holds a run ({earlier}). Choose another folder,{resume} "
-            "or replace it with --overwrite_output_dir."
-        )
 
 
 def _resume(value: str | None) -> str | bool | None:

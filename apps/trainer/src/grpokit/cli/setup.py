@@ -31,7 +31,7 @@ _BUILT_IN_METRICS = re.compile(
     r"(reward|reward_std|rewards|loss|entropy|kl|completions|frac_reward_zero_std|(pass|maj)@\d+)(/.*)?"
 )
 # For a command that must leave no trace of a run.
-UNRECORDED = {"report_to": "none", "push_to_hub": False, "hub_model_id": None}
+UNRECORDED: dict[str, Any] = {"report_to": [], "push_to_hub": False, "hub_model_id": None}
 
 
 @dataclass(frozen=True)

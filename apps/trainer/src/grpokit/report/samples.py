@@ -4,6 +4,7 @@ import json
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
+from grpokit.inert import shortened
 from grpokit.report.log import Record, rounded
 
 if TYPE_CHECKING:
@@ -37,10 +38,10 @@ def _group(scored: "ScoredGroup") -> Record:
     members = scored.group.members
     limit = min(_TEXT_CHARACTERS, _SAMPLE_CHARACTERS // (len(members) + 1))
     return {
-        "prompt": _shortened(_text(members[0].prompt), limit),
+        "prompt": shortened(_text(members[0].prompt), limit),
         "members": [
             {
-                "text": _shortened(_text(scored.texts[at]), limit),
+                "text": shortened(_text(scored.texts[at]), limit),
                 "scores": [rounded(score) for score in scored.scores[at]],
                 "reward": rounded(scored.rewards[at]),
                 "advantage": rounded(scored.advantages[at]),
@@ -67,10 +68,3 @@ def _message(message: dict[str, Any]) -> str:
         part if isinstance(part, str) else json.dumps(part, ensure_ascii=False, skipkeys=True, default=str)
         for part in parts
     )
-
-
-def _shortened(text: str, limit: int) -> str:
-    if len(text) <= limit:
-        return text
-    half = limit // 2
-    return f"{text[:half]}\n[... {len(text) - 2 * half:,} characters left out ...]\n{text[len(text) - half :]}"
