@@ -5,7 +5,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from grpokit.cli import limits
+from grpokit import limits
 from grpokit.cli.errors import UsageError
 from grpokit.cli.files import read_file
 from grpokit.prompt_shape import prompt_fault

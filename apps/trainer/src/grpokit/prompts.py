@@ -7,6 +7,7 @@ from typing import Any, Protocol
 from jinja2 import TemplateError
 from transformers import PretrainedConfig, PreTrainedTokenizerBase
 
+from grpokit.limits import size_or_text_fault
 from grpokit.prompt_shape import prompt_fault
 from grpokit.records import Messages, Prompt
 
@@ -39,6 +40,8 @@ def check_dataset(dataset: Any, name: str, *, needs_prompt: bool = True) -> None
     if images := {"image", "images"} & set(first):
         raise ValueError(f"{name} has the column {images.pop()!r}, but only text models are supported. Remove it.")
     for index, content in enumerate(prompt_contents(dataset)):
+        if fault := size_or_text_fault({"prompt": content}):
+            raise ValueError(f"In the prompt of row {index} of {name} (counted from 0), {fault}")
         if (needs_prompt or content is not None) and (fault := prompt_fault(content)):
             raise ValueError(f"The prompt in row {index} of {name} (counted from 0) {fault}. Fix or remove that row.")
 

@@ -4,7 +4,7 @@ from collections.abc import Collection, Iterable
 from pathlib import Path
 from typing import Any
 
-from grpokit.cli import limits
+from grpokit import limits
 from grpokit.cli.errors import FileError, UsageError
 
 Record = dict[str, Any]

@@ -6,7 +6,7 @@ from typing import Any
 
 import yaml
 
-from grpokit.cli import limits
+from grpokit import limits
 from grpokit.cli.decoding import decode
 from grpokit.cli.errors import FileError, UsageError
 

@@ -1,12 +1,10 @@
 """Read a file of prompts as people save it. Nothing here imports torch."""
 
-import re
-from collections.abc import Generator, Iterator
+from collections.abc import Generator
 from contextlib import closing
 from pathlib import Path
-from typing import Any
 
-from grpokit.cli import limits
+from grpokit import limits
 from grpokit.cli.columns import Record, listing, plain_name, plain_names, require_column
 from grpokit.cli.decoding import decode
 from grpokit.cli.errors import FileError, UsageError
@@ -16,8 +14,6 @@ from grpokit.inert import notify
 from grpokit.prompt_shape import prompt_fault
 
 SUFFIXES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet")
-
-_SURROGATE = re.compile(r"[\ud800-\udfff]")
 
 
 def read_file(path: Path, prompt_column: str) -> list[Record]:
@@ -29,7 +25,7 @@ def read_file(path: Path, prompt_column: str) -> list[Record]:
         for line, found in numbered:
             if all(value is None or (isinstance(value, str) and not value.strip()) for value in found.values()):
                 continue
-            if fault := _size_or_text_fault(found):
+            if fault := limits.size_or_text_fault(found):
                 raise FileError(path, line, fault)
             row = columns.renamed(found, line)
             if prompt not in row:
@@ -80,30 +76,3 @@ class _Columns:
             if len(self.spellings) > limits.COLUMNS:
                 raise FileError(self._path, line, limits.TOO_MANY_COLUMNS)
         return dict(zip(self._plain[names], row.values(), strict=True))
-
-
-def _size_or_text_fault(row: Record) -> str | None:
-    size = 0
-    level: list[Any] = [row]
-    for _ in range(limits.DEPTH):
-        containers, level = level, []
-        for value in _members(containers):
-            size += 1
-            if isinstance(value, str | bytes):
-                size += len(value)
-                if isinstance(value, str) and not value.isascii() and (half := _SURROGATE.search(value)):
-                    return f"{half.group()!r} is half of a character, as left by cutting an emoji. Remove it."
-            elif isinstance(value, dict | list | tuple):
-                level.append(value)
-        if size > limits.ROW_CHARACTERS:
-            return limits.ROW_TOO_LARGE
-        if not level:
-            return None
-    return limits.TOO_DEEP
-
-
-def _members(containers: list[Any]) -> Iterator[Any]:
-    for container in containers:
-        yield from container
-        if isinstance(container, dict):
-            yield from container.values()

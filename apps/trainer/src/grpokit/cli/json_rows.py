@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from grpokit.cli import limits
+from grpokit import limits
 from grpokit.cli.columns import Record
 from grpokit.cli.errors import FileError
 

@@ -9,7 +9,7 @@ from typing import Any
 import pyarrow
 import pyarrow.parquet
 
-from grpokit.cli import limits
+from grpokit import limits
 from grpokit.cli.columns import Record, plain_names
 from grpokit.cli.errors import FileError, UsageError
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
 
-from grpokit.cli import limits
+from grpokit import limits
 from grpokit.cli.columns import Record, plain_name, plain_names
 from grpokit.cli.errors import FileError
 from grpokit.inert import notify
