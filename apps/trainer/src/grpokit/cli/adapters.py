@@ -1,11 +1,16 @@
 """The LoRA and quantization settings that the flags describe."""
 
+import copy
 import re
+import warnings
+from contextlib import suppress
 from importlib.util import find_spec
 
-from peft import LoraConfig
-from transformers import BitsAndBytesConfig
+import torch
+from peft import LoraConfig, get_peft_model
+from transformers import AutoModelForCausalLM, BitsAndBytesConfig
 
+from grpokit.cli.columns import listing
 from grpokit.cli.errors import UsageError
 from grpokit.cli.job import Job
 from grpokit.config import GRPOConfig
@@ -29,6 +34,24 @@ def lora_config(job: Job) -> LoraConfig | None:
         use_rslora=job.use_rslora,
         use_dora=job.use_dora,
     )
+
+
+def check_lora(adapter: LoraConfig, job: Job, args: GRPOConfig) -> None:
+    """Try the adapter on the model's layout, which needs no weights. Any other fault is left to the real model."""
+    config, refusal = load_config(job.model_name_or_path, args), None
+    with suppress(Exception), warnings.catch_warnings(action="ignore"), torch.device("meta"):
+        layout = AutoModelForCausalLM.from_config(config, trust_remote_code=False)
+        try:
+            get_peft_model(layout, copy.deepcopy(adapter))
+        except (ValueError, re.error) as error:
+            refusal = " ".join(str(error).split())
+            layers = {name.rpartition(".")[2]: None for name, part in layout.named_modules() if _is_matrix(part)}
+    if refusal:
+        raise UsageError(f"The --lora flags do not fit the model, whose layers are {listing(layers)}. {refusal:.400}")
+
+
+def _is_matrix(module: torch.nn.Module) -> bool:
+    return getattr(getattr(module, "weight", None), "ndim", 0) == 2
 
 
 def quantization_config(job: Job, args: GRPOConfig) -> BitsAndBytesConfig | None:

@@ -10,7 +10,7 @@ from grpokit.cli.errors import as_usage_errors
 from grpokit.cli.flags import read_flags
 from grpokit.cli.output import starting_point, with_output_dir
 from grpokit.cli.processes import ran_in_processes
-from grpokit.cli.setup import UNRECORDED, devices, load_task, make_config, make_trainer, say
+from grpokit.cli.setup import UNRECORDED, devices, make_config, say, task_and_trainer
 from grpokit.config import GRPOConfig
 from grpokit.console import one_line
 from grpokit.inert import shortened
@@ -35,8 +35,7 @@ def check(argv: Sequence[str]) -> int:
             args = make_config(job, with_output_dir(values))
             checkpoint = starting_point(args)
             vars(args).update(UNRECORDED, output_dir=scratch)
-            task = load_task(job, args)
-            trainer = make_trainer(job, args, task)
+            task, trainer = task_and_trainer(job, args)
             trainer._get_ready(checkpoint)
             if checkpoint:
                 trainer._load_from_checkpoint(str(checkpoint))

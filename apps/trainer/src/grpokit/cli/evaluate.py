@@ -50,8 +50,10 @@ def evaluate(argv: Sequence[str]) -> None:
             _warn_if_untrained(job, values.get("output_dir"))
             args = make_config(job, _for_evaluation(values) | {"output_dir": scratch})
             base = _base_of(job.model_name_or_path)
-            task = load_task(replace(job, model_name_or_path=base or job.model_name_or_path), args, evaluating=True)
-            trainer = _trainer(job, args, task, base)
+            underlying = replace(job, model_name_or_path=base, use_peft=True) if base else job
+            quantization = quantization_config(underlying, args)
+            task = load_task(underlying, args, evaluating=True)
+            trainer = _trainer(job, args, task, base, quantization)
         warn_of_plain_text(task, trainer)
         trainer.compute_metrics, trainer.log = keep, lambda *_, **__: None  # type: ignore[method-assign]
         say(f"Evaluating {job.model_name_or_path} on {task}, on {devices(args)}.")
@@ -96,15 +98,13 @@ def _base_of(name: str) -> str | None:
     )
 
 
-def _trainer(job: Job, args: GRPOConfig, task: Task, base: str | None) -> GRPOTrainer:
+def _trainer(job: Job, args: GRPOConfig, task: Task, base: str | None, quantization: Any) -> GRPOTrainer:
     if base is None:  # A new adapter changes nothing, and a trainer wants one on quantized weights.
-        quantization = quantization_config(job, args)
         options: dict[str, Any] = {
             "quantization_config": quantization,
             "peft_config": quantization and lora_config(job),
         }
         return GRPOTrainer(job.model_name_or_path, task.rewards, args, eval_dataset=task.rows, **options)
-    quantization = quantization_config(replace(job, model_name_or_path=base, use_peft=True), args)
     loading.load_config(base, args)
     saved = Path(job.model_name_or_path, "tokenizer_config.json").is_file()
     tokenizer = loading.load_tokenizer(job.model_name_or_path if saved else base, args, None)

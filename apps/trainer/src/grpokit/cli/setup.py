@@ -13,7 +13,7 @@ from transformers import get_scheduler
 from transformers.integrations import get_reporting_integration_callbacks
 
 from grpokit.cli import arithmetic
-from grpokit.cli.adapters import lora_config, quantization_config
+from grpokit.cli.adapters import check_lora, lora_config, quantization_config
 from grpokit.cli.columns import Record
 from grpokit.cli.data import Named, first_row, load_rows, name_columns
 from grpokit.cli.errors import UsageError
@@ -102,8 +102,12 @@ def load_task(job: Job, args: GRPOConfig, evaluating: bool = False) -> Task:
     return Task(name, rewards, rows, held_out, is_chat=not isinstance(first["prompt"], str))
 
 
-def make_trainer(job: Job, args: GRPOConfig, task: Task) -> GRPOTrainer:
+def task_and_trainer(job: Job, args: GRPOConfig) -> tuple[Task, GRPOTrainer]:
+    """The flags are checked before the data loads, and the data before the weights."""
     adapter, quantization = lora_config(job), quantization_config(job, args)
+    if adapter:
+        check_lora(adapter, job, args)
+    task = load_task(job, args)
     trainer = GRPOTrainer(
         job.model_name_or_path,
         task.rewards,
@@ -114,7 +118,7 @@ def make_trainer(job: Job, args: GRPOConfig, task: Task) -> GRPOTrainer:
         peft_config=adapter,
     )
     warn_of_plain_text(task, trainer)
-    return trainer
+    return task, trainer
 
 
 def warn_of_plain_text(task: Task, trainer: GRPOTrainer) -> None:

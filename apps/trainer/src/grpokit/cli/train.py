@@ -8,7 +8,7 @@ from grpokit.cli.flags import read_flags
 from grpokit.cli.held_out import report_accuracy
 from grpokit.cli.output import starting_point, with_output_dir
 from grpokit.cli.processes import ran_in_processes
-from grpokit.cli.setup import devices, load_task, make_config, make_trainer, say
+from grpokit.cli.setup import devices, make_config, say, task_and_trainer
 
 
 def train(argv: Sequence[str]) -> None:
@@ -19,8 +19,7 @@ def train(argv: Sequence[str]) -> None:
     with as_usage_errors():
         args = make_config(job, with_output_dir(values))
         checkpoint = starting_point(args)
-        task = load_task(job, args)
-        trainer = make_trainer(job, args, task)
+        task, trainer = task_and_trainer(job, args)
         trainer._get_ready(checkpoint)
 
     say(f"Training {job.model_name_or_path} on {task}, on {devices(args)}.")
