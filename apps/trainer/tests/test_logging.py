@@ -180,6 +180,8 @@ def test_log_completions_writes_the_rollout(make_trainer, capsys):
     assert list(rows[0]) == ["step", "prompt", "completion", "tagged", "note", "advantage"]
     assert [row["tagged"] for row in rows] == [len(row["completion"]) for row in rows]
     assert (len(rows), capsys.readouterr().out.count("  -> ")) == (8, 3)
+    trainer.evaluate({"org/set": [{"prompt": "a"}] * 2})
+    assert Path(trainer.args.output_dir, "completions/eval_org_set_completions_00001.parquet").is_file()
 
 
 def test_escape_codes_in_a_completion_stay_text():

@@ -1,6 +1,7 @@
 """`log_completions`: a rollout as a table, in the terminal, a Parquet file and wandb."""
 
 import json
+import re
 import sys
 from collections.abc import Sequence
 from pathlib import Path
@@ -18,6 +19,7 @@ from grpokit.records import ScoredGroup
 def log_completions(
     groups: Sequence[ScoredGroup], reward_names: Sequence[str], args: GRPOConfig, step: int, prefix: str
 ) -> None:
+    members = [(scored, member) for scored in groups for member in range(len(scored.texts))]
     rows = [
         {
             "step": step,
@@ -27,18 +29,20 @@ def log_completions(
             **{column: values[member] for column, values in scored.extras.items()},
             "advantage": scored.advantages[member],
         }
-        for scored in groups
-        for member in range(len(scored.texts))
+        for scored, member in members
     ]
-    for row in rows[: args.num_completions_to_print]:
-        numbers = " ".join(f"{one_line(name)}={row[name]:.3g}" for name in (*reward_names, "advantage"))
-        tqdm.write(f"{one_line(row['prompt'])}\n  -> {one_line(row['completion'])}\n     {numbers}")
+    # Not from the rows, where a reward or an extra column may have taken one of these names.
+    for scored, at in members[: args.num_completions_to_print]:
+        values = zip((*reward_names, "advantage"), (*scored.scores[at], scored.advantages[at]), strict=True)
+        numbers = " ".join(f"{one_line(name)}={value:.3g}" for name, value in values)
+        tqdm.write(f"{one_line(scored.group.members[at].prompt)}\n  -> {one_line(scored.texts[at])}\n     {numbers}")
 
     names = list(dict.fromkeys(name for row in rows for name in row))
     table = pa.table({name: _column([row.get(name) for row in rows]) for name in names})
     folder = Path(args.output_dir or ".") / "completions"
     folder.mkdir(parents=True, exist_ok=True)
-    pq.write_table(table, folder / f"{prefix}completions_{step:05d}.parquet")
+    stem = re.sub(r'[/\\:*?"<>|]', "_", prefix)  # An evaluation set may be named after its Hub id.
+    pq.write_table(table, folder / f"{stem}completions_{step:05d}.parquet")
 
     wandb = sys.modules.get("wandb")
     if "wandb" in (args.report_to or ()) and wandb is not None and wandb.run is not None:
