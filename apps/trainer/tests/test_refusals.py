@@ -1,6 +1,7 @@
 """A mistake stops the run at construction, with its cause and its fix."""
 
 import dataclasses
+import json
 
 import pytest
 import torch
@@ -9,7 +10,7 @@ from peft import LoraConfig, PeftModel, get_peft_model
 from tiny import Recorder, flat, make_model
 from transformers import TrainingArguments
 
-from grpokit import GRPOConfig, GRPOTrainer
+from grpokit import GRPOConfig, GRPOTrainer, field_classes
 
 
 @pytest.mark.parametrize(
@@ -61,6 +62,8 @@ def test_defaults_survive_a_copy(tmp_path):
         (Dataset.from_dict({"prompt": ["a", "b", None]}), "row 2.*is empty"),
         ([{"prompt": "a"}, {"prompt": 7}], "row 1.*is 7"),
         ([{"prompt": ["a"]}], "not of messages"),
+        ([{"prompt": "a"}, {"prompt": "a\ud83d"}], "row 1.*half of a character"),
+        ([{"prompt": [{"role": "user", "content": json.loads("[" * 64 + "]" * 64)}]}], "row 0.*64 levels"),
         ([{"prompt": [{"role": "user", "text": "a"}]}], "no text as its 'content'"),
         ([{"prompt": "a", "image": None}], "only text models"),
         (DatasetDict(train=Dataset.from_dict({"prompt": ["a"]})), "Pass one split"),
@@ -90,6 +93,17 @@ def test_bad_data(make_trainer, rows, message):
 def test_bad_arguments(make_trainer, arguments, message):
     with pytest.raises((ValueError, TypeError), match=message):
         make_trainer(**arguments)
+
+
+def test_what_would_do_nothing_is_named(make_trainer, caplog):
+    adapter = LoraConfig(task_type="CAUSAL_LM", target_modules=["q_proj", "vproj"], modules_to_save=["lmhead"])
+    args = make_trainer(peft_config=adapter, log_unique_prompts=True, max_tool_calling_iterations=1).args
+    assert "['vproj', 'lmhead'], and the model has no such module" in caplog.text
+    assert "log_unique_prompts (no table" in caplog.text
+    assert "max_tool_calling_iterations (there are no tools)" in caplog.text
+    args.log_completions, args.report_to = True, ["trackio"]
+    field_classes.announce(args, has_tools=False)
+    assert "no table to trackio" in caplog.text
 
 
 def test_an_adapter_loaded_frozen(make_trainer, tmp_path):

@@ -111,7 +111,11 @@ _WAITING: dict[str, tuple[Callable[[GRPOConfig], object], str]] = {
         vllm_importance_sampling_cap""",
     ),
     "use_vllm is off": (lambda a: a.use_vllm, "vllm_mode vllm_structured_outputs_regex"),
-    "log_completions is off": (lambda a: a.log_completions, "num_completions_to_print log_unique_prompts"),
+    "log_completions is off": (lambda a: a.log_completions, "num_completions_to_print"),
+    "no table of completions goes to wandb": (
+        lambda a: a.log_completions and "wandb" in (a.report_to or ()),
+        "log_unique_prompts",
+    ),
 }
 
 
@@ -138,11 +142,15 @@ def screen(args: GRPOConfig, earlier: Mapping[str, Any]) -> list[str]:
     return changed
 
 
-def announce(args: GRPOConfig) -> None:
+def announce(args: GRPOConfig, has_tools: bool) -> None:
     """One notice for all that was set in vain."""
     idle = HARMLESS | {reason: names for reason, (applies, names) in _WAITING.items() if not applies(args)}
     found = {reason: [name for name in names.split() if name in args._given] for reason, names in idle.items()}
     notes = ["vLLM is not used, as rollouts run on grpokit's own engine."] if args.use_vllm else []
+    if args.log_completions and "trackio" in (args.report_to or ()):
+        notes.append("log_completions sends no table to trackio. Find it in the folder `completions` of output_dir.")
+    if args.max_tool_calling_iterations is not None and not has_tools:
+        found["there are no tools"] = ["max_tool_calling_iterations"]
     if listed := "; ".join(f"{', '.join(names)} ({reason})" for reason, names in found.items() if names):
         notes.append(f"These settings have no effect: {listed}.")
     if notes:

@@ -82,7 +82,7 @@ def load_model(model: Model | str, args: GRPOConfig, peft_config: PeftConfig | N
     if peft_config is not None:
         if isinstance(model, PeftModel):
             raise ValueError("The model already has an adapter. Drop peft_config, or call merge_and_unload() first.")
-        model = get_peft_model(model, peft_config)
+        model = _adapted(model, peft_config)
     _check_trainable(model)
     for module in model.modules():
         # In eval mode on some CPUs, bitsandbytes would repack these weights into a form that has no backward pass.
@@ -130,6 +130,21 @@ def _end_of_turn(tokenizer: PreTrainedTokenizerBase) -> int | None:
         i for i, token in tokenizer.added_tokens_decoder.items() if token.special and after.startswith(token.content)
     ]
     return special[0] if special else None
+
+
+def _adapted(model: Model, config: PeftConfig) -> Model:
+    """PEFT objects only if no target matches, so a misspelt one among others would leave its layers frozen."""
+    given, names = getattr(config, "target_modules", None), [f".{name}" for name, _ in model.named_modules()]
+    absent = {target for target in given or () if not any(name.endswith(f".{target}") for name in names)}
+    whole = list(getattr(config, "modules_to_save", None) or ())
+    adapted: Model = get_peft_model(model, config)
+    # It turns the older names of fused experts into target_parameters.
+    kept = getattr(adapted.active_peft_config, "target_modules", None) or ()
+    unknown = [] if isinstance(given, str) else sorted(absent.intersection(kept))
+    unknown += [saved for saved in whole if not any(name.endswith(saved) for name in names)]
+    if unknown:
+        logger.warning("The adapter names %s, and the model has no such module. Check the spelling.", unknown)
+    return adapted
 
 
 def _check_trainable(model: Model) -> None:

@@ -110,7 +110,7 @@ class GRPOTrainer(DurableTrainer):
         reader = inputs.checked_reader(model, processing_class, train_dataset, eval_dataset, self._plugins, args)
         self.profiler, self._card = Profiler(), Card()
         with RunLog.early_warnings() as warnings:
-            field_classes.announce(args)
+            field_classes.announce(args, has_tools=agent is not None)
             set_seed(args.seed)
             model = loading.load_model(model, args, peft_config, quantization_config)
             data = {"train_dataset": train_dataset, "eval_dataset": eval_dataset, "processing_class": reader.tokenizer}
