@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from peft import LoraConfig
 from tiny import Recorder, make_model
 
 STEPS = 6
@@ -73,6 +74,12 @@ def test_weights_that_do_not_move(make_trainer, caplog, dtype, settings, fix):
     [message] = warnings_of(make_trainer, caplog, make_model().to(dtype), optim="adamw_torch", **settings)
     assert "weights are not moving" in message
     assert fix in message
+
+
+def test_a_gradient_that_is_always_zero(make_trainer, caplog):
+    [message] = warnings_of(make_trainer, caplog, peft_config=LoraConfig(task_type="CAUSAL_LM", lora_alpha=0))
+    assert "the gradient is zero" in message
+    assert "lora_alpha" in message
 
 
 def test_entropy_collapse(make_trainer, caplog):

@@ -57,11 +57,14 @@ class FiniteGradients:
     def __init__(self, parameters: Sequence[torch.nn.Parameter]) -> None:
         self._parameters = parameters
         self._in_a_row = 0
+        self.all_zero = False  # of the latest gradient
 
     def check(self, step: int, scaler: Any) -> bool:
         """Whether the step goes ahead."""
         gradients = [parameter.grad for parameter in self._parameters if parameter.grad is not None]
-        if whole(torch.nn.utils.get_total_norm(gradients, math.inf if scaler else 2)).isfinite():
+        norm = float(whole(torch.nn.utils.get_total_norm(gradients, math.inf if scaler else 2)))
+        self.all_zero = norm == 0
+        if math.isfinite(norm):
             self._in_a_row = 0
             return True
         if scaler is None:

@@ -33,7 +33,7 @@ class Health:
         self._rollouts = self._groups = self._idle_groups = 0
         self._movement: _Movement | None = _Movement()
 
-    def check(self, report: StepReport, state: TrainerState, optimizer: Any) -> None:
+    def check(self, report: StepReport, state: TrainerState, optimizer: Any, zero_gradient: bool) -> None:
         """Call it with the step's gradient in the model."""
         metrics, args = report.metrics, self._args
         if report.groups:
@@ -62,6 +62,18 @@ class Health:
                 "unfilled",
                 f"Dynamic sampling cannot fill its rollouts in {args.dynamic_sampling_max_rounds} rounds, so steps go "
                 "on with fewer groups. Raise dynamic_sampling_max_rounds, or use easier or harder prompts.",
+            )
+        self._check_weights(report, state, optimizer, zero_gradient)
+
+    def _check_weights(self, report: StepReport, state: TrainerState, optimizer: Any, zero_gradient: bool) -> None:
+        args = self._args
+        has_signal = "entropy" in report.metrics and any(any(scored.advantages) for scored in report.groups)
+        if (has_signal or not zero_gradient) and self._persists("zero", zero_gradient):
+            self._say(
+                "zero",
+                "The weights are not moving: rewards differ, but the gradient is zero. Check that completions differ "
+                "(temperature), that masks leave some of them (mask_truncated_completions, "
+                "vllm_importance_sampling_mode, off_policy_mask_threshold), and that lora_alpha is above 0.",
             )
         past_warm_up = state.global_step >= args.get_warmup_steps(state.max_steps)
         if self._movement and past_warm_up and (share := self._movement.share(optimizer)) is not None:

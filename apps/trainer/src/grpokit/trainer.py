@@ -151,7 +151,7 @@ class GRPOTrainer(DurableTrainer):
             report = self._pipeline.step(self._train_rows, self._schedule, self.state, self.accelerator.backward)
         skipped = not self._finite.check(self.state.global_step + 1, self.accelerator.scaler)
         self._runlog.add_step(report, self.state, self._journal.add_step(report, self.state, skipped))
-        self._health.check(report, self.state, self.optimizer)
+        self._health.check(report, self.state, self.optimizer, self._finite.all_zero)
         return torch.tensor(report.loss, device=self.args.device)
 
     def get_eval_dataloader(self, eval_dataset: Any = None) -> DataLoader[Any]:
