@@ -90,6 +90,7 @@ SAME = {
         "per_device_eval_batch_size": 1,
     },
     "refilled": lambda: {"reward": half_flat, "dynamic_sampling": True, "reward_workers": 2, "num_iterations": 2},
+    "chunked": lambda: {"num_generations": 8, "reward_workers": 2, "reward_chunk_size": 3, "max_steps": 1},
     "saved": lambda: SAVED,
 }
 

@@ -101,6 +101,8 @@ def test_pass_at_1_chooses_the_best_checkpoint(make_trainer):
         ({"metric_for_best_model": "eval_pass@8"}, "groups of 4 give: pass@1, pass@2, pass@4, maj@4"),
         ({"model": make_model("gpt2"), "eval_max_completion_length": 100}, "eval_max_completion_length"),
         ({"reward_workers": 0}, "reward_workers=0"),
+        ({"reward_workers": 2, "reward_chunk_size": 0}, "reward_chunk_size=0 is not valid"),
+        ({"reward_chunk_size": 1}, "Set reward_workers"),
         ({"dynamic_sampling_max_rounds": 0}, "dynamic_sampling_max_rounds=0"),
         ({"eval_top_k": 1, "rollout_func": print}, "cannot change how rollout_func samples"),
     ],

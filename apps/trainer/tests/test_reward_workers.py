@@ -34,6 +34,48 @@ def test_the_result_is_the_serial_one(make_trainer, more):
     assert serial_logs == pooled_logs
 
 
+def test_chunks_give_the_serial_training_logs_and_evaluation(make_trainer):
+    def by_row(completion_ids, log_metric, log_extra):
+        log_metric("size", sum(map(len, completion_ids)) / len(completion_ids))
+        log_extra("answer_parsed", [ids[0] % 2 for ids in completion_ids])
+        return [sum(ids) % 3 for ids in completion_ids]
+
+    def trained(**settings):
+        seen, recorder = [], Recorder()
+        trainer = make_trainer(
+            reward=[by_row, waiting, recorder], compute_metrics=lambda samples: seen.append(samples) or {}, **settings
+        )
+        trainer.train()
+        log, metrics = trainer.state.log_history[0], trainer.evaluate([{"prompt": prompt} for prompt in PROMPTS[:2]])
+        figures = [log["size"], log["reward"], metrics["eval_size"], metrics["eval_maj@4"]]
+        columns = seen[0].predictions, seen[0].extras, seen[0].rewards.tolist()
+        return flat(trainer.model), columns, figures, {len(call["prompts"]) for call in recorder.calls}
+
+    serial, chunked = trained(), trained(reward_workers=3, reward_chunk_size=3)
+    assert torch.equal(chunked[0], serial[0])
+    assert chunked[1] == serial[1]
+    assert chunked[2] == pytest.approx(serial[2], rel=1e-12)
+    assert chunked[3] == {3, 1}
+
+
+def test_a_column_that_one_chunk_logs_stays_with_its_rows(make_trainer):
+    def reward(completions, log_extra):
+        if len(completions) == 1:
+            log_extra("alone", [True])
+        return list(map(len, completions))
+
+    seen = []
+    settings = {"reward_workers": 2, "reward_chunk_size": 3, "eval_dataset": [{"prompt": PROMPTS[0]}]}
+    make_trainer(reward=reward, compute_metrics=lambda samples: seen.append(samples) or {}, **settings).evaluate()
+    assert seen[0].extras == [{"alone": [None, None, None, True]}]
+
+
+def test_a_reward_that_needs_its_group_is_told_of_the_chunks(make_trainer):
+    trainer = make_trainer(reward=lambda **_: [0] * 4, reward_workers=2, reward_chunk_size=2)
+    with pytest.raises(ValueError, match=r"2 of the 4 completions of dataset row \d+\. .* drop reward_chunk_size"):
+        trainer.train()
+
+
 def test_a_group_is_scored_once_while_others_decode(make_trainer, monkeypatch):
     scored, decode, overlapped = threading.Event(), Engine._decode, []
     reward = Recorder(lambda _, ids: scored.set() or sum(ids))
@@ -50,11 +92,12 @@ def test_a_group_is_scored_once_while_others_decode(make_trainer, monkeypatch):
     assert sorted(call["prompts"] for call in reward.calls) == sorted([prompt] * 4 for prompt in PROMPTS)
 
 
-def test_groups_are_scored_side_by_side(make_trainer):
-    barrier = threading.Barrier(2, timeout=10)
-    trainer = make_trainer(reward=lambda completions: [barrier.wait()] * len(completions), reward_workers=2)
+@pytest.mark.parametrize(("calls", "chunk"), [(2, None), (8, 1)])
+def test_calls_run_side_by_side(make_trainer, calls, chunk):
+    barrier, settings = threading.Barrier(calls, timeout=10), {"reward_workers": calls, "reward_chunk_size": chunk}
+    trainer = make_trainer(reward=lambda completions: [barrier.wait()] * len(completions), **settings)
     trainer.train()
-    assert trainer.state.log_history[0]["reward"] == 0.5
+    assert trainer.state.log_history[0]["reward"] == (calls - 1) / 2
 
 
 @pytest.mark.parametrize(

@@ -95,6 +95,7 @@ def assemble(
             tokenizer=tokenizer,
             span=span,
             workers=args.reward_workers,
+            chunk_size=args.reward_chunk_size,
             timeout=args.reward_timeout,
         ),
         updater=Updater(

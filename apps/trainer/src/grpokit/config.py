@@ -79,6 +79,9 @@ class GRPOConfig(CarriedFields):
     reward_workers: int | None = option(
         None, "Threads that score each group as soon as it ends. Default: one call per rollout, after it."
     )
+    reward_chunk_size: int | None = option(
+        None, "The most completions in a worker's call, for rewards that judge each alone. Default: a whole group."
+    )
 
     # Evaluation
     num_generations_eval: int | None = option(None, "Completions per prompt in evaluation. Default: num_generations.")

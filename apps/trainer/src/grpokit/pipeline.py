@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Mapping, Sequence
-from contextlib import ExitStack, closing
+from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
 
 import torch
@@ -80,17 +80,16 @@ class Pipeline:
         """Sample a group for each prompt, and score it."""
         policy, logged = self.updater.policy, Averages()
         with ExitStack() as lasting:
-            pool = (
-                lasting.enter_context(closing(self.scorer.pool(state, policy.model.device)))
-                if self.scorer.workers
-                else None
-            )
+            pool = None
+            if self.scorer.workers:
+                pool = self.scorer.pool(len(prompts), group_size, state, policy.model.device)
+                lasting.callback(pool.close)
             with self.span("rollout"):
                 lasting.enter_context(self.updater.weights.gathered())  # also for rewards that run the model
                 with suspend_checkpointing(policy.model), policy.kernels.active():
                     groups = source(prompts, group_size, logged, pool.submit if pool else None)
             with self.span("scoring"):
-                own = pool.results(groups, logged.add) if pool else self.scorer.judge(groups, state, logged.add)
+                own = pool.results(groups, logged) if pool else self.scorer.judge(groups, state, logged.add)
         judged, logged_by_all = share_groups(prompts, own, logged, self.updater.ranks)
         metrics.update(logged_by_all, weight=len(prompts))
         return self.scorer.compare(judged)

@@ -1,6 +1,7 @@
 """Call the reward functions on a rollout, and turn their scores into advantages."""
 
 import functools
+import math
 import os
 from collections.abc import Callable, Collection, Sequence
 from contextlib import nullcontext
@@ -73,16 +74,25 @@ class Scorer:
     tokenizer: PreTrainedTokenizerBase
     span: Span
     workers: int | None = None
-    timeout: float | None = None  # of a worker, on one group
+    chunk_size: int | None = None  # the most completions in a worker's call; None for a whole group
+    timeout: float | None = None  # of a worker, on one call
 
     @property
     def names(self) -> list[str]:
         return self.rewards.names
 
-    def pool(self, state: TrainerState, device: torch.device) -> RewardPool:
+    def pool(self, groups: int, group_size: int, state: TrainerState, device: torch.device) -> RewardPool:
+        """For a rollout of at most that many groups."""
         assert self.workers
+        calls = groups * math.ceil(group_size / (self.chunk_size or group_size))
         untimed = replace(self, span=nullcontext)  # Spans belong to the main thread, whose wait counts as `scoring`.
-        return RewardPool(lambda groups, log: untimed.judge(groups, state, log), self.workers, self.timeout, device)
+        return RewardPool(
+            lambda chunk, log: untimed.judge([chunk], state, log)[0],
+            workers=min(self.workers, calls),
+            chunk_size=self.chunk_size,
+            timeout=self.timeout,
+            device=device,
+        )
 
     def judge(
         self, groups: Sequence[Group], state: TrainerState, log_metric: Callable[[str, float], None]

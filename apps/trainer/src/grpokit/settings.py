@@ -39,6 +39,7 @@ _OPTIONAL_COUNTS = {
     "steps_per_generation": 1,
     "token_budget": 1,
     "reward_workers": 1,
+    "reward_chunk_size": 1,
     "eval_max_completion_length": 1,
     "max_tool_calling_iterations": 0,
 }
@@ -90,6 +91,11 @@ def check_values(args: GRPOConfig) -> None:
     for name in ("max_memory_gib", "max_cache_gib", "reward_timeout"):
         if (value := getattr(args, name)) is not None and not (_is_finite(value) and value > 0):
             raise ValueError(f"{name}={value!r} is not valid. Use a number above 0.")
+    if args.reward_chunk_size and not args.reward_workers:
+        raise ValueError(
+            f"reward_chunk_size={args.reward_chunk_size} spreads a group over workers, and there are none. "
+            "Set reward_workers, or drop reward_chunk_size."
+        )
     _check_checkpointing(args)
     _check_terms(args)
     _check_best_metric(args)
