@@ -189,6 +189,27 @@ class StopsAlone(TrainerCallback):
         control.should_save = control.should_training_stop = RANK == RANKS - 1 and state.global_step == 2
 
 
+class CountsCollectives(TrainerCallback):
+    """Of the second step and its log."""
+
+    def __init__(self):
+        self.profile, self.worlds = torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]), []
+
+    def on_step_begin(self, args, state, control, **kwargs):
+        if state.global_step:
+            self.profile.start() if state.global_step == 1 else self.profile.stop()
+
+    def on_log(self, args, state, control, **kwargs):
+        self.worlds.append(args.world_size)
+
+
+def counted(folder, mode, **settings):
+    counter = CountsCollectives()
+    result = train(build(folder, mode, callbacks=[counter], **settings))
+    names = [event.name for event in counter.profile.events() if event.name.startswith("c10d::")]
+    return {**result, "collectives": names, "worlds": counter.worlds}
+
+
 def different_seeds(folder, mode):
     model = make_model()
     with torch.no_grad():
@@ -230,6 +251,7 @@ def on_gpu(folder, mode):
 OTHERS = {
     "on-gpu": on_gpu,
     "resumed": resumed,
+    "counted": counted,
     "same-bits": same_bits,
     "extra-key": lambda folder, mode: train(build(folder, mode, reward=in_step(2, lambda log: log("rare", 5)))),
     "raises": lambda folder, mode: train(build(folder, mode, reward=in_step(3, raises))),

@@ -14,7 +14,7 @@ from grpokit import checkpoints
 MODES = ("ddp", "fsdp")
 FAULTS = ("extra-key", "raises", "terminated", "two-steps", "nan-once", "nan-fp16", "nan-always", "different-seeds")
 JOBS = [f"{name}:{mode}" for name in (*scenarios.SAME, "resumed", "same-bits", *FAULTS) for mode in MODES]
-JOBS += ["out-of-memory:ddp", "other-rows:ddp", "fewer-rows:ddp"]
+JOBS += ["out-of-memory:ddp", "other-rows:ddp", "fewer-rows:ddp", "counted:ddp"]
 both_modes = pytest.mark.parametrize("mode", MODES)
 
 
@@ -69,6 +69,14 @@ def test_bf16_weights_resume_on_the_same_bits_and_load_as_a_plain_model(played, 
 def test_a_key_that_one_rank_logs_reaches_the_log(played, mode):
     first, _ = results(played, "extra-key", mode, 2)
     assert [log.get("rare") for log in first["logs"][:3]] == [None, 5, None]
+
+
+def test_metrics_add_no_collective(played):
+    meetings = 2 + 3  # the groups and the update, then what callbacks decide before, in and after the log
+    for rank in results(played, "counted", "ddp", 2):
+        assert sum("allgather" in name for name in rank["collectives"]) == 2 * meetings  # sizes, then bytes
+        assert [name for name in rank["collectives"] if "allgather" not in name] == ["c10d::allreduce_"]
+        assert set(rank["worlds"]) == {2}
 
 
 @both_modes

@@ -25,7 +25,7 @@ class ParallelTrainer(Trainer):
     _weights: Replicas
 
     def __init__(self, model: Any, args: GRPOConfig, **kwargs: Any) -> None:
-        self._ranks = ranks_of(args)
+        self._ranks, self._until_loss_is_read = ranks_of(args), ExitStack()
         with _without_fsdp(args):
             super().__init__(model, args, **kwargs)
         if self._ranks.group is not None:
@@ -40,8 +40,22 @@ class ParallelTrainer(Trainer):
 
     def _maybe_log_save_evaluate(self, *args: Any, **kwargs: Any) -> None:
         self._agree()
-        super()._maybe_log_save_evaluate(*args, **kwargs)
-        self._agree()
+        anything_due = self.control.should_log or self.control.should_evaluate or self.control.should_save
+        with self._until_loss_is_read as undo:
+            # Every rank has the whole loss, and on seeing several the Trainer would gather it again for the log.
+            if self.control.should_log and self.state.global_step > self._globalstep_last_logged:
+                undo.callback(setattr, self.args, "distributed_state", self.args.distributed_state)
+                self.args.distributed_state = None
+            super()._maybe_log_save_evaluate(*args, **kwargs)
+        if anything_due:
+            self._agree()
+
+    def store_flos(self) -> None:
+        """The Trainer counts operations from its batches, which are empty, so there is nothing to gather.
+
+        For a log it calls this straight after reading the loss, before any code of the user's runs.
+        """
+        self._until_loss_is_read.close()
 
     def _evaluate(self, *args: Any, **kwargs: Any) -> dict[str, float]:
         metrics = super()._evaluate(*args, **kwargs)
@@ -49,6 +63,7 @@ class ParallelTrainer(Trainer):
         return self._ranks.gather(metrics)[0]  # Timings differ, and any metric may choose the best checkpoint.
 
     def log(self, logs: dict[str, float], start_time: float | None = None) -> None:
+        self._until_loss_is_read.close()
         super().log(logs, start_time)
         if self.is_in_train and "loss" in logs:
             self._agree()
