@@ -30,21 +30,27 @@ class Contender:
     lora: bool = False  # rank 16, on every linear layer
     scale: int = 1  # multiplies the prompts in a step
     capped: bool = False  # at the peak memory of `trl`, plus the state of master weights
+    baseline: str | None = None  # the contender to compare with, in place of TRL
 
 
 NO_CHECKPOINTING = {"gradient_checkpointing": False}
+TUNED = {**NO_CHECKPOINTING, "no_cudnn_attention": True}
+SLOW_REWARD = {"slow_reward": True}
 CONTENDERS = {
     "grpokit": Contender("grpokit"),
     "trl": Contender("trl"),
     "trl-no-checkpointing": Contender("trl", NO_CHECKPOINTING),
-    "trl-liger": Contender("trl", {**NO_CHECKPOINTING, "liger_layers": True}),
-    "trl-no-cudnn": Contender("trl", {**NO_CHECKPOINTING, "no_cudnn_attention": True}),
+    "trl-tuned": Contender("trl", TUNED),
+    "trl-liger": Contender("trl", {**TUNED, "liger_layers": True}),
     "grpokit-capped": Contender("grpokit", capped=True),
+    "grpokit-x10": Contender("grpokit", scale=10, capped=True, baseline="grpokit-capped"),
     "grpokit-lora": Contender("grpokit", lora=True),
-    "trl-lora": Contender("trl", NO_CHECKPOINTING, lora=True),
-    "grpokit-x10": Contender("grpokit", scale=10),
-    "grpokit-slow-reward": Contender("grpokit", {"slow_reward": True}),
-    "grpokit-workers": Contender("grpokit", {"slow_reward": True, "reward_workers": 16}),
+    "trl-lora": Contender("trl", TUNED, lora=True),
+    "grpokit-slow-reward": Contender("grpokit", SLOW_REWARD, baseline="grpokit"),
+    "grpokit-group-workers": Contender("grpokit", {**SLOW_REWARD, "reward_workers": 16}, baseline="grpokit"),
+    "grpokit-row-workers": Contender(
+        "grpokit", {**SLOW_REWARD, "reward_workers": 64, "reward_chunk_size": 1}, baseline="grpokit"
+    ),
 }
 
 
@@ -100,10 +106,9 @@ def compare(workload: str, results: dict[str, Result]) -> None:
     for name in (name for name in results if CONTENDERS[name].library == "grpokit"):
         ours = CONTENDERS[name]
         peers = [peer for peer in results if (CONTENDERS[peer].library, CONTENDERS[peer].lora) == ("trl", ours.lora)]
-        varied = ours.scale > 1 or "slow_reward" in ours.settings
-        if varied and "grpokit" in results:
-            print(f"{workload}, {name}: {seconds[name] / seconds['grpokit']:.2f}x the time of grpokit")
-        elif not varied and peers:
+        if ours.baseline in results:
+            print(f"{workload}, {name}: {seconds[name] / seconds[ours.baseline]:.2f}x the time of {ours.baseline}")
+        elif not ours.baseline and peers:
             best = min(peers, key=seconds.__getitem__)
             speed = seconds[best] / seconds[name]
             print(f"{workload}, {name}: {speed:.1f}x the fastest TRL ({best}), {results[name]['device']}")
@@ -112,7 +117,7 @@ def compare(workload: str, results: dict[str, Result]) -> None:
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("workloads", nargs="+", choices=STEPS)
-    usual = ["grpokit", "trl", "trl-no-checkpointing", "trl-no-cudnn"]
+    usual = ["grpokit", "trl", "trl-tuned", "trl-liger"]
     parser.add_argument("--only", nargs="+", choices=CONTENDERS, default=usual)
     parser.add_argument("--steps", type=int, default=5, help="timed steps for grpokit")
     parser.add_argument("--trl-steps", type=int, default=2, help="timed steps for TRL")
