@@ -73,7 +73,7 @@ class Planner:
         self._lasting = _lasting_bytes(model, args, shards or 1)
         self._gathered = sum(parameter.nbytes for parameter in model.parameters()) * self._sharded
         self._trust = {"rollout": 1.0, "update": 1.0}  # the share of the usable memory that each may plan for
-        self.announced = False
+        self.announced = self._stepped = False
         self._checkpointed: int | None = None
         self._checkpoint(settings.checkpointed_layers(args, footprint.layers) or 0)
 
@@ -148,7 +148,12 @@ class Planner:
             return work(1 if self._rows_per_pass else plan.token_budget)
 
         # Sharded passes run in step with the other ranks', so one rank cannot start again.
-        return attempt(plan()) if self._sharded else self._retrying("update", plan, attempt)
+        result = attempt(plan()) if self._sharded else self._retrying("update", plan, attempt)
+        if self._on_gpu and not self._stepped and any(weight.grad is not None for weight in self._model.parameters()):
+            # The optimizer now makes its state. Cut from the passes' idle blocks, it would strand GiBs of remainders.
+            self._stepped = True
+            torch.cuda.empty_cache()
+        return result
 
     def _plan(self, rows: Sequence[Row]) -> Plan:
         lengths = [len(row.prompt_ids) + len(row.completion.token_ids) for row in rows]
