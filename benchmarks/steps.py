@@ -77,9 +77,11 @@ def job_for(name: str, workload: str, earlier: dict[str, Result], options: argpa
     ours, settings = contender.library == "grpokit", dict(contender.settings)
     if workload == "long-prompt" and settings.get("gradient_checkpointing") is False:
         settings["per_device_train_batch_size"] = 4  # 16 such rows need checkpointing to fit 80 GB.
-    if contender.capped:
+    if contender.capped and options.cap:
+        settings["max_memory_gib"] = options.cap
+    elif contender.capped:
         if not earlier.get("trl", {}).get("peak_gib"):
-            raise SystemExit(f"{name} takes its cap from trl's peak on a GPU. List trl before it.")
+            raise SystemExit(f"{name} takes its cap from trl's peak on a GPU. List trl before it, or give --cap.")
         extra = earlier["trl"]["parameters"] * MASTER_STATE_BYTES / 2**30
         settings["max_memory_gib"] = earlier["trl"]["peak_gib"] + extra
     return {
@@ -121,6 +123,7 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--only", nargs="+", choices=CONTENDERS, default=usual)
     parser.add_argument("--steps", type=int, default=5, help="timed steps for grpokit")
     parser.add_argument("--trl-steps", type=int, default=2, help="timed steps for TRL")
+    parser.add_argument("--cap", type=float, help="GiB for the capped contenders, in place of measuring trl's peak")
     parser.add_argument("--settings", type=json.loads, default={}, help="more GRPOConfig fields for grpokit, as JSON")
     parser.add_argument("--output", type=Path, help="write the results as JSON")
     return parser.parse_args()

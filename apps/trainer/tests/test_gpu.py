@@ -8,6 +8,8 @@ import torch
 from peft import LoraConfig, get_peft_model
 from tiny import Recorder, make_model, sgd_step, update_error
 
+from grpokit import allocator
+
 pytestmark = pytest.mark.gpu
 
 WIDER = {"hidden_size": 128, "intermediate_size": 256, "num_attention_heads": 4, "head_dim": 32}
@@ -84,3 +86,21 @@ def test_a_real_out_of_memory_error_gives_the_same_update_inside_the_cap(make_tr
     assert torch.cuda.max_memory_reserved() <= cap * 2**30
     assert update_error(tight.model, expected, start) < 2 * torch.finfo(torch.bfloat16).eps
     assert torch.cuda.get_per_process_memory_fraction() == 1
+
+
+def test_expandable_segments_join_the_gaps_between_live_tensors():
+    def allocate(mib):
+        return torch.empty(mib << 20, dtype=torch.uint8, device="cuda")
+
+    def fill_the_gaps():
+        gc.collect()
+        torch.cuda.empty_cache()
+        with allocator.held_to(torch.cuda.memory_reserved() + (1100 << 20), torch.device("cuda:0")):
+            allocate(1000)
+            pinned = [allocate(300), allocate(100), allocate(300), allocate(100)][1::2]
+            return pinned, allocate(600)
+
+    with allocator.expandable_segments():
+        fill_the_gaps()
+    with pytest.raises(torch.OutOfMemoryError):
+        fill_the_gaps()

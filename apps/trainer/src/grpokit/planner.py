@@ -10,7 +10,7 @@ import logging
 import os
 import sys
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import TypeVar
 
@@ -18,7 +18,7 @@ import psutil
 import torch
 from tqdm.auto import tqdm
 
-from grpokit import settings
+from grpokit import allocator, settings
 from grpokit.config import GRPOConfig
 from grpokit.footprint import Footprint
 from grpokit.loading import Model
@@ -36,6 +36,7 @@ GIB = 2**30
 _EFFICIENT_TOKENS, _AMPLE_TOKENS = 4096, 16384
 _USABLE = 0.9  # of the free memory; the rest goes to fragmentation and short-lived tensors
 _BACK_OFF = 0.6
+_TIGHT = 0.5  # of the memory, in weights, gradients and optimizer state
 _CPU_SHARE = 0.6  # of the machine's memory
 
 
@@ -73,7 +74,7 @@ class Planner:
         self._lasting = _lasting_bytes(model, args, shards or 1)
         self._gathered = sum(parameter.nbytes for parameter in model.parameters()) * self._sharded
         self._trust = {"rollout": 1.0, "update": 1.0}  # the share of the usable memory that each may plan for
-        self.announced = self._stepped = False
+        self.announced = False
         self._checkpointed: int | None = None
         self._checkpoint(settings.checkpointed_layers(args, footprint.layers) or 0)
 
@@ -111,17 +112,15 @@ class Planner:
 
     @contextmanager
     def capped(self) -> Iterator[None]:
-        """Hold torch's allocator to `max_memory_gib`, so that its cached blocks count too."""
-        if not self._on_gpu or self._args.max_memory_gib is None:
+        """Hold torch's allocator to `max_memory_gib`, and keep it from fragmenting where memory is tight."""
+        cap = self._args.max_memory_gib
+        tight = self._on_gpu and self._lasting + self._footprint.gradients > _TIGHT * self._capacity()
+        with ExitStack() as stack:
+            if self._on_gpu and cap is not None:
+                stack.enter_context(allocator.held_to(cap * GIB - allocator.OVERSHOOT * tight, self._model.device))
+            if tight:
+                stack.enter_context(allocator.expandable_segments())
             yield
-            return
-        device = self._model.device
-        before, total = torch.cuda.get_per_process_memory_fraction(device), torch.cuda.mem_get_info(device)[1]
-        torch.cuda.set_per_process_memory_fraction(min(before, self._args.max_memory_gib * GIB / total), device)
-        try:
-            yield
-        finally:
-            torch.cuda.set_per_process_memory_fraction(before, device)
 
     def rollout(self, longest_prompt: int, work: Callable[[], Result]) -> Result:
         least = (longest_prompt + self._args.max_completion_length) * self._sampler.cache_bytes_per_token
@@ -148,12 +147,7 @@ class Planner:
             return work(1 if self._rows_per_pass else plan.token_budget)
 
         # Sharded passes run in step with the other ranks', so one rank cannot start again.
-        result = attempt(plan()) if self._sharded else self._retrying("update", plan, attempt)
-        if self._on_gpu and not self._stepped and any(weight.grad is not None for weight in self._model.parameters()):
-            # The optimizer now makes its state. Cut from the passes' idle blocks, it would strand GiBs of remainders.
-            self._stepped = True
-            torch.cuda.empty_cache()
-        return result
+        return attempt(plan()) if self._sharded else self._retrying("update", plan, attempt)
 
     def _plan(self, rows: Sequence[Row]) -> Plan:
         lengths = [len(row.prompt_ids) + len(row.completion.token_ids) for row in rows]
