@@ -60,6 +60,22 @@ def test_several_rewards_are_named_weighted_and_averaged_without_their_nones(mak
     assert log["mine"] == 7
 
 
+def test_a_logged_metric_cannot_change_a_built_in_one(make_trainer, caplog):
+    names = []
+
+    def reward(completion_ids, log_metric):
+        for name in names:
+            log_metric(name, -5.0)
+        return [float(sum(ids)) for ids in completion_ids]
+
+    plain = first_log(make_trainer(reward=reward, beta=0.1))
+    names += plain
+    log = first_log(make_trainer(reward=reward, beta=0.1))
+    assert {name: log[f"logged/{name}"] for name in plain} == dict.fromkeys(plain, -5.0)
+    assert (log["entropy"], log["reward"]) == (plain["entropy"], plain["reward"])
+    assert "logged as logged/entropy" in caplog.text
+
+
 def test_one_reward_cannot_edit_what_the_next_sees(make_trainer):
     def meddle(prompts, completions, completion_ids):
         completion_ids.sort()

@@ -1,11 +1,23 @@
 """The metrics of a rollout, under TRL's names."""
 
+import functools
+import logging
 import math
+import re
 from collections.abc import Iterable, Mapping, Sequence
 
 import numpy as np
 
 from grpokit.records import Metrics, ScoredGroup
+
+logger = logging.getLogger("grpokit")
+
+_BUILT_IN = re.compile(
+    r"loss|grad_norm|learning_rate|epoch|step|num_tokens|step_time|tokens_per_second|reward|reward_std|entropy|kl"
+    r"|entropy_coef|(policy|aux)_loss|frac_(reward_zero_std|skipped_steps)|cispo_clip_ratio|vespo/phi_seq_mean"
+    r"|completions/((mean|min|max)_(terminated_)?length|clipped_ratio)|tools/(call|failure)_frequency"
+    r"|(clip_ratio|sampling|ranks)/.+|profiling/Time taken: .+"
+)
 
 
 class Averages:
@@ -39,6 +51,16 @@ class Averages:
                 getattr(totals / weights, name[-3:])() if is_extreme else totals.sum() / weights.sum()
             )
         return metrics
+
+
+@functools.lru_cache(maxsize=1024)  # so that it warns once
+def free_name(name: str, reward_names: tuple[str, ...]) -> str:
+    """The name under which a reward function's metric neither mixes with one of the trainer's nor is lost to it."""
+    of_rewards = (f"rewards/{reward}/{statistic}" for reward in reward_names for statistic in ("mean", "std"))
+    if not _BUILT_IN.fullmatch(str(name)) and name not in of_rewards:
+        return name
+    logger.warning("log_metric(%r) names one of the trainer's own metrics, so it is logged as logged/%s.", name, name)
+    return f"logged/{name}"
 
 
 def rollout_metrics(groups: Sequence[ScoredGroup], reward_names: Sequence[str]) -> Metrics:

@@ -13,6 +13,7 @@ from transformers import PreTrainedTokenizerBase, TrainerState
 
 from grpokit import settings
 from grpokit.config import GRPOConfig
+from grpokit.metrics import free_name
 from grpokit.records import Group, JudgedGroup, ScoredGroup
 from grpokit.replies import read_completion
 from grpokit.reward_pool import RewardPool
@@ -109,7 +110,10 @@ class Scorer:
                 raise ValueError(f"log_extra({column!r}) got {len(values)} values for {rows} completions.")
             extras[column] = list(values)
 
-        hooks = {"trainer_state": state, "log_extra": log_extra, "log_metric": log_metric}
+        def log_apart(name: str, value: float) -> None:
+            log_metric(free_name(name, tuple(self.names)), value)
+
+        hooks = {"trainer_state": state, "log_extra": log_extra, "log_metric": log_apart}
         arguments = {**self._arguments(groups), **hooks}
         texts = tuple(arguments["completions"])
         labels = [f"a completion of dataset row {group.prompt.index}" for group in groups for _ in group.members]
