@@ -84,6 +84,17 @@ def test_a_layer_that_the_fused_step_gets_wrong_decodes_through_its_modules(samp
     assert_logprobs(model, PROMPTS[:1], sampler.sample(PROMPTS[:1], 2, seeds=[0]))
 
 
+def test_a_model_that_can_be_fused_only_later_is_probed_then(sampler_for):
+    model = build(device=DEVICE, num_hidden_layers=1, num_attention_heads=2, num_key_value_heads=1)
+    mlp = model.model.layers[0].mlp
+    mlp.forward = lambda x: 2 * type(mlp).forward(mlp, x)
+    with mlp.register_forward_hook(lambda *_: None):
+        sampler = sampler_for(model)
+    with pytest.warns(UserWarning, match="not the faster fused step"):
+        groups = sampler.sample(PROMPTS[:1], 1, seeds=[0])
+    assert_logprobs(model, PROMPTS[:1], groups)
+
+
 @pytest.mark.parametrize(("dtype", "rank"), [(torch.float32, 0), (torch.float16, 0), (torch.float32, 5)])
 @pytest.mark.parametrize(
     ("rows", "depth", "sizes"),

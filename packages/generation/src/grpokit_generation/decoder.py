@@ -66,7 +66,7 @@ class Decoder:
         fuse: bool = False,
     ) -> None:
         """With `fuse`, a model that allows it runs through `fused_forward` in place of its modules."""
-        self._fuse, self.fused = fuse, False
+        self._fuse, self.fused, self._has_fused = fuse, False, False
         self._blocks: list[Block] = []
         self._layers: list[Layer] = []  # What each layer asked of its attention in the last forward.
         self._model = model
@@ -88,8 +88,16 @@ class Decoder:
             blocks = read_blocks(self._model, modules, dtype) if self._fuse else None
             replace(stack, vars(self), "_blocks", blocks or [])
             self.fused = bool(blocks)
+            self._has_fused |= self.fused
             swap_in_lean_lora(stack, modules, dtype)
             yield self.fused, self._cache.has_had_long_rows, fingerprint(modules)
+
+    def fuses_for_the_first_time(self) -> bool:
+        """Whether whatever kept the model from the fused step so far, such as a hook, is gone."""
+        if not self._fuse or self._has_fused:
+            return False
+        with self.installed():
+            return self.fused
 
     def prefill(self, prompts: Sequence[Sequence[int]], starts: Sequence[int]) -> Tensor:
         """Fill each prompt's slots from its start, and return the logits after it: [prompts, vocabulary]."""

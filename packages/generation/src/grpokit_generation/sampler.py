@@ -61,6 +61,7 @@ class Sampler:
         self._engine: Engine | None = None
         self._fallback_reason: str | None = None
         self._batching: Batching | None = None
+        self._placement: tuple[torch.device, torch.dtype, int] | None = None  # for which the path was chosen
         self._earlier_captures = 0
         with sampling_mode(model, self._inner.device, autocast_dtype):
             self._choose_path()
@@ -126,6 +127,8 @@ class Sampler:
                 on_group(index, list(group))
 
         with sampling_mode(self._model, self._inner.device, self._autocast_dtype):
+            if self._engine and self._engine.decoder.fuses_for_the_first_time():
+                self._placement = None  # The probe has seen only the model's own modules.
             if self._placement != self._present_placement():
                 self._choose_path()
             completions = self._sample(prompts, group_size, keys, turns, on_group and announce)
