@@ -91,7 +91,8 @@ class PrefillAttention:
         query, key, value = (tensor[0].to(self._cache.dtype) for tensor in (query, key, value))
         self._cache.data[layer.number, 0].index_copy_(1, self._slots, key)
         self._cache.data[layer.number, 1].index_copy_(1, self._slots, value)
-        output = _causal_attention(*map(self._batched, (query, key, value)), layer).transpose(1, 2).flatten(0, 1)
+        query, key, value = map(self._batched, (query, key, value))
+        output = _causal_attention(query, key, value, layer).transpose(1, 2).flatten(0, 1)
         return (output.index_select(0, self._unpad) if self._ragged else output)[None]
 
 
