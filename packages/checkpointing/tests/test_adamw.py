@@ -48,3 +48,15 @@ def test_it_is_as_exact_as_torchs_adamw_in_float32(launched, dtype, options, ser
         # Both errors are single draws of rounding noise, hence the factor.
         assert error <= 1.5 * allowed, f"{name}: error {error:.3e}, torch's {allowed:.3e}"
     assert all(torch.equal(weight, ours.state[weight]["master_weight"].to(dtype)) for weight in weights[:2])
+
+
+def test_a_weight_that_was_resized_is_not_stepped_with_its_old_state(launched):
+    weight = torch.ones(8, 4, dtype=torch.float16, device=DEVICE, requires_grad=True)
+    optimizer = keep_master_weights(torch.optim.AdamW([weight], fused=True))
+    weight.grad = torch.ones_like(weight)
+    optimizer.step()
+    weight.data = weight.data[:6].clone()  # as transformers resizes an embedding
+    weight.grad = torch.ones_like(weight)
+    with pytest.raises(RuntimeError, match="size"):
+        optimizer.step()
+    assert sum(launched) == 1

@@ -21,7 +21,7 @@ def step_in_one_pass(optimizer: Optimizer, weights: list[Tensor], master_key: st
     for group in filter(_is_usual, optimizer.param_groups):
         plain = [weight for weight in group["params"] if weight in offered and _is_plain(weight)]
         operands = [_operands(weight, optimizer.state[weight], master_key) for weight in plain]
-        if served := [tensors for tensors in operands if all(map(_is_plain, tensors))]:
+        if served := [tensors for tensors in operands if all(map(_is_plain, tensors)) and _fit(tensors)]:
             _launch(served, group)
             stepped |= {weight for weight, *_ in served}
     return stepped
@@ -39,6 +39,11 @@ def _operands(weight: Tensor, state: dict[str, Any], master_key: str) -> list[An
         state.update(step=master.new_zeros(()), exp_avg=torch.zeros_like(master), exp_avg_sq=torch.zeros_like(master))
         state[master_key] = master
     return [weight, weight.grad, *(state.get(name) for name in (master_key, "exp_avg", "exp_avg_sq", "step"))]
+
+
+def _fit(tensors: list[Any]) -> bool:
+    """State outlives a resized weight, and torch loads it unchecked. The kernel would run past its end."""
+    return all(tensor.shape == tensors[0].shape for tensor in tensors[1:-1])
 
 
 def _is_plain(tensor: Any) -> bool:
