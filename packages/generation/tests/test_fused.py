@@ -4,7 +4,7 @@ import pytest
 import torch
 from tiny_models import DEVICE, PROMPTS, SEEDS, assert_logprobs, build, with_lora
 
-from grpokit_generation import Sampler, SamplingConfig, engine
+from grpokit_generation import Sampler, SamplingConfig, decoder, engine
 from grpokit_generation.fused import read_blocks
 from grpokit_generation.weights import Adapter, Linear
 
@@ -53,6 +53,22 @@ def test_the_fused_step_adds_adapters(sampler_for, targets):
     sampler = sampler_for(model)
     groups = sampler.sample(PROMPTS[:2], 2, seeds=SEEDS[:2])
     assert sampler._engine.decoder.fused
+    assert_logprobs(model, PROMPTS[:2], groups)
+
+
+def test_fused_decoding_goes_on_from_a_prefill_too_long_to_fuse(sampler_for, monkeypatch):
+    model = randomised(build("llama", DEVICE, num_hidden_layers=1, num_attention_heads=2, num_key_value_heads=1))
+    sampler = sampler_for(model)
+    monkeypatch.setattr(decoder, "MOST_PROMPT_TOKENS", 0)
+    through_modules, forward = [], decoder.Decoder._forward
+
+    def counted(self, tokens, *rest):
+        through_modules.append(tokens.numel())
+        return forward(self, tokens, *rest)
+
+    monkeypatch.setattr(decoder.Decoder, "_forward", counted)
+    groups = sampler.sample(PROMPTS[:2], 2, seeds=SEEDS[:2])
+    assert sum(through_modules) == sum(map(len, PROMPTS[:2]))
     assert_logprobs(model, PROMPTS[:2], groups)
 
 
