@@ -62,7 +62,7 @@ def test_a_message_quotes_a_file_with_escapes(grpokit, capsys, name, text):
 
 def test_a_run_shows_escapes_and_stores_the_text(grpokit, monkeypatch, caplog):
     def decode(self, ids, **_):
-        return [TEXT] * len(ids) if ids and not isinstance(ids[0], int) else TEXT
+        return [TEXT] * len(ids) if len(ids) and hasattr(ids[0], "__len__") else TEXT
 
     monkeypatch.setattr(PreTrainedTokenizerFast, "decode", decode)
     Path("a.jsonl").write_text(json.dumps({"prompt": TEXT}))
