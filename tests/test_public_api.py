@@ -20,7 +20,7 @@ EXPORTS = {
     "grpokit_loss": "Advantages Head LossBatch LossOutput Objective PolicyTokens TokenLogprobs UnsupportedError "
     "check_liger group_advantages grpo_loss head_of liger_grpo_loss logprobs_from_logits loss_from_logits row_weights "
     "token_logprobs",
-    "grpokit_packing": "Pack pack packed_attention unsupported_reason",
+    "grpokit_packing": "FusedLayers Pack pack packed_attention unsupported_reason",
     "grpokit_rewards": "RewardModel Rewards accuracy_reward answer_reward gather get_cosine_scaled_reward "
     "get_repetition_penalty_reward get_soft_overlong_punishment reasoning_accuracy_reward think_format_reward",
     "grpokit_profiling": "Profiler current_profiler profiling_context profiling_decorator",

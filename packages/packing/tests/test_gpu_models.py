@@ -2,8 +2,9 @@ from contextlib import nullcontext
 
 import pytest
 import torch
+from peft import LoraConfig, get_peft_model
 
-from grpokit_packing import pack, packed_attention, unsupported_reason
+from grpokit_packing import FusedLayers, pack, packed_attention, unsupported_reason
 from grpokit_packing.flash import can_flash
 
 pytestmark = pytest.mark.gpu
@@ -72,3 +73,22 @@ def test_the_host_never_waits(family, tiny, rollout):
     finally:
         torch.cuda.set_sync_debug_mode("default")
     assert all(parameter.grad.isfinite().all() for parameter in model.parameters())
+
+
+@pytest.mark.parametrize(("family", "lora"), [("llama", False), ("qwen2", False), ("qwen2", True), ("qwen3", False)])
+@pytest.mark.parametrize("autocast", [False, True])
+def test_fused_layers_are_no_worse_than_eager(family, lora, autocast, tiny, rollout, packed, unbatched):
+    def build(dtype):
+        model = tiny(family, torch.float32, **SIZES)
+        if lora:
+            model = get_peft_model(model, LoraConfig(target_modules="all-linear", init_lora_weights=False))
+        return model.to("cuda", dtype)
+
+    exact = unbatched(build(torch.float64), *rollout(SHAPES))
+    model = build(torch.float32 if autocast else torch.bfloat16)
+    with torch.autocast("cuda", torch.bfloat16, cache_enabled=False) if autocast else nullcontext():
+        fused = FusedLayers(model)
+        assert fused.unsupported_reason is None
+        eager = unbatched(model, *rollout(SHAPES))
+        with fused.active():
+            assert_no_worse_than_eager(packed(model, *rollout(SHAPES), 400), eager, exact)

@@ -124,6 +124,7 @@ def _policy(model: Model, objective: Objective, temperature: float, paths: FastP
         kernels = paths.layer_kernels()
         with kernels.active():
             head, packed = paths.head(), paths.can_pack(bool(balancing))
+            fused_layers = paths.fused_layers(packed)
     return Policy(
         model=model,
         objective=objective,
@@ -134,6 +135,7 @@ def _policy(model: Model, objective: Objective, temperature: float, paths: FastP
         head_module=head and next(module for module in model.modules() if _holds(module, head)),
         packed=packed,
         kernels=kernels,
+        fused_layers=fused_layers,
         fp32_head=args.cast_lm_head_to_fp32,
         router_coefficient=balancing,
     )

@@ -12,7 +12,7 @@ from grpokit.loading import Model
 from grpokit.probes import proven_head, proven_layer_kernels
 from grpokit_generation import Sampler, SamplingConfig
 from grpokit_loss import Head, UnsupportedError
-from grpokit_packing import unsupported_reason
+from grpokit_packing import FusedLayers, unsupported_reason
 
 logger = logging.getLogger("grpokit")
 
@@ -71,6 +71,15 @@ class FastPaths:
             logger.warning("Packing is off, so the update runs on padded batches, which is slower: %s", reason)
         self.reasons["Packing"] = reason
         return reason is None
+
+    def fused_layers(self, packed: bool) -> FusedLayers | None:
+        """Only a few architectures have them, so it takes no warning to go without."""
+        if not packed or self._args.use_liger_kernel is False:
+            self.reasons["Fused layers"] = "use_liger_kernel is off" if packed else "they are part of packing"
+            return None
+        layers = FusedLayers(self._model)
+        self.reasons["Fused layers"] = layers.unsupported_reason
+        return None if layers.unsupported_reason else layers
 
 
 def _try_generate(model: Model, sampling: SamplingConfig, dtype: torch.dtype | None) -> None:

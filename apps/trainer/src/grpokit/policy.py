@@ -26,7 +26,7 @@ from grpokit_loss import (
     loss_from_logits,
     token_logprobs,
 )
-from grpokit_packing import packed_attention
+from grpokit_packing import FusedLayers, packed_attention
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -40,17 +40,22 @@ class Policy:
     head_module: Any  # holds the head's weights, which FSDP replaces for each pass
     packed: bool
     kernels: LayerKernels
+    fused_layers: FusedLayers | None
     fp32_head: bool
     router_coefficient: float  # of a mixture of experts' load-balancing loss
 
     @contextmanager
     def active(self) -> Iterator[None]:
         """Hold this around forward and backward both, because checkpointed layers run again in the backward pass."""
+        if any(module.training for module in self.model.modules()):
+            self.model.eval()  # Dropout would make the scored policy differ from the one that was sampled.
         with ExitStack() as stack:
             stack.enter_context(self.kernels.active())
             if self.packed:
                 stack.enter_context(packed_attention(self.model))
-            if self.autocast_dtype is not None:
+            if self.fused_layers:
+                stack.enter_context(self.fused_layers.active())
+            if self.autocast_dtype is not None and hasattr(self.model, "peft_config"):
                 # PEFT widens each adapter's input to fp32, only for autocast to narrow it again and save that copy.
                 stack.enter_context(disable_input_dtype_casting(self.model))
             yield

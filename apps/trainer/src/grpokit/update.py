@@ -76,7 +76,6 @@ class Updater:
         outputs: list[LossOutput] = []
         losses: list[torch.Tensor] = []
         balances: list[torch.Tensor] = []
-        self.policy.model.eval()  # Dropout would make the scored policy differ from the one that was sampled.
         with self.policy.active():
             micro_batches = self.entropy.apply(self._with_reference(batch), self._entropies, gather)
             with self._passes(batch, backward) as backward:
@@ -92,6 +91,7 @@ class Updater:
                             backward(loss)
                     outputs.append(replace(output, loss=output.loss.detach()))
                     losses.append(loss.detach())
+        with_gradient = self.weights.with_gradient()  # while the device is still busy
         metrics = update_metrics(batch, outputs, self.policy.objective)
         metrics.update({"aux_loss": float(torch.stack(balances).mean())} if balances else {}, len(balances))
         return _Part(
@@ -99,7 +99,7 @@ class Updater:
             tokens=sum(tokens_of([rows[i] for i in micro.rows], self.policy.packed) for micro in micro_batches),
             metrics=metrics,
             entropy=self.entropy.totals(micro_batches, outputs),
-            with_gradient=self.weights.with_gradient(),
+            with_gradient=with_gradient,
         )
 
     @contextmanager
@@ -131,7 +131,6 @@ class Updater:
 
     def _logprobs(self, rows: Sequence[Row], budget: int) -> list[tuple[int, Logprobs, Logprobs]]:
         found: list[tuple[int, Logprobs, Logprobs]] = []
-        self.policy.model.eval()
         with self.policy.active():
             micro_batches = self._with_reference(self.batcher.step_batch(rows, budget, keep_all=True))
             with self.span("old_logprobs"), self.weights.gathered():

@@ -49,7 +49,7 @@ def transformers_model(model: nn.Module) -> Any:
     raise TypeError(f"model is a {type(model).__name__}. Pass a transformers model, or a module that wraps one.")
 
 
-class _PackedAttentionMask:
+class PackedAttentionMask:
     """Stands in for a mask, so that each layer gets the window that the model's own mask would have applied."""
 
     def __init__(self, window: int | None, causal: bool) -> None:
@@ -58,12 +58,12 @@ class _PackedAttentionMask:
 
 def _describe_mask(
     *, mask_function: Callable, local_size: int | None = None, use_vmap: bool = False, **_: Any
-) -> _PackedAttentionMask:
+) -> PackedAttentionMask:
     from transformers.masking_utils import causal_mask_function
 
     # transformers sets `use_vmap` when the model overlays a pattern of its own.
     causal = not use_vmap and (local_size is not None or mask_function is causal_mask_function)
-    return _PackedAttentionMask(local_size, causal)
+    return PackedAttentionMask(local_size, causal)
 
 
 def _attention(
@@ -99,7 +99,7 @@ def _attention(
 def _refuse_other_attention(module: nn.Module, mask: Any, dropout: float, others: dict[str, Any]) -> None:
     if dropout:
         raise ValueError(f"Attention dropout is {dropout}, and packed attention has none. Set it to 0.")
-    if not (isinstance(mask, _PackedAttentionMask) and mask.causal and getattr(module, "is_causal", True)):
+    if not (isinstance(mask, PackedAttentionMask) and mask.causal and getattr(module, "is_causal", True)):
         raise ValueError(f"{type(module).__name__} is not plain causal attention. Run this model unpacked.")
     for name, argument in others.items():
         if isinstance(argument, Tensor) and name not in _BYSTANDERS:

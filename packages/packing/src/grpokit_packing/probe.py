@@ -1,7 +1,7 @@
 """Compare a tiny packed forward pass with the model's own."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
 from random import Random
 
 import torch
@@ -20,9 +20,28 @@ _PROMPT, _COMPLETION = 5, 9
 
 def probe(model: nn.Module) -> str | None:
     """Return what went wrong, or None. Modes and random generators are left as they were."""
+    return _run(model, _compare)
+
+
+def probe_change(model: nn.Module, change: Callable[[], AbstractContextManager[None]]) -> str | None:
+    """Return how the model's packed logits differ inside `change()`, or None if only by rounding."""
+
+    def compare(trial: _Trial) -> str | None:
+        expected = trial.packed()
+        effect = _distances(trial.packed(prompt=1), expected).median().item()
+        with change():
+            error = _distances(trial.packed(), expected).median().item()
+        if error <= effect * trial.rounding:
+            return None
+        return f"they move the logits by {error:.2g} (another prompt moves them by {effect:.2g})"
+
+    return _run(model, compare)
+
+
+def _run(model: nn.Module, compare: Callable[["_Trial"], str | None]) -> str | None:
     try:
         with torch.no_grad(), _evaluating(model):
-            return _compare(_Trial(model))
+            return compare(_Trial(model))
     except torch.OutOfMemoryError:
         raise
     except Exception as error:
@@ -40,7 +59,8 @@ class _Trial:
         self.model, self.config = model, inner.config.get_text_config()
         weight = inner.get_input_embeddings().weight
         self.device = weight.device
-        self.half = torch.finfo(weight.dtype).bits < 32 or torch.is_autocast_enabled(self.device.type)
+        half = torch.finfo(weight.dtype).bits < 32 or torch.is_autocast_enabled(self.device.type)
+        self.rounding = _ROUNDING_HALF_PRECISION if half else _ROUNDING_FULL_PRECISION
         self.has_experts = any(hasattr(module, "num_experts") for module in inner.modules())
         vocabulary, random = range(self.config.vocab_size), Random(0)
         self.prompts = [random.choices(vocabulary, k=_PROMPT) for _ in range(4)]
@@ -74,7 +94,7 @@ def _compare(trial: _Trial) -> str | None:
         return "its packed logits are not finite"
     effect = _distances(trial.packed(prompt=1), actual).median().item()
     scale = f"(another prompt moves them by {effect:.2g})"
-    rounding = effect * (_ROUNDING_HALF_PRECISION if trial.half else _ROUNDING_FULL_PRECISION)
+    rounding = effect * trial.rounding
 
     # Half-precision rounding can hide a leak or a wrong position, so these checks compare passes of equal shapes,
     # which repeat their arithmetic. Experts are the exception: their batches change with the neighbours.

@@ -1,0 +1,107 @@
+"""Run Llama-shaped decoder layers on packs in half as many kernels, on the modules' own weights."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from functools import wraps
+from importlib.util import find_spec
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from grpokit_packing.attention import attend
+from grpokit_packing.interface import PackedAttentionMask, transformers_model
+from grpokit_packing.layers.weights import LayerWeights, read_layer
+from grpokit_packing.layout import Layout
+from grpokit_packing.probe import probe_change
+
+# Pre-norm RMS layers with a SiLU-gated MLP and RoPE over whole heads.
+FAMILIES = ("llama", "mistral", "qwen2", "qwen3")
+
+
+class FusedLayers:
+    """Faster decoder layers for a model that takes packs. Build it under the autocast that training uses.
+
+    `unsupported_reason` is None, or why `active` leaves the model as it is.
+    """
+
+    def __init__(self, model: nn.Module) -> None:
+        inner = transformers_model(model)
+        self.unsupported_reason = _obstacle(inner)
+        self._layers: dict[nn.Module, type] = {}
+        if self.unsupported_reason is None:
+            self._layers = {layer: type(layer) for layer in inner.model.layers}
+            self.unsupported_reason = probe_change(model, self.active)
+
+    @contextmanager
+    def active(self) -> Iterator[None]:
+        """Under activation checkpointing, the block must hold the backward pass too."""
+        # Classes are patched, since checkpointing may own an instance's `forward`. FSDP gives a layer a second class.
+        classes: set[Any] = set() if self.unsupported_reason else {*self._layers.values(), *map(type, self._layers)}
+        forwards = {kind: self._forward_for(kind) for kind in classes if _is_stock(kind)}
+        with ExitStack() as undo:
+            for kind, forward in forwards.items():
+                if "forward" in vars(kind):
+                    undo.callback(setattr, kind, "forward", kind.forward)
+                else:
+                    undo.callback(delattr, kind, "forward")
+                kind.forward = forward
+            yield
+
+    def _forward_for(self, kind: Any) -> Any:
+        stock = kind.forward
+
+        @wraps(stock)
+        def forward(layer: nn.Module, *args: Any, **options: Any) -> Any:
+            fits = layer in self._layers and len(args) == 1 and _is_packed(args[0], options)
+            if not fits or (weights := read_layer(layer)) is None:
+                return stock(layer, *args, **options)
+            rotation, window = options["position_embeddings"], options["attention_mask"].window
+            return _fused_forward(layer, weights, args[0], rotation, options["packed_layout"], window)
+
+        # Newer transformers wrap each subclass's `forward` in their own checkpointing, which must stay outside.
+        return vars(type(kind.__name__, (kind,), {"forward": forward}))["forward"]
+
+
+def kernels_serve(device: torch.device) -> bool:
+    nvidia = device.type == "cuda" and torch.version.hip is None
+    return nvidia and torch.cuda.get_device_capability(device)[0] >= 8 and find_spec("triton") is not None
+
+
+def _obstacle(model: Any) -> str | None:
+    if not kernels_serve(model.device):
+        return "they need Triton and an NVIDIA GPU from Ampere on"
+    if model.config.model_type not in FAMILIES or model.config.hidden_act != "silu":
+        return f"they serve {', '.join(FAMILIES)} models with SiLU"
+    if model.dtype == torch.float64:
+        return "the kernels do not compute in float64"
+    for layer in model.model.layers:
+        if not _is_stock(type(layer)) or read_layer(layer) is None:
+            return "a layer has a hook, custom code, quantized weights or an adapter other than plain LoRA"
+    return None
+
+
+def _is_stock(kind: Any) -> bool:
+    return bool(kind.forward.__module__.startswith("transformers."))
+
+
+def _is_packed(hidden: Tensor, options: dict[str, Any]) -> bool:
+    """Any other call goes to the stock layer, whose attention says what is wrong with it."""
+    layout, mask = options.get("packed_layout"), options.get("attention_mask")
+    cached = any(options.get(name) is not None for name in ("cache", "past_key_values"))
+    causal = isinstance(mask, PackedAttentionMask) and mask.causal
+    return layout is not None and causal and not cached and hidden.shape[:2] == (1, layout.size)
+
+
+def _fused_forward(
+    layer: Any, weights: LayerWeights, hidden: Tensor, rotation: tuple[Tensor, ...], layout: Layout, window: int | None
+) -> Tensor:
+    from grpokit_packing.layers.halves import after_attention, before_attention
+
+    device = hidden.device.type
+    dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else hidden.dtype
+    stream, q, k, v = before_attention(hidden, rotation, weights, dtype)
+    mixed = attend(q, k, v, layout, scale=layer.self_attn.scaling, window=window, softcap=None)
+    stream, gated = after_attention(stream, mixed, weights)
+    # As a module it saves its input before it multiplies, so a checkpoint's second run stops short of the product.
+    return stream + layer.mlp.down_proj(gated)

@@ -1,0 +1,56 @@
+"""Compile each kernel for sm_90 with the arguments that its launcher passes. No GPU is needed."""
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+from triton.compiler import ASTSource, make_backend
+from triton.runtime.jit import create_function_from_signature
+
+from grpokit_packing import kernels
+from grpokit_packing.layers import gating, norm, rotation
+from grpokit_packing.layout import Layout
+from grpokit_packing.one_pass import OnePassAttention
+
+KERNELS = {
+    kernels: ("attend", "query_gradient", "key_gradients"),
+    gating: ("_gate", "_gate_backward"),
+    norm: ("_normalise", "_normalise_backward"),
+    rotation: ("_rotate", "_rotate_backward"),
+}
+
+
+class Compiler:
+    def __init__(self, kernel):
+        self.kernel = kernel
+
+    def __getitem__(self, grid):
+        return self.compile
+
+    def compile(self, *args, **kwargs):
+        target = GPUTarget("cuda", 90, 32)
+        backend = make_backend(target)
+        bind = create_function_from_signature(self.kernel.signature, self.kernel.params, backend)
+        options, *source = self.kernel._pack_args(backend, kwargs, *bind(*args, **kwargs))
+        compiled = triton.compile(ASTSource(self.kernel, *source), target=target, options=options.__dict__)
+        print(self.kernel.__name__)
+        assert compiled.metadata.shared <= 227 * 1024
+        assert "st.global.v4.b32" in compiled.asm["ptx"], "memory is not written in 16-byte pieces"
+
+
+def zeros(*shape):
+    return torch.zeros(shape, dtype=torch.bfloat16, requires_grad=True)
+
+
+if __name__ == "__main__":
+    for module, names in KERNELS.items():
+        for name in names:
+            setattr(module, name, Compiler(getattr(module, name)))
+    heads = zeros(3, 12, 128), zeros(3, 2, 128), zeros(3, 2, 128)
+    OnePassAttention.apply(*heads, Layout([2], [[1]]), 0.1).sum().backward()
+    gating.backward(gating.forward(zeros(3, 8960), zeros(3, 8960)), zeros(3, 8960), zeros(3, 8960))
+    for update in (None, zeros(3, 1536)):
+        stream, out, scales = norm.forward(zeros(1, 3, 1536), update, zeros(1536), 1e-6, torch.bfloat16)
+    norm.backward(out, stream, stream, zeros(1536), scales)
+    for joint, weight in ((None, None), (zeros(3, 2048), zeros(128))):
+        shared = zeros(1, 3, 128), zeros(1, 3, 128), (weight, weight), 1e-6
+        rotation.backward(rotation.forward(zeros(3, 2048), *shared, [12, 2, 2]), joint, *shared)

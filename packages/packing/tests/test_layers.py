@@ -1,0 +1,166 @@
+"""The fused layers, compiled on a GPU and interpreted elsewhere."""
+
+import copy
+import types
+
+import pytest
+import torch
+from peft import LoraConfig, get_peft_model
+
+from grpokit_packing import FusedLayers, layers, pack, packed_attention
+
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+SHAPES = ((5, (4, 1, 3)), (2, (2,)))
+# No size is a power of two.
+AWKWARD = {"hidden_size": 36, "intermediate_size": 50, "num_attention_heads": 6, "head_dim": 12}
+
+pytestmark = pytest.mark.usefixtures("kernels")
+
+
+@pytest.fixture
+def fused_calls(monkeypatch):
+    calls, forward = [], layers._fused_forward
+    monkeypatch.setattr(layers, "kernels_serve", lambda _: True)
+    monkeypatch.setattr(layers, "_fused_forward", lambda layer, *rest: calls.append(layer) or forward(layer, *rest))
+    return calls
+
+
+@pytest.fixture
+def build(tiny):
+    def run(family="qwen2", lora=None, **overrides):
+        model = tiny(family, torch.float32, **AWKWARD | overrides)
+        with torch.no_grad():  # Biases of 0 and norm weights of 1 would hide a mix-up.
+            for weight in model.parameters():
+                weight += 0.3 * torch.randn_like(weight) * (weight.ndim == 1)
+        if lora is not None:
+            model = get_peft_model(model, LoraConfig(r=3, lora_alpha=5, init_lora_weights=False, **lora))
+        return model.to(DEVICE)
+
+    return run
+
+
+@pytest.fixture
+def assert_exact(fused_calls, rollout, packed, unbatched):
+    def run(model, fused, calls):
+        exact = copy.deepcopy(model).double()
+        expected = unbatched(exact, *rollout(SHAPES))[0]
+        fused_calls.clear()
+        with fused.active():
+            torch.testing.assert_close(packed(model, *rollout(SHAPES))[0], expected, rtol=1e-5, atol=1e-5)
+        assert len(fused_calls) == calls
+        for (name, ours), theirs in zip(model.named_parameters(), exact.parameters(), strict=True):
+            assert (ours.grad is None) == (theirs.grad is None), name
+            if ours.grad is not None:
+                assert (ours.grad - theirs.grad).norm() <= 1e-4 * theirs.grad.norm(), name
+
+    return run
+
+
+@pytest.mark.parametrize(
+    ("family", "options"),
+    [
+        ("llama", {"attention_bias": True, "mlp_bias": True}),
+        ("mistral", {}),
+        ("qwen2", {}),
+        ("qwen3", {}),
+        ("qwen2", {"lora": {"target_modules": "all-linear"}}),
+        ("qwen3", {"lora": {"target_modules": ["k_proj", "up_proj"], "use_rslora": True}}),
+    ],
+)
+def test_every_gradient_equals_the_unbatched_one(build, assert_exact, family, options):
+    model = build(family, **options)
+    fused = FusedLayers(model)
+    assert fused.unsupported_reason is None
+    assert_exact(model, fused, calls=2)
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_checkpointed_and_partly_frozen_layers(build, assert_exact, reentrant):
+    model = build("qwen3", attention_bias=True)
+    for name, weight in model.named_parameters():
+        weight.requires_grad_(not any(part in name for part in ("k_proj.w", "v_proj.b", "q_norm", "0.input", "gate")))
+    model.gradient_checkpointing_enable({"use_reentrant": reentrant})
+    assert_exact(model, FusedLayers(model), calls=4)
+
+
+def test_a_norms_weight_gradient_sums_several_tokens_in_one_program(build, assert_exact, monkeypatch):
+    from grpokit_packing.layers import norm
+
+    monkeypatch.setattr(norm, "_PROGRAMS", 5)
+    model = build(num_hidden_layers=1, layer_types=["full_attention"])
+    assert_exact(model, FusedLayers(model), calls=1)
+
+
+def test_a_second_backward_pass_finds_what_the_first_did(build, fused_calls, rollout):
+    model = build()
+    with packed_attention(model), FusedLayers(model).active():
+        loss = model(**pack(*rollout(SHAPES))[0].to(DEVICE).model_inputs()).logits.square().sum()
+    first, second = (torch.autograd.grad(loss, list(model.parameters()), retain_graph=True) for _ in range(2))
+    torch.testing.assert_close(first, second)
+
+
+def double_the_output(module):
+    module.register_forward_hook(lambda _, __, output: 2 * output)
+
+
+def double_the_gradient(module):
+    module.register_full_backward_pre_hook(lambda _, grads: (2 * grads[0],))
+
+
+def replace_the_forward(module):
+    module.forward = types.MethodType(lambda self, x: 2 * type(self).forward(self, x), module)
+
+
+@pytest.mark.parametrize("change", [double_the_output, double_the_gradient, replace_the_forward])
+@pytest.mark.parametrize("name", ["mlp", "mlp.act_fn", "self_attn.o_proj", "input_layernorm"])
+def test_a_layer_that_is_changed_later_runs_its_own_modules(build, assert_exact, change, name):
+    model = build()
+    fused = FusedLayers(model)
+    change(model.model.layers[1].get_submodule(name))
+    assert_exact(model, fused, calls=1)
+    assert "a hook, custom code" in FusedLayers(model).unsupported_reason
+
+
+def test_an_adapter_that_drops_out_or_is_off_runs_its_own_modules(build, assert_exact, fused_calls, rollout, packed):
+    model = build(lora={"target_modules": ["q_proj"], "lora_dropout": 0.5}).eval()
+    fused = FusedLayers(model)
+    fused_calls.clear()
+    with fused.active():
+        packed(model.train(), *rollout(SHAPES))
+    assert not fused_calls
+    model.eval().get_output_embeddings().requires_grad_()
+    with model.disable_adapter():
+        assert_exact(model, fused, calls=0)
+
+
+@pytest.mark.parametrize(
+    ("family", "options", "reason"),
+    [
+        ("gemma", {}, "they serve llama"),
+        ("llama", {"hidden_act": "gelu"}, "with SiLU"),
+        ("llama", {"lora": {"target_modules": ["q_proj"], "use_dora": True}}, "other than plain LoRA"),
+        ("qwen2", {"lora": {"target_modules": ["q_proj"], "lora_bias": True}}, "other than plain LoRA"),
+    ],
+)
+def test_other_models_are_left_alone(build, assert_exact, family, options, reason):
+    model = build(family, **options)
+    fused = FusedLayers(model)
+    assert reason in fused.unsupported_reason
+    assert_exact(model, fused, calls=0)
+
+
+def test_the_probe_finds_a_patched_function(build, fused_calls, monkeypatch):
+    monkeypatch.setattr("transformers.models.qwen2.modeling_qwen2.apply_rotary_pos_emb", lambda q, k, *_: (q, k))
+    assert "move the logits" in FusedLayers(build()).unsupported_reason
+
+
+def test_only_this_models_packs_are_fused_and_only_inside_the_block(build, fused_calls, rollout, packed, unbatched):
+    model, other = build(), build()
+    fused, stock = FusedLayers(model), type(model.model.layers[0]).forward
+    fused_calls.clear()
+    with fused.active():
+        unbatched(model, *rollout(SHAPES))
+        packed(other, *rollout(SHAPES))
+    packed(model, *rollout(SHAPES))
+    assert not fused_calls
+    assert type(model.model.layers[0]).forward is stock
