@@ -43,6 +43,17 @@ def chosen_kernel(
     tl.store(chosen + token, tl.where(valid, logit.to(tl.float32) * gain, float("nan")))
 
 
+@triton.jit
+def _rounded(values: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
+    """fp32 values that `dtype` holds. Triton would convert them one at a time, on the unit that exp2 needs."""
+    if dtype == tl.bfloat16:
+        code: tl.constexpr = "{.reg .b32 p; cvt.rn.bf16x2.f32 p, $3, $2; shl.b32 $0, p, 16; and.b32 $1, p, 0xffff0000;}"
+        values = tl.inline_asm_elementwise(code, "=r,=r,r,r", [values], tl.float32, is_pure=True, pack=2)
+    else:
+        values = values.to(dtype).to(tl.float32)
+    return values
+
+
 @triton.jit(do_not_specialize=["count"], do_not_specialize_on_alignment=["ids"])
 def odds_kernel(
     states: tl.tensor_descriptor,
@@ -77,7 +88,7 @@ def odds_kernel(
         rows, columns = top + tl.arange(0, ROWS), tl.arange(0, COLUMNS)[None, :]
         target = tl.load(ids + rows, rows < count, 0).to(tl.int32) - left
         # Rounded as a stored logit would be, so that the old and reference passes agree with this one.
-        gaps = logits.to(out.dtype).to(tl.float32) * gain - tl.load(chosen + rows, rows < count, 0.0)[:, None]
+        gaps = _rounded(logits, out.dtype) * gain - tl.load(chosen + rows, rows < count, 0.0)[:, None]
         gaps = tl.where((columns < VOCAB - left) & (columns != target[:, None]), gaps, -1e4)
         odds = tl.exp2(gaps)
         out.store([top, left], odds.to(out.dtype))
