@@ -64,6 +64,7 @@ def fused_layer(rows, rank=0, dtype=torch.bfloat16):
     x, vector, rotation = torch.zeros(rows, 256, dtype=dtype), torch.zeros(256, dtype=dtype), torch.zeros(1, rows, 64)
     parts = projection.project(x, [linear(256, 256, vector)] * 3)
     projection.project_gated(x, linear(8960, 256), linear(8960, 256))
+    heads.rotation(torch.arange(rows), torch.zeros(32), 1, dtype)
     raw = heads.RawHeads(parts, rotation, rotation, vector, vector, 1e-6)
     heads.finish_heads(raw, 4, dtype)
     table = RowTable(SamplingConfig(max_new_tokens=1), 8, CPU).select(torch.arange(rows))
@@ -78,10 +79,11 @@ if __name__ == "__main__":
         setattr(sampling, name, Compiler(getattr(sampling, name)))
     projection._project = Compiler(projection._project)
     residual._add_and_normalise = Compiler(residual._add_and_normalise)
-    heads._finish_heads = Compiler(heads._finish_heads)
+    heads._finish_heads, heads._tabulate = Compiler(heads._finish_heads), Compiler(heads._tabulate)
     attention.gpu_of = projection.gpu_of = lambda _: GPUS[Compiler.capability]
     for Compiler.capability in GPUS:
         fused_layer(8)
+        fused_layer(128)
         fused_layer(128, rank=16)
         attend(torch.bfloat16, torch.bfloat16, 12, 2, 128, None, 1)
         attend(torch.bfloat16, torch.float32, 8, 4, 256, 50.0, 4)

@@ -15,7 +15,7 @@ from grpokit_generation.config import SamplingConfig
 from grpokit_generation.decoder import Decoder
 from grpokit_generation.draws import Seed, row_key
 from grpokit_generation.graphs import StepGraphs, bucket_for
-from grpokit_generation.harvest import Harvest, OnGroup, Retired
+from grpokit_generation.harvest import Download, Harvest, OnGroup
 from grpokit_generation.rows import EMPTY_SEAT, MAX_ROWS, RowTable, advance, upload
 from grpokit_generation.scheduler import Row, Scheduler, slots_wanted
 from grpokit_generation.turns import Turns
@@ -33,18 +33,13 @@ def kernels_serve(device: torch.device, dtype: torch.dtype) -> bool:
 
 
 class _DoneFlags:
-    """Which rows were done at one point of the device's queue. Asking for them does not stall the device."""
+    """Which rows were done at one point of the device's queue."""
 
     def __init__(self, done: Tensor, rows: list[Row]) -> None:
-        self._rows = rows
-        self._flags = torch.empty(done.shape, dtype=done.dtype, device="cpu", pin_memory=done.is_cuda)
-        self._flags.copy_(done, non_blocking=done.is_cuda)
-        self._arrival = torch.cuda.current_stream(done.device).record_event() if done.is_cuda else None
+        self._rows, self._flags = rows, Download(done)
 
     def wait(self) -> set[Row]:
-        if self._arrival is not None:
-            self._arrival.synchronize()
-        flags = self._flags.tolist()
+        flags = self._flags.wait()[0].tolist()
         return {row for row in self._rows if flags[row.seat]}
 
 
@@ -144,7 +139,7 @@ class Engine:
             flags.append(_DoneFlags(self.table.rows.done, list(scheduler.running.values())))
             done = flags.popleft().wait() if len(flags) > lag else set()
             if leaving := [row for row in scheduler.running.values() if row in done or row.last_step == step]:
-                harvest.add(self._retire(leaving, scheduler))
+                harvest.add(leaving, self._retire(leaving, scheduler))
             if rows := list(scheduler.running.values()):
                 steps = min(burst, rows[0].last_step - step)
                 self._decode(rows, steps, changed=bool(admitted or leaving))
@@ -232,9 +227,9 @@ class Engine:
         seats = self._batch[:size]
         self._advance(self.table, seats, self.decoder.decode(self.table.select(seats)))
 
-    def _retire(self, rows: list[Row], scheduler: Scheduler) -> Retired:
+    def _retire(self, rows: list[Row], scheduler: Scheduler) -> Download:
         for row in rows:
             scheduler.retire(row)
         seats = upload([row.seat for row in rows], self.device)
         outputs = self.table.rows.count, self.table.tokens, self.table.logprobs
-        return Retired(rows, *(output.index_select(0, seats) for output in outputs))
+        return Download(*(output.index_select(0, seats) for output in outputs))

@@ -40,6 +40,9 @@ def read_blocks(model: Any, modules: Sequence[nn.Module], dtype: torch.dtype) ->
         return None
     if any(module._forward_hooks or module._forward_pre_hooks for module in modules):
         return None
+    rotary = model.model.rotary_emb
+    if not type(rotary).forward.__module__.startswith("transformers.") or "forward" in vars(rotary):
+        return None
     blocks = [_read_block(layer, dtype) for layer in model.model.layers]
     return [block for block in blocks if block] if all(blocks) else None
 
@@ -79,14 +82,14 @@ def fused_forward(
     model: Any, blocks: Sequence[Block], layers: Sequence[Layer], tokens: Tensor, positions: Tensor, attention: Any
 ) -> Tensor:
     """The logits after each row's newest token, or with a `PrefillAttention` after each prompt: [rows, vocabulary]."""
-    from grpokit_generation.kernels.heads import RawHeads, finish_heads
+    from grpokit_generation.kernels.heads import RawHeads, finish_heads, rotation
     from grpokit_generation.kernels.projection import project, project_gated
     from grpokit_generation.kernels.residual import add_and_normalise
 
     body, kv_heads, eps = model.model, model.config.num_key_value_heads, model.config.rms_norm_eps
     dtype, prefill = blocks[0].query.weight.dtype, isinstance(attention, PrefillAttention)
     update = body.embed_tokens(tokens)[None]
-    cos, sin = (part.contiguous() for part in body.rotary_emb(update, positions[None]))
+    cos, sin = rotation(positions, body.rotary_emb.inv_freq, body.rotary_emb.attention_scaling, update.dtype)
     stream = torch.zeros_like(update[0], dtype=torch.float32)
     for block, layer in zip(blocks, layers, strict=True):
         x = add_and_normalise(stream, update, block.attention_norm, eps, dtype)

@@ -1,8 +1,7 @@
-"""Bring the output of retired rows to the host, no sooner than someone needs it."""
+"""Bring the output of retired rows to the host while the others decode."""
 
 from collections import Counter
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -13,42 +12,48 @@ from grpokit_generation.scheduler import Row
 OnGroup = Callable[[int, list[Completion]], object]
 
 
-class Retired(NamedTuple):
-    """Copies of some rows' output, on the device."""
+class Download:
+    """Tensors as they are at one point of the device's queue. Asking for them does not stall the device."""
 
-    rows: list[Row]
-    counts: Tensor
-    tokens: Tensor
-    logprobs: Tensor
+    def __init__(self, *tensors: Tensor) -> None:
+        device = tensors[0].device
+        self._copies = [tensor.to("cpu", non_blocking=tensor.is_cuda, copy=True) for tensor in tensors]
+        self._arrival = torch.cuda.current_stream(device).record_event() if device.type == "cuda" else None
+
+    def wait(self) -> list[Tensor]:
+        if self._arrival is not None:
+            self._arrival.synchronize()
+        return self._copies
 
 
 class Harvest:
     def __init__(self, group_size: int, stop_token_ids: Sequence[int], on_group: OnGroup | None) -> None:
         self._group_size, self._stops, self._on_group = group_size, set(stop_token_ids), on_group
-        self._on_device: list[Retired] = []
+        self._under_way: tuple[list[Row], Download] | None = None
         self._ended: Counter[int] = Counter()  # rows of each prompt
         self._completions: dict[tuple[int, int], Completion] = {}
 
-    def add(self, retired: Retired) -> None:
-        self._on_device.append(retired)
+    def add(self, rows: list[Row], output: Download) -> None:
+        """`output` holds the rows' counts, tokens and log-probs. It is read once the next rows retire."""
+        self._read()
+        self._under_way = rows, output
         if self._on_group is None:
             return
-        for row in retired.rows:
+        for row in rows:
             self._ended[row.prompt] += 1
             if self._ended[row.prompt] == self._group_size:
-                self._fetch()
+                self._read()
                 self._on_group(row.prompt, [self._completions[row.prompt, i] for i in range(self._group_size)])
 
     def completions(self) -> list[Completion]:
-        self._fetch()
+        self._read()
         return [self._completions[key] for key in sorted(self._completions)]
 
-    def _fetch(self) -> None:
-        if not self._on_device:
+    def _read(self) -> None:
+        if self._under_way is None:
             return
-        batches, *outputs = zip(*self._on_device, strict=True)
-        counts, tokens, logprobs = (torch.cat(output).cpu() for output in outputs)
-        rows, self._on_device = [row for batch in batches for row in batch], []
+        (rows, output), self._under_way = self._under_way, None
+        counts, tokens, logprobs = output.wait()
         for index, (row, count) in enumerate(zip(rows, counts.tolist(), strict=True)):
             ids = tuple(tokens[index, :count].tolist())
             completion = Completion(ids, tuple(logprobs[index, :count].tolist()), finished=ids[-1] in self._stops)

@@ -23,6 +23,23 @@ class RawHeads(NamedTuple):
 
 
 @triton.jit
+def _tabulate(positions_ptr, frequencies_ptr, gain, cos_ptr, sin_ptr, DIM: tl.constexpr, BLOCK: tl.constexpr):
+    row, dims = tl.program_id(0), tl.arange(0, BLOCK)
+    frequencies = tl.load(frequencies_ptr + dims % (DIM // 2)).to(tl.float32)
+    angles = tl.load(positions_ptr + row).to(tl.float32) * frequencies
+    tl.store(cos_ptr + row * DIM + dims, tl.cos(angles) * gain, dims < DIM)
+    tl.store(sin_ptr + row * DIM + dims, tl.sin(angles) * gain, dims < DIM)
+
+
+def rotation(positions: Tensor, frequencies: Tensor, gain: float, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+    """The cosines and sines [1, rows, head_dim] of transformers' rotary embedding, which takes nine kernels."""
+    rows, dim = len(positions), 2 * len(frequencies)
+    cos, sin = positions.new_empty((2, 1, rows, dim), dtype=dtype)
+    _tabulate[(rows,)](positions, frequencies, float(gain), cos, sin, DIM=dim, BLOCK=triton.next_power_of_2(dim))
+    return cos, sin
+
+
+@triton.jit
 def load_rotation(cos_ptr, sin_ptr, row, dims, DIM: tl.constexpr):
     cos = tl.load(cos_ptr + row * DIM + dims, dims < DIM, 0.0).to(tl.float32)
     sin = tl.load(sin_ptr + row * DIM + dims, dims < DIM, 0.0).to(tl.float32)

@@ -39,6 +39,23 @@ def _block(ptr, first, size, depth, inputs, end, COUNT: tl.constexpr):
 
 
 @triton.jit
+def _weights(ptr, ptr2, first, size, depth, inputs, end, COUNT: tl.constexpr, GATED: tl.constexpr):
+    """A gated block interleaves the rows of its two weights, so that one product reads the input for both."""
+    if GATED:
+        lines = tl.arange(0, 2 * COUNT)
+        starts = tl.where(lines % 2 == 0, ptr, ptr2) + tl.minimum(first + lines // 2, size - 1).to(tl.int64) * depth
+        block = tl.load(starts[:, None] + inputs[None, :], (inputs < end)[None, :], 0.0)
+    else:
+        block = _block(ptr, first, size, depth, inputs, end, COUNT)
+    return block
+
+
+@triton.jit
+def _apart(total):
+    return tl.split(tl.reshape(total, (total.shape[0], total.shape[1] // 2, 2)))
+
+
+@triton.jit
 def _add_product(total, x, weights, TRANSPOSED: tl.constexpr):
     if TRANSPOSED:
         total = tl.dot(weights, tl.trans(x), total, input_precision="ieee")
@@ -98,32 +115,32 @@ def _project(
         bias = tl.load(bias_ptr + outputs, outputs < tl.where(split == 0, size, 0), 0.0).to(tl.float32)
     wait_for_inputs(CHAINED)
 
-    total = tl.zeros([OUTPUTS if TRANSPOSED else ROWS, ROWS if TRANSPOSED else OUTPUTS], tl.float32)
-    more, low = tl.zeros([ROWS, MORE or 1], tl.float32), tl.zeros([ROWS, RANK or 1], tl.float32)
-    total2, more2, low2 = total, more, low
+    LINES: tl.constexpr = 2 * OUTPUTS if GATED else OUTPUTS
+    total = tl.zeros([LINES if TRANSPOSED else ROWS, ROWS if TRANSPOSED else LINES], tl.float32)
+    more, low = tl.zeros([ROWS, 2 * MORE or 1], tl.float32), tl.zeros([ROWS, RANK or 1], tl.float32)
+    low2 = low
     for block in range(begin, end, INPUTS):
         inputs = block + tl.arange(0, INPUTS)
         x = _block(x_ptr, top, rows, depth, inputs, end, ROWS)
-        total = _add_product(total, x, _block(weight_ptr, first, size, depth, inputs, end, OUTPUTS), TRANSPOSED)
-        if GATED:
-            total2 = _add_product(total2, x, _block(weight2_ptr, first, size, depth, inputs, end, OUTPUTS), TRANSPOSED)
+        weights = _weights(weight_ptr, weight2_ptr, first, size, depth, inputs, end, OUTPUTS, GATED)
+        total = _add_product(total, x, weights, TRANSPOSED)
         if MORE:
-            more = _add_product(more, x, _block(weight_ptr, first + OUTPUTS, size, depth, inputs, end, MORE), False)
-            more2 = _add_product(more2, x, _block(weight2_ptr, first + OUTPUTS, size, depth, inputs, end, MORE), False)
+            others = _weights(weight_ptr, weight2_ptr, first + OUTPUTS, size, depth, inputs, end, MORE, True)
+            more = _add_product(more, x, others, False)
         if RANK:
             low = _add_product(low, x, _block(down_ptr, 0, tl.maximum(rank, 1), depth, inputs, end, RANK), False)
         if RANK and GATED:
             low2 = _add_product(low2, x, _block(down2_ptr, 0, tl.maximum(rank2, 1), depth, inputs, end, RANK), False)
 
-    if TRANSPOSED and GATED:
-        total = tl.trans(total * tl.sigmoid(total) * total2)
-    elif TRANSPOSED:
+    if TRANSPOSED:
         total = tl.trans(total)
+    if GATED:
+        total, total2 = _apart(total)
     if RANK:
         total = _add_adapter(total, low, up_ptr, rank, scale, first, size)
     if RANK and GATED:
         total2 = _add_adapter(total2, low2, up2_ptr, rank2, scale2, first, size)
-    if GATED and not TRANSPOSED:
+    if GATED:
         total = total * tl.sigmoid(total) * total2
     if BIASED:
         total += bias[None, :]
@@ -131,6 +148,7 @@ def _project(
     targets = out_ptr + (split * rows + members) * width + column
     _store(targets, total, members, rows, first, size)
     if MORE:
+        more, more2 = _apart(more)
         if RANK:
             more = _add_adapter(more, low, up_ptr, rank, scale, first + OUTPUTS, size)
             more2 = _add_adapter(more2, low2, up2_ptr, rank2, scale2, first + OUTPUTS, size)
@@ -187,7 +205,7 @@ def choose_tiles(rows: int, outputs: int, depth: int, gated: bool, rank: int, it
     if rows > 256:  # Arithmetic is the bound.
         tiles = Tiles(128, 64 if gated else 128, 0, 128 // itemsize, 1, False, 8, 3)
     elif more:
-        tiles = Tiles(block_rows, 64, more, 256 // itemsize, 1, False, block_rows // 16, 4)
+        tiles = Tiles(block_rows, 64, more, 256 // itemsize, 1, False, block_rows // 16, 3)
     elif gated or not gpu.roomy:
         tiles = Tiles(block_rows, 64, 0, 128 // itemsize, splits, not rank, 4, 4 if block_rows < 64 else 3)
     else:
