@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import chain, groupby
 
+import numpy as np
 import torch
 
 from grpokit.padding import Padded, pad, split_by_length
@@ -95,7 +96,8 @@ class Batcher:
         return self._joined(known, torch.float32) if len(known) == len(rows) else None
 
     def _joined(self, rows: Iterable[Sequence[float]], dtype: torch.dtype) -> torch.Tensor:
-        return torch.tensor(list(chain.from_iterable(rows)), dtype=dtype, device=self.device)
+        values = np.fromiter(chain.from_iterable(rows), np.float64)  # which holds any token id, and is the fastest way
+        return torch.from_numpy(values).to(dtype).to(self.device)
 
 
 def _sampled(row: Row) -> Sequence[float]:

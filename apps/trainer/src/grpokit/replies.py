@@ -4,19 +4,32 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-from transformers import PreTrainedTokenizerBase
+from transformers import PreTrainedTokenizerBase, TokenizersBackend
 
 from grpokit.records import Member, Messages
 
+_STOCK_DECODING = {name: getattr(TokenizersBackend, name, None) for name in ("decode", "_decode")}
 
-def read_completion(tokenizer: PreTrainedTokenizerBase, member: Member) -> str | Messages:
-    if member.messages is not None:
-        return member.messages
-    ids = list(member.completion.token_ids)
-    text = str(tokenizer.decode(np.array(ids), skip_special_tokens=True))  # A list is checked entry by entry.
+
+def read_completions(tokenizer: PreTrainedTokenizerBase, members: Sequence[Member]) -> list[str | Messages]:
+    texts = iter(_decode(tokenizer, [member.completion.token_ids for member in members if member.messages is None]))
+    return [_reply(tokenizer, one, next(texts)) if one.messages is None else one.messages for one in members]
+
+
+def _decode(tokenizer: Any, rows: Sequence[Sequence[int]]) -> list[str]:
+    """Where `decode` only passes a row on to the backend, the backend takes all rows at once, on every core."""
+    stock = all(getattr(type(tokenizer), name, None) is method for name, method in _STOCK_DECODING.items())
+    if stock and not tokenizer.clean_up_tokenization_spaces and not vars(tokenizer).keys() & _STOCK_DECODING.keys():
+        return list(tokenizer.backend_tokenizer.decode_batch(rows, skip_special_tokens=True))
+    # A list would be checked entry by entry.
+    return [str(tokenizer.decode(np.array(ids), skip_special_tokens=True)) for ids in rows]
+
+
+def _reply(tokenizer: PreTrainedTokenizerBase, member: Member, text: str) -> str | Messages:
     if isinstance(member.prompt, str):
         return text
-    return [parse_reply(tokenizer, ids, member.prompt_ids) or {"role": "assistant", "content": text}]
+    parsed = parse_reply(tokenizer, member.completion.token_ids, member.prompt_ids)
+    return [parsed or {"role": "assistant", "content": text}]
 
 
 def parse_reply(

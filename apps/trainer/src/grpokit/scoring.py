@@ -15,7 +15,7 @@ from grpokit import settings
 from grpokit.config import GRPOConfig
 from grpokit.metrics import free_name
 from grpokit.records import Group, JudgedGroup, ScoredGroup
-from grpokit.replies import read_completion
+from grpokit.replies import read_completions
 from grpokit.reward_pool import RewardPool
 from grpokit.spans import Span
 from grpokit_loss import Advantages
@@ -149,7 +149,7 @@ class Scorer:
             **{name: [prompt.columns.get(name) for prompt, _ in rows] for name in columns},
             **{name: [member.arguments.get(name) for _, member in rows] for name in others},
             "prompts": [member.prompt for _, member in rows],
-            "completions": [read_completion(self.tokenizer, member) for _, member in rows],
+            "completions": read_completions(self.tokenizer, [member for _, member in rows]),
             "completion_ids": [list(member.completion.token_ids) for _, member in rows],
         }
 

@@ -24,6 +24,7 @@ class _Computed:
         self.lengths = np.array([batch.counts[i] for i in order if batch.counts[i]])
         self.starts = np.cumsum(self.lengths) - self.lengths
         self.skipped = [batch.rows[i] for i in set(batch.own) - set(order) if batch.counts[i]]
+        self.sampler_logprobs = np.concatenate([row.completion.sampler_logprobs for row in self.rows])
         self.step_tokens, self.step_rows = sum(batch.counts[i] for i in batch.own), len(batch.own)
 
     def at_all_tokens(self, name: str) -> np.ndarray:
@@ -77,7 +78,7 @@ def _add_sampler_gap(metrics: Averages, step: _Computed) -> None:
     ends = np.cumsum([len(row.completion.token_ids) for row in step.rows])
     current = np.split(step.at_all_tokens("policy_logprobs"), ends[:-1])
     at_sampling = np.concatenate([row.old_logprobs or now for row, now in zip(step.rows, current, strict=True)])
-    gap = np.abs(at_sampling - np.concatenate([row.completion.sampler_logprobs for row in step.rows]))
+    gap = np.abs(at_sampling - step.sampler_logprobs)
     if len(gap := gap[step.trained & ~np.isnan(gap)]):
         metrics.add("sampling/sampling_logp_difference/mean", gap.mean(), len(gap))
         metrics.add("sampling/sampling_logp_difference/max", gap.max())

@@ -53,6 +53,7 @@ def disable_checkpointing(model: nn.Module) -> None:
 def suspend_checkpointing(model: nn.Module) -> Iterator[None]:
     """For generation: `use_cache` is on and checkpointing of either kind is off until the block ends."""
     require_module(model)
+    configs: dict[int, Any] = {}  # by identity: most modules share one, and reading it is slow
     with ExitStack() as restore:
         for module in model.modules():
             if (handler := get_handler(module)) is not None:
@@ -60,10 +61,10 @@ def suspend_checkpointing(model: nn.Module) -> Iterator[None]:
                 set_handler(module, None)
             if _checkpoints_itself(module):
                 _override(restore, module, "gradient_checkpointing", False)
-            for name in ("config", "generation_config"):
-                config = vars(module).get(name)
-                if getattr(config, "use_cache", None) is False:
-                    _override(restore, config, "use_cache", True)
+            configs |= {id(config): config for config in map(vars(module).get, ("config", "generation_config"))}
+        for config in configs.values():
+            if getattr(config, "use_cache", None) is False:
+                _override(restore, config, "use_cache", True)
         yield
 
 
