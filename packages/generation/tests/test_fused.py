@@ -73,7 +73,8 @@ def test_fused_decoding_goes_on_from_a_prefill_too_long_to_fuse(sampler_for, mon
 
 
 def test_only_an_unaltered_model_is_fused():
-    hooked, scaled = build(), build()
+    hooked, scaled, turned = build(), build(), build()
+    turned.model.rotary_emb.forward = build().model.rotary_emb.forward
     hooked.model.layers[1].mlp.register_forward_hook(lambda *_: None)
     scaled.model.layers[1].mlp.__class__ = type("Scaled", (type(scaled.model.layers[1].mlp),), {})
     unusual = [
@@ -87,7 +88,7 @@ def test_only_an_unaltered_model_is_fused():
 
     assert can_fuse(build(), torch.float32)
     assert not can_fuse(build(), torch.bfloat16)
-    assert not any(can_fuse(model, torch.float32) for model in [*others, build("gemma")])
+    assert not any(can_fuse(model, torch.float32) for model in [*others, turned, build("gemma")])
 
 
 def test_a_layer_that_the_fused_step_gets_wrong_decodes_through_its_modules(sampler_for):
@@ -109,6 +110,16 @@ def test_a_model_that_can_be_fused_only_later_is_probed_then(sampler_for):
     with pytest.warns(UserWarning, match="not the faster fused step"):
         groups = sampler.sample(PROMPTS[:1], 1, seeds=[0])
     assert_logprobs(model, PROMPTS[:1], groups)
+
+
+@pytest.mark.parametrize("rope", [LLAMA3_ROPE, {"rope_type": "yarn", "rope_theta": 1e4, "factor": 4.0}])
+def test_rotations_are_the_models_own_at_any_position(rope):
+    from grpokit_generation.kernels.heads import rotation
+
+    rotary = build("llama", DEVICE, head_dim=24, rope_parameters=dict(rope)).model.rotary_emb
+    positions = torch.tensor([0, 1, 77, 4097, 1_000_003], device=DEVICE)
+    expected = rotary(torch.zeros(1, device=DEVICE), positions[None])
+    torch.testing.assert_close(rotation(positions, rotary.inv_freq, rotary.attention_scaling, torch.float32), expected)
 
 
 @pytest.mark.parametrize(("dtype", "rank"), [(torch.float32, 0), (torch.float16, 0), (torch.float32, 5)])

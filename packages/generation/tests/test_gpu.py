@@ -108,6 +108,16 @@ def test_retirement_and_admission_give_the_tokens_of_a_cpu():
     assert torch.equal(torch.cuda.get_rng_state(), rng)
 
 
+def test_the_first_long_row_is_captured_again_and_later_ones_are_not():
+    model = build(device="cuda", max_position_embeddings=2048)
+    sampler, captures = graphed(model, SamplingConfig(max_new_tokens=6)), []
+    for length in (1018, 1019, 5, 1500):
+        prompts = [torch.randint(VOCAB, (length,)).tolist()]
+        assert_logprobs(model, prompts, sample(sampler, prompts, 2))
+        captures.append(sampler.captures)
+    assert captures == [1, 2, 2, 2]
+
+
 def test_replaced_weights_are_captured_again():
     model = build(device="cuda")
     sampler = graphed(model, SamplingConfig(max_new_tokens=8))

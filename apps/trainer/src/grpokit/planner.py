@@ -24,7 +24,7 @@ from grpokit.footprint import Footprint
 from grpokit.loading import Model
 from grpokit.parallel.launch import ON_ANY_RANK
 from grpokit.records import Row
-from grpokit_checkpointing import checkpointable_layers, enable_checkpointing
+from grpokit_checkpointing import enable_checkpointing
 from grpokit_generation import Sampler
 
 logger = logging.getLogger("grpokit")
@@ -32,9 +32,8 @@ Choice = TypeVar("Choice")
 Result = TypeVar("Result")
 
 GIB = 2**30
-_FEW_TOKENS, _AMPLE_TOKENS = 4096, 16384  # in a pass; above the second a GPU gains nothing more
-# Tokens times a layer's weights that keep one of a GPU's processors busy for as long as the host takes to launch it.
-_BUSY_WORK = 3e9
+# Below the first size a pass is bound by launches, so checkpointing pays; above the second a GPU gains nothing more.
+_EFFICIENT_TOKENS, _AMPLE_TOKENS = 4096, 16384
 _USABLE = 0.9  # of the free memory; the rest goes to fragmentation and short-lived tensors
 _BACK_OFF = 0.6
 _TIGHT = 0.5  # of the memory, in weights, gradients and optimizer state
@@ -47,11 +46,9 @@ class Plan:
     checkpointed_layers: int
 
 
-def choose_plan(
-    footprint: Footprint, room: float, longest_row: int, efficient: int, ample: int, args: GRPOConfig
-) -> Plan:
+def choose_plan(footprint: Footprint, room: float, longest_row: int, total: int, ample: int, args: GRPOConfig) -> Plan:
     """Checkpoint as few layers as leave room for an efficient pass, then fill the room with tokens."""
-    wanted = max(longest_row, efficient)
+    wanted = max(longest_row, min(total, args.token_budget or _EFFICIENT_TOKENS))
     layers = settings.checkpointed_layers(args, footprint.layers)
     if layers is None:
         fitting = (n for n in range(footprint.layers) if footprint.tokens_within(room, n) >= wanted)
@@ -76,7 +73,6 @@ class Planner:
         self._sharded = shards is not None
         self._lasting = _lasting_bytes(model, args, shards or 1)
         self._gathered = sum(parameter.nbytes for parameter in model.parameters()) * self._sharded
-        self._efficient = _efficient_tokens(model) if self._on_gpu else _FEW_TOKENS
         self._trust = {"rollout": 1.0, "update": 1.0}  # the share of the usable memory that each may plan for
         self.announced = False
         self._checkpointed: int | None = None
@@ -155,9 +151,8 @@ class Planner:
 
     def _plan(self, rows: Sequence[Row]) -> Plan:
         lengths = [len(row.prompt_ids) + len(row.completion.token_ids) for row in rows]
-        least, ample = max(lengths) * (self._rows_per_pass or 1), _AMPLE_TOKENS if self._on_gpu else _FEW_TOKENS
-        efficient = min(sum(lengths), self._args.token_budget or self._efficient)
-        return choose_plan(self._footprint, self._room("update"), least, efficient, ample, self._args)
+        least, ample = max(lengths) * (self._rows_per_pass or 1), _AMPLE_TOKENS if self._on_gpu else _EFFICIENT_TOKENS
+        return choose_plan(self._footprint, self._room("update"), least, sum(lengths), ample, self._args)
 
     def _retrying(self, stage: str, choose: Callable[[], Choice], attempt: Callable[[Choice], Result]) -> Result:
         choice = choose()
@@ -197,8 +192,6 @@ class Planner:
 
     def _room(self, stage: str) -> float:
         used = torch.cuda.memory_allocated(self._model.device) if self._on_gpu else self._lasting
-        if stage == "update" and torch.is_grad_enabled():
-            used = max(used, self._lasting)  # The plan that is announced must still hold once the optimizer has state.
         usable = _USABLE * max(0, self._capacity() - used)
         # No plan can shrink this part, and backing off from it too would leave a tight job no tokens at all.
         fixed = min(usable, self._footprint.gradients + self._footprint.head_fixed) if stage == "update" else 0
@@ -222,14 +215,6 @@ class Planner:
             f"{plan.checkpointed_layers} of {self._footprint.layers} layers checkpointed, "
             f"a rollout cache of up to {(self._sampler.max_cache_bytes or 0) / GIB:.1f} GiB"
         )
-
-
-def _efficient_tokens(model: Model) -> int:
-    """A smaller pass waits for the host, which costs more than checkpointing does."""
-    layers = checkpointable_layers(model) or [model]
-    weights = sum(parameter.numel() for layer in layers for parameter in layer.parameters()) / len(layers)
-    work = _BUSY_WORK * torch.cuda.get_device_properties(model.device).multi_processor_count
-    return int(min(max(work / weights, _FEW_TOKENS), _AMPLE_TOKENS))
 
 
 def _lasting_bytes(model: Model, args: GRPOConfig, shards: int) -> int:

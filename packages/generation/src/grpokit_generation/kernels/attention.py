@@ -13,7 +13,7 @@ from torch import Tensor
 
 from grpokit_generation.attention import Layer
 from grpokit_generation.cache import Cache
-from grpokit_generation.kernels.chaining import chaining, prefetch, wait_for_inputs
+from grpokit_generation.kernels.chaining import chaining, wait_for_inputs
 from grpokit_generation.kernels.gpu import Gpu, gpu_of
 from grpokit_generation.kernels.heads import RawHeads, load_rotation, rotated
 from grpokit_generation.kernels.residual import sum_parts
@@ -21,7 +21,6 @@ from grpokit_generation.rows import Rows
 
 MAX_SPLITS = 16
 _NO_WINDOW = 2**30
-_PREFETCHED = tl.constexpr(128)  # keys of a program
 _TYPES = {torch.float32: tl.float32, torch.float16: tl.float16, torch.bfloat16: tl.bfloat16}
 
 
@@ -55,8 +54,8 @@ def _attend(
     live = tl.load(done_ptr + row) == 0
     position = tl.load(position_ptr + row).to(tl.int32)
     prompt_length = tl.load(prompt_length_ptr + row).to(tl.int32)
-    prompt_start = tl.load(prompt_start_ptr + row)
-    own_offset = tl.load(own_start_ptr + row) - prompt_length
+    prompt_start = tl.load(prompt_start_ptr + row).to(tl.int32)
+    own_offset = tl.load(own_start_ptr + row).to(tl.int32) - prompt_length
     base = tl.multiple_of(tl.load(header_ptr).to(tl.pointer_type(DTYPE)), 16)
     plane = tl.load(header_ptr + 1) * DIM
     keys_ptr = base + (2 * layer * kv_heads + kv_head) * plane
@@ -69,31 +68,32 @@ def _attend(
     queries = query_ptr + row * query_row_stride + heads[:, None] * query_head_stride
     key_ptr += row * key_row_stride + kv_head * key_head_stride
     value_ptr += row * value_row_stride + kv_head * value_head_stride
-    if cos_ptr is None:
-        query, new_key = tl.load(queries + dims[None, :], in_tile, 0.0), tl.load(key_ptr + dims, in_dim, 0.0)
-        new_value = tl.load(value_ptr + dims, in_dim, 0.0)
-    else:
+    stride = tl.num_programs(2) * query_row_stride
+    if cos_ptr is not None:
         cos, sin = load_rotation(cos_ptr, sin_ptr, row, dims, DIM)
-        if CHAINED and DIM % 8 == 0:  # A prompt's keys need no prefetch, as its other rows bring them in.
-            own = tl.maximum(begin, prompt_length)
-            size = tl.minimum(end - own, _PREFETCHED) * (DIM * DTYPE.primitive_bitwidth // 8)
-            prefetch(keys_ptr + (own_offset + own) * DIM, (size > 0).to(tl.int32), 0, size)
-            prefetch(values_ptr + (own_offset + own) * DIM, (size > 0).to(tl.int32), 0, size)
-        wait_for_inputs(CHAINED)
-        stride = tl.num_programs(2) * query_row_stride
-        query = rotated(queries, dims[None, :], in_tile, stride, cos, sin, query_norm_ptr, eps, DIM, PARTS)
-        new_key = rotated(key_ptr, dims, in_dim, stride, cos, sin, key_norm_ptr, eps, DIM, PARTS)
-        new_value = sum_parts(value_ptr + dims, in_dim, stride, PARTS)
-    query, new_key, new_value = query.to(DTYPE), new_key.to(DTYPE), new_value.to(DTYPE)
 
+    query, new_key = tl.zeros([BLOCK_GROUP, BLOCK_DIM], DTYPE), tl.zeros([BLOCK_DIM], DTYPE)
+    new_value = new_key
     peak = tl.full([BLOCK_GROUP], -1e30, tl.float32)
     totals = tl.zeros([BLOCK_GROUP, BLOCK_KEYS], tl.float32)  # summed after the loop, which spares it a barrier
     mixed = tl.zeros([BLOCK_GROUP, BLOCK_DIM], tl.float32)
-    for block in range(begin, end, BLOCK_KEYS):
+    for block in range(begin, tl.maximum(end, begin + 1), BLOCK_KEYS):
+        # Triton issues the first loads ahead of the loop, so with the wait in here they overlap the kernel before.
+        if block == begin:
+            if cos_ptr is None:
+                query = tl.load(queries + dims[None, :], in_tile, 0.0).to(DTYPE)
+                new_key = tl.load(key_ptr + dims, in_dim, 0.0).to(DTYPE)
+                new_value = tl.load(value_ptr + dims, in_dim, 0.0).to(DTYPE)
+            else:
+                wait_for_inputs(CHAINED)
+                turned = rotated(queries, dims[None, :], in_tile, stride, cos, sin, query_norm_ptr, eps, DIM, PARTS)
+                query = turned.to(DTYPE)
+                new_key = rotated(key_ptr, dims, in_dim, stride, cos, sin, key_norm_ptr, eps, DIM, PARTS).to(DTYPE)
+                new_value = sum_parts(value_ptr + dims, in_dim, stride, PARTS).to(DTYPE)
         tokens = block + tl.arange(0, BLOCK_KEYS)
         visible = tokens < end
         slots = tl.where(tokens < prompt_length, prompt_start, own_offset) + tokens
-        offsets = slots[:, None] * DIM + dims[None, :]
+        offsets = slots.to(tl.int64)[:, None] * DIM + dims[None, :]
         keys = tl.load(keys_ptr + offsets, visible[:, None] & in_dim[None, :], 0.0)
         values = tl.load(values_ptr + offsets, visible[:, None] & in_dim[None, :], 0.0)
         scores = _scaled(tl.dot(query, tl.trans(keys), input_precision="ieee"), scale, SOFTCAP)
@@ -108,8 +108,9 @@ def _attend(
     # The last split stores the new token and adds it from registers, so no program reads what this launch writes.
     if split == splits - 1:
         if live:
-            tl.store(keys_ptr + (own_offset + position) * DIM + dims, new_key, in_dim)
-            tl.store(values_ptr + (own_offset + position) * DIM + dims, new_value, in_dim)
+            stored = (own_offset + position).to(tl.int64) * DIM + dims
+            tl.store(keys_ptr + stored, new_key, in_dim)
+            tl.store(values_ptr + stored, new_value, in_dim)
         own_score = _scaled(tl.sum(query.to(tl.float32) * new_key.to(tl.float32)[None, :], 1), scale, SOFTCAP)
         top = tl.maximum(peak, own_score)
         earlier, newest = tl.exp(peak - top), tl.exp(own_score - top)
@@ -151,12 +152,11 @@ class Schedule(NamedTuple):
 
 def choose_schedule(programs: int, long_rows: bool, gpu: Gpu) -> Schedule:
     """Rows are split until the GPU is full. Short ones that nearly fill it do better without the merge."""
-    if gpu.roomy and programs > 0.75 * gpu.processors:
-        if programs > gpu.processors:
-            return Schedule(1, 2**15, 4, 2)
-        return Schedule(4, 2**14, 4, 3) if long_rows else Schedule(1, 2**15, 8, 3)
+    if gpu.roomy and not long_rows and 0.75 * gpu.processors < programs <= gpu.processors:
+        return Schedule(1, 2**15, 8, 3)
+    wanted = gpu.processors * (1.5 if gpu.roomy and not long_rows else 2)
     # Tiles of 16 KiB keep the pipeline inside the 99 KiB of shared memory that the smallest GPUs give.
-    return Schedule(max(1, min(MAX_SPLITS, 2 * gpu.processors // programs)), 2**14, 4, 3)
+    return Schedule(max(1, min(MAX_SPLITS, int(wanted // programs))), 2**14, 4, 3)
 
 
 class DecodeAttention:

@@ -12,7 +12,6 @@ from typing import Any
 import torch
 import triton
 import triton.language as tl
-from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 
 @cache
@@ -27,8 +26,9 @@ def chaining(device: torch.device) -> dict[str, Any]:
 def wait_for_inputs(CHAINED: tl.constexpr):
     # Only the next kernel starts early. Those after it would take shared memory that this one's programs need.
     if CHAINED:
-        gdc_wait()
-        gdc_launch_dependents()
+        # Not Triton's own `gdc_wait`: newer releases do not pipeline a loop that holds it.
+        code: tl.constexpr = "griddepcontrol.wait; griddepcontrol.launch_dependents; mov.u32 $0, 0;"
+        tl.inline_asm_elementwise(code, "=r", [], tl.int32, is_pure=False, pack=1)
 
 
 @triton.jit

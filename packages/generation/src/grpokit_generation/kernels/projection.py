@@ -15,7 +15,7 @@ from grpokit_generation.kernels.chaining import chaining, prefetch, wait_for_inp
 from grpokit_generation.kernels.gpu import Gpu, gpu_of
 from grpokit_generation.weights import Linear
 
-# Inputs of each weight row that are fetched while the previous kernel runs. More only takes bandwidth from that kernel.
+# Weights for each output that are fetched while the previous kernel runs. More only takes bandwidth from that kernel.
 _PREFETCHED = tl.constexpr(256)
 _LEAST_SPAN = 512
 
@@ -107,9 +107,10 @@ def _project(
             tl.where(top == 0, tl.minimum(OUTPUTS + MORE, size - first), 0),
             first.to(tl.int64) * depth + begin,
         )
-        prefetch(weight_ptr + corner, count, depth * itemsize, tl.minimum(_PREFETCHED, end - begin) * itemsize)
+        ahead = tl.minimum(_PREFETCHED // 2 if GATED else _PREFETCHED, end - begin) * itemsize
+        prefetch(weight_ptr + corner, count, depth * itemsize, ahead)
         if GATED:
-            prefetch(weight2_ptr + corner, count, depth * itemsize, tl.minimum(_PREFETCHED, end - begin) * itemsize)
+            prefetch(weight2_ptr + corner, count, depth * itemsize, ahead)
     if BIASED:
         outputs = first + tl.arange(0, OUTPUTS)
         bias = tl.load(bias_ptr + outputs, outputs < tl.where(split == 0, size, 0), 0.0).to(tl.float32)
