@@ -9,7 +9,7 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource, make_backend
 from triton.runtime.jit import create_function_from_signature
 
-from grpokit_loss import _product
+from grpokit_loss import _product, _softmax_triton
 from grpokit_loss._kernels import gradient_kernel, rescale_kernel, sweep_kernel
 from grpokit_loss._softmax import Transform
 from grpokit_loss._softmax_triton import BLOCK, WARPS
@@ -55,6 +55,8 @@ def build_product():
         setattr(_product, name, HopperCompiler(getattr(_product, name)))
     states, weight, out = (torch.empty(size, dtype=torch.bfloat16) for size in [(2, 1536), (4104, 1536), (2, 4104)])
     _product.linearize_product(states, weight, out, torch.zeros(2, dtype=torch.long), Transform(1.0, 1.0, None))
+    _softmax_triton.weigh_kernel = HopperCompiler(_softmax_triton.weigh_kernel)
+    _softmax_triton.weigh(weight, torch.empty(len(weight), 1))
 
 
 if __name__ == "__main__":

@@ -7,6 +7,7 @@ pytest.importorskip("triton")
 
 from grpokit_loss._product import linearize_product
 from grpokit_loss._softmax import Transform
+from grpokit_loss._softmax_triton import weigh
 
 ON_GPU = torch.cuda.is_available()
 DEVICE, DTYPE = ("cuda", torch.bfloat16) if ON_GPU else ("cpu", torch.float32)
@@ -46,3 +47,9 @@ def test_an_id_outside_the_vocabulary_gives_nan_in_its_row_only():
     ids = torch.tensor([-1, 5, 16], device=DEVICE)
     statistics, _ = linearize_product(states, weight, states.new_empty(3, 16), ids, Transform(1.0, 1.0, None))
     assert statistics.logprobs.isnan().tolist() == [True, False, True]
+
+
+@pytest.mark.parametrize("count", [0, 8, 13, 72])
+def test_states_are_weighed_in_either_layout(count):
+    states, scalars = torch.randn(count, 70, device=DEVICE).to(DTYPE), torch.randn(count, 1, device=DEVICE)
+    assert torch.equal(weigh(states, scalars), (states * scalars).to(DTYPE))

@@ -50,8 +50,7 @@ class _Gradients:
         if buffer.dtype == torch.float16 and len(scalars):
             scalars = scalars / self._grow_unit(scalars.abs().max())
         if weight_dtype is not None:
-            weighted = torch.mul(states, scalars, out=_by_columns(states))
-            self.weight = wide_product(buffer.T, weighted, self.weight)
+            self.weight = wide_product(buffer.T, self.plan.backend.weigh(states, scalars), self.weight)
         if bias_dtype is not None:
             self.bias = wide_product(buffer.T, scalars.to(buffer.dtype), self.bias)
 
@@ -71,12 +70,6 @@ class _Gradients:
             None if total is None or dtype is None else self.plan.backend.rescale(total, factor, dtype)
             for total, factor, dtype in zip(sums, (upstream, for_head, for_head), self.dtypes, strict=True)
         ]
-
-
-def _by_columns(states: Tensor) -> Tensor:
-    """Room for `states` in aligned columns, with which cuBLAS adds to an fp32 sum 7% faster."""
-    count, width = states.shape
-    return states.new_empty(width, count + -count % 8).T[:count]
 
 
 def _chunk(

@@ -163,6 +163,19 @@ def gradient_kernel(
     tl.store(out + token * out_stride + columns, result.to(out.dtype.element_ty), mask=columns < VOCAB)
 
 
+@triton.jit(do_not_specialize=["eights"])
+def weigh_kernel(
+    states: tl.tensor, scalars: tl.tensor, out: tl.tensor, eights: tl.tensor, width: tl.tensor, TILE: tl.constexpr
+) -> None:
+    """`out = (states * scalars).T`, for `8 * eights` tokens."""
+    tokens = tl.program_id(0).to(tl.int64) * TILE + tl.arange(0, TILE)[:, None]
+    dims = tl.program_id(1).to(tl.int64) * TILE + tl.arange(0, TILE)[None, :]
+    inside = (tokens < 8 * eights) & (dims < width)
+    values = tl.load(states + tokens * width + dims, inside).to(tl.float32)
+    values *= tl.load(scalars + tokens, tokens < 8 * eights)
+    tl.store(out + dims * (8 * eights) + tokens, values.to(out.dtype.element_ty), inside)
+
+
 @triton.jit
 def rescale_kernel(values: tl.tensor, factor: tl.tensor, out: tl.tensor, count: tl.tensor, BLOCK: tl.constexpr) -> None:
     offsets = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)

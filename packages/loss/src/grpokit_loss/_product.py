@@ -30,14 +30,14 @@ def linearize_product(
     sizes = {"VOCAB": len(weight), "HIDDEN": weight.shape[1]}
     chosen, *results = (states.new_empty(count, dtype=torch.float32) for _ in range(5))
     sums = chosen.new_empty(tiles, 2, count)
-    blocks = (states, [ROWS, DEPTH]), (weight, [COLUMNS, DEPTH]), (out, [ROWS, COLUMNS])
+    blocks = (states, [ROWS, DEPTH]), (weight, [COLUMNS, DEPTH]), (out, [ROWS, COLUMNS // 2])
     descriptors = [TensorDescriptor.from_tensor(tensor, block) for tensor, block in blocks]
     processors = torch.cuda.get_device_properties(weight.device).multi_processor_count if weight.is_cuda else 2
     with torch.cuda.device_of(weight):
         chosen_kernel[(count,)](states, weight, ids, chosen, gain, **sizes)
         odds_kernel[(min(processors, tiles * math.ceil(count / ROWS)),)](
             *descriptors, ids, chosen, sums, count, gain, **sizes,
-            ROWS=ROWS, COLUMNS=COLUMNS, DEPTH=DEPTH, num_warps=8, num_stages=3,
+            ROWS=ROWS, COLUMNS=COLUMNS, DEPTH=DEPTH, num_warps=8, num_stages=4,
         )  # fmt: skip
         settle_kernel[(count,)](out, states, weight, ids, chosen, sums.sum(0), *results, gain, transform.slope, **sizes)
     return Statistics(*results[:3]), results[3]

@@ -54,6 +54,27 @@ def _rounded(values: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
     return values
 
 
+@triton.jit
+def _store_odds(
+    out: tl.tensor_descriptor,
+    logits: tl.tensor,
+    top: tl.tensor,
+    left: tl.tensor,
+    target: tl.tensor,
+    shift: tl.tensor,
+    gain: tl.tensor,
+    VOCAB: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:
+    """Returns each row's sum of the odds, and of the odds times their base-2 logarithm."""
+    columns = tl.arange(0, logits.shape[1])[None, :]
+    # Rounded as a stored logit would be, so that the old and reference passes agree with this one.
+    gaps = _rounded(logits, out.dtype) * gain - shift
+    gaps = tl.where((columns < VOCAB - left) & (columns != target - left), gaps, -1e4)
+    odds = tl.exp2(gaps)
+    out.store([top, left], odds.to(out.dtype))
+    return tl.sum(odds, 1), tl.sum(odds * gaps, 1)
+
+
 @triton.jit(do_not_specialize=["count"], do_not_specialize_on_alignment=["ids"])
 def odds_kernel(
     states: tl.tensor_descriptor,
@@ -85,16 +106,16 @@ def odds_kernel(
 
         finished += tl.num_programs(0)
         top, left = finished % row_tiles * ROWS, finished // row_tiles * COLUMNS
-        rows, columns = top + tl.arange(0, ROWS), tl.arange(0, COLUMNS)[None, :]
-        target = tl.load(ids + rows, rows < count, 0).to(tl.int32) - left
-        # Rounded as a stored logit would be, so that the old and reference passes agree with this one.
-        gaps = _rounded(logits, out.dtype) * gain - tl.load(chosen + rows, rows < count, 0.0)[:, None]
-        gaps = tl.where((columns < VOCAB - left) & (columns != target[:, None]), gaps, -1e4)
-        odds = tl.exp2(gaps)
-        out.store([top, left], odds.to(out.dtype))
+        rows = top + tl.arange(0, ROWS)
+        target = tl.load(ids + rows, rows < count, 0).to(tl.int32)[:, None]
+        shift = tl.load(chosen + rows, rows < count, 0.0)[:, None]
+        # Stored in halves, the tile leaves shared memory for one more stage of operands.
+        first, second = tl.split(tl.permute(tl.reshape(logits, (ROWS, 2, COLUMNS // 2)), (0, 2, 1)))
+        rest, moment = _store_odds(out, first, top, left, target, shift, gain, VOCAB)
+        more, more_moment = _store_odds(out, second, top, left + COLUMNS // 2, target, shift, gain, VOCAB)
         totals = sums + finished // row_tiles * 2 * count + rows
-        tl.store(totals, tl.sum(odds, 1), rows < count)
-        tl.store(totals + count, tl.sum(odds * gaps, 1), rows < count)
+        tl.store(totals, rest + more, rows < count)
+        tl.store(totals + count, moment + more_moment, rows < count)
 
 
 @triton.jit(do_not_specialize_on_alignment=["ids"])

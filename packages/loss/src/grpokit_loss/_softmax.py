@@ -72,6 +72,9 @@ class Backend(Protocol):
     ) -> None:
         """Write the logits' gradient to `out`, which may be `logits`, from those of the log-probs and entropy."""
 
+    def weigh(self, states: Tensor, scalars: Tensor) -> Tensor:
+        """[C, H] times [C, 1], in the dtype of `states` and the layout that suits the weight gradient's product."""
+
     def rescale(self, values: Tensor, factor: Tensor, dtype: torch.dtype) -> Tensor:
         """Contiguous `values` times a scalar, as `dtype`. May overwrite `values`."""
 

@@ -57,6 +57,10 @@ def gradient(
     out.copy_(result.masked_fill_(unused, 0))
 
 
+def weigh(states: Tensor, scalars: Tensor) -> Tensor:
+    return torch.mul(states, scalars, out=torch.empty_like(states))
+
+
 def rescale(values: Tensor, factor: Tensor, dtype: torch.dtype) -> Tensor:
     # On a CPU, looking at the factor is free and saves a pass over [V, H].
     if not (factor.device.type == "cpu" and factor == 1):
