@@ -19,6 +19,7 @@ from transformers import TrainerCallback
 from grpokit import GRPOConfig, GRPOTrainer
 from grpokit.parallel.tensors import is_sharded, local, whole
 from grpokit.policy import Policy
+from grpokit_packing import layers
 
 RANK, RANKS = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
 ROWS = [{"prompt": prompt} for prompt in PROMPTS]
@@ -26,6 +27,7 @@ LORA = {"task_type": "CAUSAL_LM", "init_lora_weights": False, "target_modules": 
 ADAM = {"optim": "adamw_torch", "learning_rate": 1e-2, "adam_epsilon": 1e-3, "lr_scheduler_type": "linear"}
 SAVED = {**ADAM, "max_steps": 5, "save_strategy": "steps", "save_steps": 3, "num_iterations": 2, "beta": 0.1}
 SAVED |= {"sync_ref_model": True, "ref_model_sync_steps": 2, "use_adaptive_entropy": True, "entropy_target": 9.0}
+SHORT = {"max_steps": 1, "max_completion_length": 3, "beta": 0.1, "checkpointed_layers": 1}
 BEST = {"load_best_model_at_end": True, "metric_for_best_model": "reward", "save_total_limit": 1}
 
 
@@ -239,6 +241,14 @@ def stuck(folder, mode):
     build(folder, mode, reward=reward, batch=16).train()
 
 
+def fused_layers(folder, mode):
+    """In Triton's interpreter, on CPUs. The first layer is checkpointed."""
+    with mock.patch.object(layers, "kernels_serve", return_value=True):
+        trainer = build(folder, mode, **SHORT)
+    with mock.patch.object(layers, "_fused_forward", side_effect=layers._fused_forward) as forward:
+        return {**train(trainer), "fused": forward.call_count}
+
+
 def on_gpu(folder, mode):
     model = make_model(
         hidden_size=128, intermediate_size=256, num_attention_heads=4, head_dim=32, initializer_range=0.05
@@ -250,6 +260,7 @@ def on_gpu(folder, mode):
 
 OTHERS = {
     "on-gpu": on_gpu,
+    "fused-layers": fused_layers,
     "resumed": resumed,
     "counted": counted,
     "same-bits": same_bits,

@@ -1,4 +1,4 @@
-"""The default GPU path as a whole: graphs, Liger's layers, packed flash attention and the Triton head."""
+"""The default GPU path as a whole: graphs, Liger's and the fused layers, packed attention and the Triton head."""
 
 import copy
 import gc
@@ -28,6 +28,7 @@ def test_bf16_error_is_no_worse_than_eager_autocasts(make_trainer, caplog, famil
     assert trainer.args.bf16
     assert pipeline.sampler.captures
     assert pipeline.updater.policy.kernels.patches
+    assert (pipeline.fast_paths["Fused layers"] is None) == family.startswith("qwen")
 
     exact, eager = copy.deepcopy(start).double(), copy.deepcopy(start).cuda()
     sgd_step(exact, reward.rows(0), trainer.args)

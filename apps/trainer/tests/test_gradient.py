@@ -1,6 +1,7 @@
 """The trainer's weights after SGD steps, against a plain fp64 loop over the same completions."""
 
 import copy
+from unittest import mock
 
 import pytest
 import torch
@@ -9,6 +10,7 @@ from tiny import FAMILIES, PROMPTS, Recorder, flat, make_model, sgd_step, update
 from transformers import Qwen2ForCausalLM
 
 from grpokit.probes import proven_layer_kernels
+from grpokit_packing import layers
 
 EXACT = 2e-5  # fp32 rounding of the weights, relative to one update
 
@@ -76,6 +78,17 @@ def test_backends_shift_by_one_with_and_without_logits_to_keep(make_trainer, mon
     split = {"per_device_train_batch_size": 4, "gradient_accumulation_steps": 2, "token_budget": 60}
     trainer = check(make_trainer, model, loss_backend=backend, temperature=0.8, **split)
     assert trainer._pipeline.updater.policy.packed == packed
+
+
+@pytest.mark.parametrize(("lora", "liger", "on"), [(False, None, True), (True, None, True), (False, False, False)])
+def test_fused_layers_give_the_plain_gradient(make_trainer, monkeypatch, kernels, lora, liger, on):
+    monkeypatch.setattr(layers, "kernels_serve", lambda _: True)
+    forward = mock.Mock(side_effect=layers._fused_forward)
+    monkeypatch.setattr(layers, "_fused_forward", forward)
+    model = with_lora(make_model("qwen3")) if lora else make_model()
+    recomputed = {"checkpointed_layers": 1, "gradient_checkpointing_kwargs": {"use_reentrant": lora}}
+    check(make_trainer, model, max_completion_length=3, use_liger_kernel=liger, **recomputed)
+    assert forward.call_count == (9 if on else 0)  # two layers in three probes and a pass, and one again
 
 
 def test_a_soft_cap_that_the_config_hides_turns_the_fused_head_off(make_trainer, caplog):

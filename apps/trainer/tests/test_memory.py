@@ -42,6 +42,12 @@ def test_layers_are_checkpointed_only_as_memory_needs(tmp_path, room, longest, s
     assert choose_plan(FOOTPRINT, room, longest, 10**6, 16384, GRPOConfig(str(tmp_path), **settings)) == plan
 
 
+@pytest.mark.parametrize(("efficient", "plan"), [(8000, Plan(8250, 6)), (10**5, Plan(16384, 10))])
+def test_a_small_model_on_a_large_gpu_checkpoints_for_larger_passes(tmp_path, efficient, plan):
+    footprint, room = replace(FOOTPRINT, efficient_tokens=efficient), 1000 + 5_000_000
+    assert choose_plan(footprint, room, 100, 10**6, 16384, GRPOConfig(str(tmp_path))) == plan
+
+
 def test_the_head_and_the_backward_pass_peak_at_different_times():
     footprint = replace(FOOTPRINT, head_fixed=50_000, head_left=8000)
     assert footprint.tokens_within(1000 + 50_000 + 100 * 10, 10) == 100

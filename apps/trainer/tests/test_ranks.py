@@ -1,6 +1,7 @@
 """Two real processes on loopback, against one. A single launch plays every scenario, as starting takes longest."""
 
 import os
+from importlib.util import find_spec
 
 import pytest
 import scenarios
@@ -15,6 +16,8 @@ MODES = ("ddp", "fsdp")
 FAULTS = ("extra-key", "raises", "terminated", "two-steps", "nan-once", "nan-fp16", "nan-always", "different-seeds")
 JOBS = [f"{name}:{mode}" for name in (*scenarios.SAME, "resumed", "same-bits", *FAULTS) for mode in MODES]
 JOBS += ["out-of-memory:ddp", "other-rows:ddp", "fewer-rows:ddp", "counted:ddp"]
+INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1" and find_spec("triton") is not None
+JOBS += ["fused-layers:fsdp"] * INTERPRETED
 both_modes = pytest.mark.parametrize("mode", MODES)
 
 
@@ -35,6 +38,14 @@ def test_the_rank_count_does_not_change_the_training(played, tmp_path, name):
     alone = scenarios.play(name, tmp_path)
     for mode in MODES:
         assert_same_run(results(played, name, mode, 2), alone, mode)
+
+
+@pytest.mark.skipif(not INTERPRETED, reason="needs Triton's interpreter")
+def test_sharded_fused_layers_train_as_the_models_own(played, tmp_path):
+    ranks = results(played, "fused-layers", "fsdp", 2)
+    assert_same_update(ranks, scenarios.train(scenarios.build(tmp_path, **scenarios.SHORT)))
+    assert [rank["fused"] for rank in ranks] == [5, 5]  # two layers of the reference and the policy, and one again
+    assert ranks[0]["logs"][0]["kl"] == 0
 
 
 def test_a_group_that_spans_ranks_has_no_twins(played):

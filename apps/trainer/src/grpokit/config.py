@@ -46,7 +46,7 @@ class GRPOConfig(CarriedFields):
     logging_steps: float = option(10, "Log every this many steps, or every this share of the run if below 1.")
     remove_unused_columns: bool = option(False, "Keep the dataset's other columns from the reward functions.")
     bf16: bool | None = option(None, "Compute in bfloat16. Default: on a GPU that has it, unless fp16 is set.")  # type: ignore[assignment]
-    use_liger_kernel: bool | None = option(None, "Liger's layer kernels. Default: on a GPU, if the model has them.")  # type: ignore[assignment]
+    use_liger_kernel: bool | None = option(None, "Liger's kernels and fused layers. Default: on a GPU, where they fit.")  # type: ignore[assignment]
     activation_checkpointing: bool | None = option(None, "Recompute activations. Default: where memory needs it.")
     activation_checkpointing_kwargs: dict[str, Any] | str | None = option(
         None, "use_reentrant, every_n_layers, offload, and other options of torch's checkpoint function."

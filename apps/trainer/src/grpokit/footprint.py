@@ -8,6 +8,7 @@ from torch import Tensor
 
 from grpokit.batching import Batcher
 from grpokit.forward import at_head, completion_logits
+from grpokit.loading import Model
 from grpokit.policy import Policy
 from grpokit_checkpointing import autocast, checkpointable_layers
 
@@ -15,6 +16,8 @@ from grpokit_checkpointing import autocast, checkpointable_layers
 _WORKING_LAYERS = 2
 # The fused head holds the logits of about this many tokens at once, but no more logits than this, or twice if wide.
 _HEAD_CHUNK, _HEAD_LOGITS = 4096, 2048 * 160_000
+# Tokens times a layer's weights that keep one of a GPU's processors busy for as long as the host takes to launch it.
+_BUSY_WORK, _FEW_TOKENS = 3e9, 4096
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -27,6 +30,7 @@ class Footprint:
     head_per_token: int
     head_fixed: int  # while the head runs
     head_left: int  # what it leaves during the layers' backward pass
+    efficient_tokens: int = _FEW_TOKENS  # A smaller pass waits for the host, which costs more than checkpointing.
 
     def per_token(self, checkpointed: int) -> float:
         return max(per_token for _, per_token in self._peaks(checkpointed))
@@ -74,7 +78,17 @@ def measure_footprint(policy: Policy, batcher: Batcher, shards: int) -> Footprin
         head_per_token=head_per_token,
         head_fixed=head_fixed,
         head_left=embedding.nbytes * embedding.requires_grad,
+        efficient_tokens=_efficient_tokens(model),
     )
+
+
+def _efficient_tokens(model: Model) -> int:
+    if model.device.type != "cuda":
+        return _FEW_TOKENS
+    layers = checkpointable_layers(model) or [model]
+    weights = sum(parameter.numel() for layer in layers for parameter in layer.parameters()) / len(layers)
+    processors = torch.cuda.get_device_properties(model.device).multi_processor_count
+    return max(_FEW_TOKENS, int(_BUSY_WORK * processors / weights))
 
 
 def _gradient_bytes(model: torch.nn.Module, shards: int) -> int:

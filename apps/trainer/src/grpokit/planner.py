@@ -32,8 +32,7 @@ Choice = TypeVar("Choice")
 Result = TypeVar("Result")
 
 GIB = 2**30
-# Below the first size a pass is bound by launches, so checkpointing pays; above the second a GPU gains nothing more.
-_EFFICIENT_TOKENS, _AMPLE_TOKENS = 4096, 16384
+_AMPLE_TOKENS, _AMPLE_CPU_TOKENS = 16384, 4096  # A larger pass is no faster.
 _USABLE = 0.9  # of the free memory; the rest goes to fragmentation and short-lived tensors
 _BACK_OFF = 0.6
 _TIGHT = 0.5  # of the memory, in weights, gradients and optimizer state
@@ -48,7 +47,7 @@ class Plan:
 
 def choose_plan(footprint: Footprint, room: float, longest_row: int, total: int, ample: int, args: GRPOConfig) -> Plan:
     """Checkpoint as few layers as leave room for an efficient pass, then fill the room with tokens."""
-    wanted = max(longest_row, min(total, args.token_budget or _EFFICIENT_TOKENS))
+    wanted = max(longest_row, min(total, args.token_budget or min(footprint.efficient_tokens, ample)))
     layers = settings.checkpointed_layers(args, footprint.layers)
     if layers is None:
         fitting = (n for n in range(footprint.layers) if footprint.tokens_within(room, n) >= wanted)
@@ -151,7 +150,7 @@ class Planner:
 
     def _plan(self, rows: Sequence[Row]) -> Plan:
         lengths = [len(row.prompt_ids) + len(row.completion.token_ids) for row in rows]
-        least, ample = max(lengths) * (self._rows_per_pass or 1), _AMPLE_TOKENS if self._on_gpu else _EFFICIENT_TOKENS
+        least, ample = max(lengths) * (self._rows_per_pass or 1), _AMPLE_TOKENS if self._on_gpu else _AMPLE_CPU_TOKENS
         return choose_plan(self._footprint, self._room("update"), least, sum(lengths), ample, self._args)
 
     def _retrying(self, stage: str, choose: Callable[[], Choice], attempt: Callable[[Choice], Result]) -> Result:
@@ -192,6 +191,8 @@ class Planner:
 
     def _room(self, stage: str) -> float:
         used = torch.cuda.memory_allocated(self._model.device) if self._on_gpu else self._lasting
+        if stage == "update" and torch.is_grad_enabled():
+            used = max(used, self._lasting)  # The plan that is announced must still hold once the optimizer has state.
         usable = _USABLE * max(0, self._capacity() - used)
         # No plan can shrink this part, and backing off from it too would leave a tight job no tokens at all.
         fixed = min(usable, self._footprint.gradients + self._footprint.head_fixed) if stage == "update" else 0

@@ -41,7 +41,8 @@ def project_backward(
     weight = _stacked([linear.weight for linear in linears], x.dtype)
     total = grad @ weight if total is None else total.addmm_(grad, weight)
     by_weight = grad.T @ x if any(linear.weight.requires_grad for linear in linears) else None
-    by_bias = grad.sum(0) if any(linear.bias is not None and linear.bias.requires_grad for linear in linears) else None
+    biased = any(linear.bias is not None and linear.bias.requires_grad for linear in linears)
+    by_bias = (grad.new_ones(len(grad), 8).T @ grad)[0] if biased else None  # `sum` is slow down the columns.
     gradients: list[Tensor | None] = []
     for (_, _, down, up, scale), own in zip(linears, _spans(linears), strict=True):
         gradients += [None if stacked is None else stacked[own] for stacked in (by_weight, by_bias)]
