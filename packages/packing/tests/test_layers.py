@@ -1,11 +1,16 @@
 """The fused layers, compiled on a GPU and interpreted elsewhere."""
 
 import copy
+import functools
+import gc
 import types
+import weakref
 
 import pytest
 import torch
 from peft import LoraConfig, get_peft_model
+from torch.utils.checkpoint import create_selective_checkpoint_contexts
+from transformers.models.qwen2 import modeling_qwen2
 
 from grpokit_packing import FusedLayers, layers, pack, packed_attention
 
@@ -149,9 +154,64 @@ def test_other_models_are_left_alone(build, assert_exact, family, options, reaso
     assert_exact(model, fused, calls=0)
 
 
-def test_the_probe_finds_a_patched_function(build, fused_calls, monkeypatch):
-    monkeypatch.setattr("transformers.models.qwen2.modeling_qwen2.apply_rotary_pos_emb", lambda q, k, *_: (q, k))
+def test_the_probe_finds_a_patch_to_torch(build, fused_calls, monkeypatch):
+    monkeypatch.setattr(torch.nn.functional, "silu", torch.tanh)
     assert "move the logits" in FusedLayers(build()).unsupported_reason
+
+
+@pytest.mark.parametrize(
+    ("owner", "name"),
+    [
+        (modeling_qwen2, "apply_rotary_pos_emb"),
+        (modeling_qwen2.Qwen2MLP, "forward"),
+        (modeling_qwen2.Qwen2DecoderLayer, "forward"),
+    ],
+)
+def test_a_patch_that_no_probe_could_see_is_found_by_its_origin(build, assert_exact, monkeypatch, owner, name):
+    model, stock = build(), getattr(owner, name)
+    fused = FusedLayers(model)
+    monkeypatch.setattr(owner, name, functools.wraps(stock)(lambda *args, **options: stock(*args, **options)))
+    assert_exact(model, fused, calls=0)
+    assert "custom code" in FusedLayers(model).unsupported_reason
+
+
+def test_a_trained_rotary_embedding_gets_its_gradient(build, assert_exact):
+    model = build()
+    rotary = model.model.rotary_emb
+    rotary.gain = torch.nn.Parameter(torch.ones((), device=DEVICE))
+    rotary.register_forward_hook(lambda module, _, parts: tuple(part * module.gain for part in parts))
+    assert_exact(model, FusedLayers(model), calls=0)
+
+
+def test_selective_checkpointing_keeps_the_adapters_gradient(build, assert_exact):
+    model = build(lora={"target_modules": "all-linear"})
+    contexts = functools.partial(create_selective_checkpoint_contexts, [torch.ops.aten.mm.default])
+    model.gradient_checkpointing_enable({"use_reentrant": False, "context_fn": contexts})
+    assert_exact(model, FusedLayers(model), calls=0)
+
+
+def test_wider_adapters_need_autocast(build, fused_calls):
+    model = get_peft_model(build().half(), LoraConfig(target_modules=["q_proj"]))
+    assert "in its dtype" in FusedLayers(model).unsupported_reason
+    with torch.autocast(DEVICE, torch.float16):
+        assert FusedLayers(model).unsupported_reason is None
+
+
+def test_a_decoder_without_a_head_gets_a_reason(build, fused_calls):
+    assert "no language-model head" in FusedLayers(build().model).unsupported_reason
+
+
+def test_neither_frozen_rows_nor_a_deleted_model_are_kept(build, fused_calls, rollout, packed):
+    model = build().requires_grad_(False)
+    weight, fused = model.model.layers[0].self_attn.v_proj.weight.requires_grad_(), FusedLayers(model)
+    with fused.active():
+        packed(model, *rollout(SHAPES))
+    assert weight.grad.untyped_storage().nbytes() == weight.nbytes
+    layer = weakref.ref(model.model.layers[0])
+    fused_calls.clear()
+    del model
+    gc.collect()
+    assert layer() is None
 
 
 def test_only_this_models_packs_are_fused_and_only_inside_the_block(build, fused_calls, rollout, packed, unbatched):

@@ -5,13 +5,14 @@ from contextlib import ExitStack, contextmanager
 from functools import wraps
 from importlib.util import find_spec
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor, nn
 
 from grpokit_packing.attention import attend
 from grpokit_packing.interface import PackedAttentionMask, transformers_model
-from grpokit_packing.layers.weights import LayerWeights, read_layer
+from grpokit_packing.layers.weights import LayerWeights, is_known, read_layer
 from grpokit_packing.layout import Layout
 from grpokit_packing.probe import probe_change
 
@@ -28,9 +29,9 @@ class FusedLayers:
     def __init__(self, model: nn.Module) -> None:
         inner = transformers_model(model)
         self.unsupported_reason = _obstacle(inner)
-        self._layers: dict[nn.Module, type] = {}
+        self._layers: WeakKeyDictionary[nn.Module, type] = WeakKeyDictionary()
         if self.unsupported_reason is None:
-            self._layers = {layer: type(layer) for layer in inner.model.layers}
+            self._layers.update({layer: type(layer) for layer in inner.model.layers})
             self.unsupported_reason = probe_change(model, self.active)
 
     @contextmanager
@@ -38,7 +39,7 @@ class FusedLayers:
         """Under activation checkpointing, the block must hold the backward pass too."""
         # Classes are patched, since checkpointing may own an instance's `forward`. FSDP gives a layer a second class.
         classes: set[Any] = set() if self.unsupported_reason else {*self._layers.values(), *map(type, self._layers)}
-        forwards = {kind: self._forward_for(kind) for kind in classes if _is_stock(kind)}
+        forwards = {kind: self._forward_for(kind) for kind in classes if is_known(kind.forward)}
         with ExitStack() as undo:
             for kind, forward in forwards.items():
                 if "forward" in vars(kind):
@@ -53,7 +54,7 @@ class FusedLayers:
 
         @wraps(stock)
         def forward(layer: nn.Module, *args: Any, **options: Any) -> Any:
-            fits = layer in self._layers and len(args) == 1 and _is_packed(args[0], options)
+            fits = layer in self._layers and len(args) == 1 and _is_usual(args[0], options)
             if not fits or (weights := read_layer(layer)) is None:
                 return stock(layer, *args, **options)
             rotation, window = options["position_embeddings"], options["attention_mask"].window
@@ -73,24 +74,26 @@ def _obstacle(model: Any) -> str | None:
         return "they need Triton and an NVIDIA GPU from Ampere on"
     if model.config.model_type not in FAMILIES or model.config.hidden_act != "silu":
         return f"they serve {', '.join(FAMILIES)} models with SiLU"
+    if model.get_output_embeddings() is None:
+        return f"{type(model).__name__} has no language-model head"
     if model.dtype == torch.float64:
         return "the kernels do not compute in float64"
     for layer in model.model.layers:
-        if not _is_stock(type(layer)) or read_layer(layer) is None:
-            return "a layer has a hook, custom code, quantized weights or an adapter other than plain LoRA"
+        if not is_known(type(layer).forward) or read_layer(layer) is None:
+            return "a layer has a hook, custom code, quantized weights or an adapter other than plain LoRA in its dtype"
     return None
 
 
-def _is_stock(kind: Any) -> bool:
-    return bool(kind.forward.__module__.startswith("transformers."))
-
-
-def _is_packed(hidden: Tensor, options: dict[str, Any]) -> bool:
-    """Any other call goes to the stock layer, whose attention says what is wrong with it."""
+def _is_usual(hidden: Tensor, options: dict[str, Any]) -> bool:
+    """Any other call goes to the stock layer, whose attention says if something is wrong with it."""
     layout, mask = options.get("packed_layout"), options.get("attention_mask")
+    if layout is None or not (isinstance(mask, PackedAttentionMask) and mask.causal):
+        return False
     cached = any(options.get(name) is not None for name in ("cache", "past_key_values"))
-    causal = isinstance(mask, PackedAttentionMask) and mask.causal
-    return layout is not None and causal and not cached and hidden.shape[:2] == (1, layout.size)
+    learns_rotation = any(part.requires_grad for part in options["position_embeddings"])
+    # Selective checkpointing is such a mode. It keeps products that the adapters here add to in place.
+    watched = torch._C._len_torch_dispatch_stack() > 0
+    return hidden.shape[:2] == (1, layout.size) and not (cached or learns_rotation or watched)
 
 
 def _fused_forward(
@@ -104,4 +107,4 @@ def _fused_forward(
     mixed = attend(q, k, v, layout, scale=layer.self_attn.scaling, window=window, softcap=None)
     stream, gated = after_attention(stream, mixed, weights)
     # As a module it saves its input before it multiplies, so a checkpoint's second run stops short of the product.
-    return stream + layer.mlp.down_proj(gated)
+    return stream + layer.mlp.down_proj(gated.unsqueeze(0))

@@ -44,8 +44,10 @@ def project_backward(
     biased = any(linear.bias is not None and linear.bias.requires_grad for linear in linears)
     by_bias = (grad.new_ones(len(grad), 8).T @ grad)[0] if biased else None  # `sum` is slow down the columns.
     gradients: list[Tensor | None] = []
+    shares = all(linear.weight.requires_grad for linear in linears)  # A view would keep the frozen ones' rows too.
     for (_, _, down, up, scale), own in zip(linears, _spans(linears), strict=True):
-        gradients += [None if stacked is None else stacked[own] for stacked in (by_weight, by_bias)]
+        for stacked in (by_weight, by_bias):
+            gradients.append(None if stacked is None else stacked[own] if shares else stacked[own].clone())
         if down is None or up is None:
             gradients += [None, None]
             continue

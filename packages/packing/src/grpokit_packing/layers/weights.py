@@ -1,12 +1,15 @@
 """Read a decoder layer's weights, if its modules compute just what the fused layer does."""
 
+import sys
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor, nn
 
 from grpokit_packing.layers.linear import Linear
 
-_KNOWN_CODE = ("transformers.", "torch.nn.", "liger_kernel.")
+_KNOWN_CODE = ("transformers.", "torch.", "liger_kernel.", "kernels.", "grpokit_packing.")
+_ROTARY_FUNCTIONS = ("apply_rotary_pos_emb", "rotate_half")
 
 
 class LayerWeights(NamedTuple):
@@ -27,6 +30,9 @@ def read_layer(layer: Any) -> LayerWeights | None:
     activations = [mlp.act_fn] if "act_fn" in mlp._modules else []  # Liger's MLP has none.
     kinds = {"Attention": [attention], "MLP": [mlp], "RMSNorm": norms, "SiLU": activations}
     if not all(_is_stock(module, kind) for kind, modules in kinds.items() for module in modules):
+        return None
+    source = sys.modules[type(attention).__module__]
+    if not all(is_known(getattr(source, name, None)) for name in _ROTARY_FUNCTIONS):
         return None
     if (attention.training and attention.attention_dropout) or len({norm.variance_epsilon for norm in norms}) > 1:
         return None
@@ -53,6 +59,8 @@ def _read_linear(module: Any) -> Linear | None:
     drops = _is_altered(dropout) or (dropout.training and type(dropout) is not nn.Identity)
     if drops or not all(map(_is_plain_linear, (base, down, up))) or up.bias is not None:
         return None
+    if down.weight.dtype != base.weight.dtype and not torch.is_autocast_enabled(base.weight.device.type):
+        return None  # PEFT then computes the adapter in its own, wider type.
     return Linear(base.weight, base.bias, down.weight, up.weight, module.scaling[active[0]])
 
 
@@ -63,9 +71,19 @@ def _is_plain_linear(module: Any) -> bool:
 def _is_stock(module: nn.Module, kind: str) -> bool:
     """Liger also patches instances, with methods that compute the same."""
     own = vars(module).get("forward")
-    patched = own is not None and not str(getattr(own, "__module__", "")).startswith("liger_kernel.")
-    known = kind in type(module).__name__ and type(module).forward.__module__.startswith(_KNOWN_CODE)
-    return known and not patched and not _is_hooked(module)
+    patched = own is not None and not _origin(own).startswith("liger_kernel.")
+    return kind in type(module).__name__ and is_known(type(module).forward) and not patched and not _is_hooked(module)
+
+
+def is_known(function: Any) -> bool:
+    """Whether it, and all that it wraps, is the code of torch, transformers, their kernels or this package."""
+    wrapped = getattr(function, "__wrapped__", None)
+    return _origin(function).startswith(_KNOWN_CODE) and (wrapped is None or is_known(wrapped))
+
+
+def _origin(function: Any) -> str:
+    """Not its `__module__`, which `functools.wraps` copies."""
+    return str(getattr(function, "__globals__", {}).get("__name__") or type(function).__module__)
 
 
 def _is_altered(module: nn.Module) -> bool:
