@@ -26,7 +26,8 @@ def held_to(limit: float, device: torch.device) -> Iterator[None]:
 def expandable_segments() -> Iterator[None]:
     """Let the allocator join the gaps between live tensors, unless the user has configured it.
 
-    Otherwise gradients pin the segments that they were cut from, and no smaller plan frees a block for the head.
+    Otherwise each pass that is larger than all before needs new blocks, until the card is full of idle ones. Gradients
+    also pin the segments that they were cut from, so that no smaller plan frees a block for the head.
     """
     configure = getattr(torch._C, "_accelerator_setAllocatorSettings", None)
     if configure is None or any(map(os.environ.get, _USERS_SETTINGS)):

@@ -110,14 +110,18 @@ class Planner:
             )
 
     @contextmanager
-    def capped(self) -> Iterator[None]:
-        """Hold torch's allocator to `max_memory_gib`, and keep it from fragmenting where memory is tight."""
+    def capped(self, foreign_rollouts: bool) -> Iterator[None]:
+        """Hold torch's allocator to `max_memory_gib`, and keep it from fragmenting.
+
+        Foreign rollouts may share tensors with other processes, which not every system allows in expandable segments.
+        """
         cap = self._args.max_memory_gib
-        tight = self._on_gpu and self._lasting + self._footprint.gradients > _TIGHT * self._capacity()
+        tight = self._lasting + self._footprint.gradients > _TIGHT * self._capacity()
+        expands = self._on_gpu and (tight or not foreign_rollouts)
         with ExitStack() as stack:
             if self._on_gpu and cap is not None:
-                stack.enter_context(allocator.held_to(cap * GIB - allocator.OVERSHOOT * tight, self._model.device))
-            if tight:
+                stack.enter_context(allocator.held_to(cap * GIB - allocator.OVERSHOOT * expands, self._model.device))
+            if expands:
                 stack.enter_context(allocator.expandable_segments())
             yield
 

@@ -44,7 +44,7 @@ def rehearse(trainer: GRPOTrainer, schedule: Schedule) -> Rehearsal:
         gradients = [weight.grad for weight in trainer.model.parameters() if weight.grad is not None]
         return float(whole(torch.nn.utils.get_total_norm(gradients)))
 
-    with trainer._ranks.together(), pipeline.updater.planner.capped():
+    with trainer._ranks.together(), trainer._capped():
         later = sample(timed, batch) if timed < batch else []
         if on_gpu:  # The first time, kernels are compiled and graphs are captured.
             sample(0, timed)

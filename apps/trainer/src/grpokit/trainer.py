@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -133,7 +133,7 @@ class GRPOTrainer(DurableTrainer):
                 self._running(folder),
                 self._hooks.training(self.args),
                 self.profiler.activate(),
-                self._pipeline.updater.planner.capped(),
+                self._capped(),
             ):
                 return super().train(str(folder) if folder else None, *args, **kwargs)
 
@@ -262,6 +262,9 @@ class GRPOTrainer(DurableTrainer):
             guards.check_optimizer(optimizer, self.model)
             self.optimizer = keep_master_weights(optimizer) if self.args.master_weights else optimizer
         return folder, changes
+
+    def _capped(self) -> AbstractContextManager[None]:
+        return self._pipeline.updater.planner.capped(foreign_rollouts=self._plugins.rollout_func is not None)
 
     def _after_step(self, step: int) -> None:
         if reference := self._pipeline.updater.reference:
