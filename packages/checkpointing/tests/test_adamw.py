@@ -28,6 +28,7 @@ def test_it_is_as_exact_as_torchs_adamw_in_float32(launched, dtype, options, ser
     settings = {"lr": 0.01, "weight_decay": 0.3, "eps": 0.01, **options}
     ours = keep_master_weights(torch.optim.AdamW(weights, fused=True, **settings))
     in_float64, in_float32 = torch.optim.AdamW(exact, **settings), torch.optim.AdamW(plain, fused=True, **settings)
+    pointers = [weight.data_ptr() for weight in weights]
     for step in range(6):
         for weight, wide, narrow in zip(weights, exact, plain, strict=True):
             weight.grad = torch.randn_like(weight)
@@ -37,7 +38,9 @@ def test_it_is_as_exact_as_torchs_adamw_in_float32(launched, dtype, options, ser
                 first.data[1] = 0.25
         for optimizer in (ours, in_float64, in_float32):
             optimizer.step()
+            optimizer.param_groups[0]["lr"] *= 0.9  # as a scheduler does
     assert sum(launched) == 6 * served
+    assert [weight.data_ptr() for weight in weights] == pointers
 
     def joined(optimizer, tensors, name):
         return torch.cat([optimizer.state[w].get(name, w).detach().flatten().cpu().double() for w in tensors])

@@ -18,6 +18,12 @@ def batch_only_the_biases(monkeypatch):
     monkeypatch.setattr(master_weights, "SMALL", 100)
 
 
+@pytest.fixture
+def torchs_own_step(monkeypatch):
+    """For comparisons of bits. On a GPU the one-pass kernel would serve, which rounds in another order."""
+    monkeypatch.setattr("grpokit_checkpointing.adamw._has_triton", lambda device: False)
+
+
 def build(dtype=torch.bfloat16, *, rounded_to=torch.bfloat16):
     torch.manual_seed(0)
     model = nn.Sequential(nn.Linear(32, 32), nn.Linear(32, 32))
@@ -73,7 +79,7 @@ def test_a_hundred_small_steps_track_fp32_and_plain_bf16_does_not():
     ("kind", "options"),
     [("AdamW", {"fused": True}), ("AdamW", {}), ("SGD", {"momentum": 0.9}), ("Adagrad", {}), ("Adafactor", {})],
 )
-def test_the_masters_are_the_fp32_run_and_the_weights_stay_in_place(dtype, kind, options):
+def test_the_masters_are_the_fp32_run_and_the_weights_stay_in_place(torchs_own_step, dtype, kind, options):
     model, reference = build(dtype, rounded_to=dtype), build(torch.float32, rounded_to=dtype)
     pointers = [parameter.data_ptr() for parameter in model.parameters()]
     optimizer = keep_master_weights(getattr(torch.optim, kind)(model.parameters(), lr=1e-4, **options))
@@ -118,7 +124,7 @@ def test_a_change_from_outside_wins_and_the_rest_keeps_its_precision(through_dat
     assert torch.equal(masters(model[1], optimizer), precise)
 
 
-def test_under_accelerate_with_a_scheduler():
+def test_under_accelerate_with_a_scheduler(torchs_own_step):
     def run(dtype):
         model = build(dtype)
         optimizer = keep_master_weights(adamw(model, 1e-4))
