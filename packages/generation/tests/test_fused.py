@@ -1,5 +1,7 @@
 """The fused decode step and its kernels, compiled on a GPU and interpreted elsewhere."""
 
+import functools
+
 import pytest
 import torch
 from tiny_models import DEVICE, PROMPTS, SEEDS, assert_logprobs, build, with_lora
@@ -89,6 +91,14 @@ def test_only_an_unaltered_model_is_fused():
     assert can_fuse(build(), torch.float32)
     assert not can_fuse(build(), torch.bfloat16)
     assert not any(can_fuse(model, torch.float32) for model in [*others, turned, build("gemma")])
+
+
+def test_a_wrapped_rotary_embedding_is_not_taken_for_the_stock_one(monkeypatch):
+    model = build()
+    kind = type(model.model.rotary_emb)
+    stock = kind.forward
+    monkeypatch.setattr(kind, "forward", functools.wraps(stock)(lambda *args, **options: stock(*args, **options)))
+    assert read_blocks(model, list(model.modules()), torch.float32) is None
 
 
 def test_a_layer_that_the_fused_step_gets_wrong_decodes_through_its_modules(sampler_for):

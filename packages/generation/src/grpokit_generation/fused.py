@@ -41,10 +41,16 @@ def read_blocks(model: Any, modules: Sequence[nn.Module], dtype: torch.dtype) ->
     if any(module._forward_hooks or module._forward_pre_hooks for module in modules):
         return None
     rotary = model.model.rotary_emb
-    if not type(rotary).forward.__module__.startswith("transformers.") or "forward" in vars(rotary):
+    if "forward" in vars(rotary) or not _is_stock(type(rotary).forward):
         return None
     blocks = [_read_block(layer, dtype) for layer in model.model.layers]
     return [block for block in blocks if block] if all(blocks) else None
+
+
+def _is_stock(function: Any) -> bool:
+    """Judged by its globals and those of all that it wraps, since `functools.wraps` copies `__module__`."""
+    origin, wrapped = getattr(function, "__globals__", {}).get("__name__", ""), getattr(function, "__wrapped__", None)
+    return origin.startswith(("transformers.", "torch.")) and (wrapped is None or _is_stock(wrapped))
 
 
 def _read_block(layer: Any, dtype: torch.dtype) -> Block | None:
