@@ -1,4 +1,4 @@
-"""Run Llama-shaped decoder layers on packs in half as many kernels, on the modules' own weights."""
+"""Run Llama-shaped decoder layers on packs in fewer kernels, on the modules' own weights."""
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
