@@ -38,20 +38,28 @@ def run_readme(tmp_path):
 
 
 @pytest.fixture
+def run_compiler():
+    """Run a script that compiles kernels, which the interpreter would prevent here, and return what it prints."""
+    pytest.importorskip("triton")
+
+    def run(script, *arguments):
+        env = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
+        env["PYTHONPATH"] = os.pathsep.join(sys.path)  # for `triton_harness`
+        result = subprocess.run([sys.executable, script, *arguments], env=env, capture_output=True, text=True)
+        assert result.returncode == 0, result.stdout + result.stderr
+        return result.stdout
+
+    return run
+
+
+@pytest.fixture
 def kernels(monkeypatch):
     """Triton, compiled on a GPU and interpreted elsewhere."""
     pytest.importorskip("triton")
     np = pytest.importorskip("numpy")
     if not torch.cuda.is_available():
-        from triton.runtime import interpreter
+        from triton_harness import mend_interpreter
 
-        # Triton 3.6 turns a loop bound into an integer in a way that NumPy 2.4 removed.
-        patch_tensor = interpreter._patch_lang_tensor
-
-        def patch(tensor, scope):
-            patch_tensor(tensor, scope)
-            scope.set_attr(tensor, "__index__", lambda self: int(self.handle.data.item()))
-
-        monkeypatch.setattr(interpreter, "_patch_lang_tensor", patch)
+        mend_interpreter(monkeypatch.setattr)
     with np.errstate(all="ignore"):
         yield

@@ -9,7 +9,7 @@ import pytest
 import scenarios
 import torch
 
-ENVIRONMENT = {**os.environ, "OMP_NUM_THREADS": "1"}
+ENVIRONMENT = {**os.environ, "OMP_NUM_THREADS": "1", "PYTHONPATH": os.pathsep.join(sys.path)}
 HERE = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
 _TIMED = ("profiling/", "step_time", "_per_second", "_runtime", "ranks/", "logp_difference")
 

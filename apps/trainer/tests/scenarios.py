@@ -243,14 +243,9 @@ def stuck(folder, mode):
 
 def fused_layers(folder, mode):
     """In Triton's interpreter, on CPUs. The first layer is checkpointed."""
-    from triton.runtime import interpreter
+    from triton_harness import mend_interpreter
 
-    # What the `kernels` fixture does for Triton 3.6, since no fixture reaches this process.
-    def patch(tensor, scope, stock=interpreter._patch_lang_tensor):
-        stock(tensor, scope)
-        scope.set_attr(tensor, "__index__", lambda self: int(self.handle.data.item()))
-
-    interpreter._patch_lang_tensor = patch
+    mend_interpreter()
     with mock.patch.object(layers, "kernels_serve", return_value=True):
         trainer = build(folder, mode, **SHORT)
     with mock.patch.object(layers, "_fused_forward", side_effect=layers._fused_forward) as forward:

@@ -1,11 +1,8 @@
 """Compile each kernel for sm_86 and sm_90 with the arguments that its launcher passes. No GPU is needed."""
 
 import torch
-import triton
-from triton.backends.compiler import GPUTarget
-from triton.compiler import ASTSource, make_backend
-from triton.runtime.jit import create_function_from_signature
 
+import triton_harness
 from grpokit_generation import SamplingConfig
 from grpokit_generation.attention import Layer
 from grpokit_generation.cache import Cache, CacheShape
@@ -18,26 +15,16 @@ CPU = torch.device("cpu")
 GPUS = {86: Gpu(82, 99 * 1024), 90: Gpu(132, 227 * 1024)}  # by capability; the first has the least shared memory
 
 
-class Compiler:
-    capability = None
-
-    def __init__(self, kernel):
-        self.kernel = kernel
-
-    def __getitem__(self, grid):
-        return self.compile
+class Compiler(triton_harness.Compiler):
+    @property
+    def shared_bytes(self):
+        return GPUS[self.capability].shared_bytes
 
     def compile(self, *args, **kwargs):
         if "CHAINED" in kwargs:
             kwargs |= {"CHAINED": self.capability >= 90, "launch_pdl": self.capability >= 90}
-        target = GPUTarget("cuda", self.capability, 32)
-        backend = make_backend(target)
-        bind = create_function_from_signature(self.kernel.signature, self.kernel.params, backend)
-        options, signature, constants, attributes = self.kernel._pack_args(backend, kwargs, *bind(*args, **kwargs))
-        source = ASTSource(self.kernel, signature, constants, attributes)
-        compiled = triton.compile(source, target=target, options=options.__dict__)
+        compiled = super().compile(*args, **kwargs)
         print(f"{self.kernel.__name__} sm_{self.capability}: {compiled.metadata.shared} bytes of shared memory")
-        assert compiled.metadata.shared <= GPUS[self.capability].shared_bytes
         if self.kernel.__name__ in ("_attend", "_project"):
             assert "cp.async.cg" in compiled.asm["ptx"], "memory is not read in pipelined 16-byte pieces"
             if not (kwargs.get("MORE") or kwargs.get("RANK")):  # Their small blocks have under 16 bytes a thread.

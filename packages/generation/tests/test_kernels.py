@@ -1,8 +1,5 @@
 """The Triton kernels against their torch twins."""
 
-import os
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
@@ -201,12 +198,9 @@ def test_a_whole_rollout_through_the_kernels(monkeypatch):
     assert_logprobs(model, PROMPTS[:2], results[1], 1.5)
 
 
-def test_kernels_compile_for_ampere_and_hopper():
-    env = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
-    script = Path(__file__).with_name("compile_kernels.py")
-    result = subprocess.run([sys.executable, script], env=env, capture_output=True, text=True)
-    assert result.returncode == 0, result.stdout + result.stderr
+def test_kernels_compile_for_ampere_and_hopper(run_compiler):
+    printed = run_compiler(Path(__file__).with_name("compile_kernels.py"))
     sampling = "_find_thresholds", "_weigh_chunks", "_draw_and_append"
-    for kernel in ("_attend", "_merge", "_project", "_add_and_normalise", "_finish_heads", *sampling):
-        assert f"{kernel} sm_86" in result.stdout
-        assert f"{kernel} sm_90" in result.stdout
+    for kernel in ("_attend", "_merge", "_project", "_add_and_normalise", "_finish_heads", "_tabulate", *sampling):
+        assert f"{kernel} sm_86" in printed
+        assert f"{kernel} sm_90" in printed

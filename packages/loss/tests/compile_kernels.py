@@ -6,13 +6,13 @@ from itertools import product
 import torch
 import triton
 from triton.backends.compiler import GPUTarget
-from triton.compiler import ASTSource, make_backend
-from triton.runtime.jit import create_function_from_signature
+from triton.compiler import ASTSource
 
 from grpokit_loss import _product, _softmax_triton
 from grpokit_loss._kernels import gradient_kernel, rescale_kernel, sweep_kernel
 from grpokit_loss._softmax import Transform
 from grpokit_loss._softmax_triton import BLOCK, WARPS
+from triton_harness import Compiler
 
 
 def build(kernel, architecture, dtype, **constants):
@@ -32,30 +32,12 @@ def build(kernel, architecture, dtype, **constants):
     return compiled
 
 
-class HopperCompiler:
-    """Stands in for a kernel, and compiles it with the arguments that its launcher passes."""
-
-    def __init__(self, kernel):
-        self.kernel = kernel
-
-    def __getitem__(self, grid):
-        return self.compile
-
-    def compile(self, *args, **kwargs):
-        target = GPUTarget("cuda", 90, 32)
-        backend = make_backend(target)
-        bind = create_function_from_signature(self.kernel.signature, self.kernel.params, backend)
-        options, *source = self.kernel._pack_args(backend, kwargs, *bind(*args, **kwargs))
-        compiled = triton.compile(ASTSource(self.kernel, *source), target=target, options=options.__dict__)
-        assert compiled.metadata.shared <= 227 * 1024
-
-
 def build_product():
     for name in ("chosen_kernel", "odds_kernel", "settle_kernel"):
-        setattr(_product, name, HopperCompiler(getattr(_product, name)))
+        setattr(_product, name, Compiler(getattr(_product, name)))
     states, weight, out = (torch.empty(size, dtype=torch.bfloat16) for size in [(2, 1536), (4104, 1536), (2, 4104)])
     _product.linearize_product(states, weight, out, torch.zeros(2, dtype=torch.long), Transform(1.0, 1.0, None))
-    _softmax_triton.weigh_kernel = HopperCompiler(_softmax_triton.weigh_kernel)
+    _softmax_triton.weigh_kernel = Compiler(_softmax_triton.weigh_kernel)
     _softmax_triton.weigh(weight, torch.empty(len(weight), 1))
 
 

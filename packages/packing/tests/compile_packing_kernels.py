@@ -1,11 +1,8 @@
 """Compile each kernel for sm_90 with the arguments that its launcher passes. No GPU is needed."""
 
 import torch
-import triton
-from triton.backends.compiler import GPUTarget
-from triton.compiler import ASTSource, make_backend
-from triton.runtime.jit import create_function_from_signature
 
+import triton_harness
 from grpokit_packing import kernels
 from grpokit_packing.layers import gating, norm, rotation
 from grpokit_packing.layout import Layout
@@ -19,21 +16,10 @@ KERNELS = {
 }
 
 
-class Compiler:
-    def __init__(self, kernel):
-        self.kernel = kernel
-
-    def __getitem__(self, grid):
-        return self.compile
-
+class Compiler(triton_harness.Compiler):
     def compile(self, *args, **kwargs):
-        target = GPUTarget("cuda", 90, 32)
-        backend = make_backend(target)
-        bind = create_function_from_signature(self.kernel.signature, self.kernel.params, backend)
-        options, *source = self.kernel._pack_args(backend, kwargs, *bind(*args, **kwargs))
-        compiled = triton.compile(ASTSource(self.kernel, *source), target=target, options=options.__dict__)
+        compiled = super().compile(*args, **kwargs)
         print(self.kernel.__name__)
-        assert compiled.metadata.shared <= 227 * 1024
         assert "st.global.v4.b32" in compiled.asm["ptx"], "memory is not written in 16-byte pieces"
 
 
