@@ -11,7 +11,7 @@ from grpokit_generation import Sampler, SamplingConfig, attention, engine
 from grpokit_generation.cache import Cache, CacheShape
 from grpokit_generation.decoder import Decoder
 from grpokit_generation.rows import Rows
-from grpokit_generation.support import FAMILIES
+from grpokit_generation.support import FAMILIES, WRAPPERS
 
 GREEDY = SamplingConfig(max_new_tokens=10, top_k=1)
 SAMPLED = SamplingConfig(max_new_tokens=10, temperature=1.3, stop_token_ids=range(88, 97))
@@ -29,12 +29,12 @@ def check(model, reason=None):
     assert_logprobs(model, PROMPTS, Sampler(model, SAMPLED).sample(PROMPTS, 2, seeds=SEEDS), 1.3)
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", FAMILIES + WRAPPERS)
 def test_the_engine_matches_the_plain_forward(family):
     check(build(family))
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", FAMILIES + WRAPPERS)
 def test_a_decode_step_asks_the_host_for_nothing(family):
     """On the meta device, reading a value raises. A CUDA graph could not capture it either."""
     model, meta = build(family, "meta"), torch.device("meta")
@@ -94,10 +94,39 @@ def test_lora_takes_the_engine(options):
         ("lfm2", {"layer_types": ["conv", "full_attention"]}, "conv"),
         ("mixtral", {"num_local_experts": 2}, "experts"),
         ("gpt_oss", {"num_local_experts": 2, "num_experts_per_tok": 1, "head_dim": 16}, "experts"),
+        ("gemma4_text", {}, "layers differ in head_dim"),
+        ("gemma4", {}, "layers differ in head_dim"),
+        ("qwen3_5", {}, "linear_attention"),
+        ("qwen3_vl", {}, "'qwen3_vl'"),
+        ("llava", {"model_type": "olmo"}, "'olmo'"),
     ],
 )
 def test_other_models_fall_back_and_sample_correctly(family, overrides, reason):
     check(build(family, **overrides), reason)
+
+
+def test_the_cache_estimate_counts_each_layers_own_keys():
+    """Two heads of 8 channels, one of 16, and two layers that borrow those."""
+    assert Sampler(build("gemma4"), GREEDY).cache_bytes_per_token == 2 * (2 * 8 + 16) * 4
+
+
+def test_a_config_that_cannot_be_read_falls_back():
+    model = build()
+    model.config.num_experts = torch.ones(2)  # neither true nor false
+    check(model, "could not inspect")
+
+
+def test_a_model_that_raises_on_a_batch_is_sampled_row_by_row():
+    def one_row_only(module, inputs):
+        assert len(inputs[0]) == 1
+
+    model = build("bloom")
+    model.lm_head.register_forward_pre_hook(one_row_only)
+    check(model, "'bloom'")
+
+
+def test_a_vision_towers_learned_positions_do_not_limit_the_text():
+    check(build("gemma3", max_position_embeddings=8))
 
 
 def test_lora_on_a_model_that_falls_back():

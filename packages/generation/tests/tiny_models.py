@@ -1,7 +1,7 @@
 """Tiny random models, and the plain computations that the sampler is compared with."""
 
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 VOCAB = 97
@@ -26,16 +26,53 @@ _SIZES = {
 }
 _MIXED = {"sliding_window": 5, "layer_types": ["sliding_attention", "full_attention"]}
 _VISION = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1, "image_size": 32}
+_QWEN_VISION = {"hidden_size": 8, "intermediate_size": 8, "depth": 1, "num_heads": 1, "out_hidden_size": 64}
+_MROPE = {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [4, 2, 2], "mrope_interleaved": True}
+# The prompts hold each of these, as a completion may.
+_IMAGE, _VIDEO = {"image_token_id": 33}, {"video_token_id": 4}
+_QWEN_TOKENS = {**_IMAGE, **_VIDEO, "vision_start_token_id": 9, "vision_end_token_id": 2}
+MULTIMODAL = {  # the language model's family, the vision tower, and the placeholder tokens
+    "gemma3": ("gemma3_text", _VISION, _IMAGE),
+    "gemma4": ("gemma4_text", {**_VISION, "num_key_value_heads": 1}, {**_IMAGE, **_VIDEO, "audio_token_id": 60}),
+    "llava": ("llama", {**_VISION, "model_type": "clip_vision_model"}, _IMAGE),
+    "mistral3": ("mistral", {**_VISION, "model_type": "pixtral"}, _IMAGE),
+    "qwen3_5": ("qwen3_5_text", _QWEN_VISION, _QWEN_TOKENS),
+    "qwen3_vl": ("qwen3_vl_text", {**_QWEN_VISION, "deepstack_visual_indexes": [0]}, _QWEN_TOKENS),
+}
 _EXTRAS = {
     "gemma": {"head_dim": 16},
     "gemma2": {**_MIXED, "head_dim": 16, "query_pre_attn_scalar": 9, "attn_logit_softcapping": 2.0},
     "gemma3_text": {**_MIXED, "head_dim": 24},
+    "gemma4_text": {
+        "num_hidden_layers": 4,
+        "sliding_window": 5,
+        "layer_types": ["sliding_attention", "full_attention"] * 2,
+        "head_dim": 8,
+        "global_head_dim": 16,
+        "attention_k_eq_v": True,
+        "num_global_key_value_heads": 1,
+        "num_kv_shared_layers": 2,
+        "hidden_size_per_layer_input": 4,
+        "vocab_size_per_layer_input": VOCAB,
+        "final_logit_softcapping": 5.0,
+        "use_bidirectional_attention": "vision",
+    },
     "gpt2": {"num_key_value_heads": 4},
     "gpt_neox": {"num_key_value_heads": 4},
     "mistral": {"sliding_window": 5},
     "phi3": {"sliding_window": 5},
     "qwen2": {**_MIXED, "use_sliding_window": True},
     "qwen3": {**_MIXED, "use_sliding_window": True, "head_dim": 24},
+    "qwen3_5_text": {
+        "layer_types": ["linear_attention", "full_attention"],
+        "head_dim": 16,
+        "linear_key_head_dim": 8,
+        "linear_value_head_dim": 8,
+        "linear_num_key_heads": 2,
+        "linear_num_value_heads": 2,
+        "rope_parameters": {**_MROPE, "partial_rotary_factor": 1.0},
+    },
+    "qwen3_vl_text": {"head_dim": 16, "rope_parameters": _MROPE},
     "smollm3": {**_MIXED, "use_sliding_window": True, "no_rope_layers": [1, 0]},
     "starcoder2": {"sliding_window": 5},
 }
@@ -43,13 +80,13 @@ _EXTRAS = {
 
 def build(family="llama", device="cpu", dtype=torch.float32, **overrides):
     torch.manual_seed(0)
-    if family == "gemma3":
-        text = {**_SIZES, **_EXTRAS["gemma3_text"]}
-        config = AutoConfig.for_model(
-            family, text_config=text, vision_config=_VISION, tie_word_embeddings=False, initializer_range=0.2
-        )
-    else:
-        config = AutoConfig.for_model(family, **{**_SIZES, **_EXTRAS.get(family, {}), **overrides})
+    if family in MULTIMODAL:
+        inner, vision, tokens = MULTIMODAL[family]
+        text = {"model_type": inner, **_SIZES, **_EXTRAS.get(inner, {}), **overrides}
+        shared = {"tie_word_embeddings": False, "initializer_range": 0.2}
+        config = AutoConfig.for_model(family, text_config=text, vision_config=dict(vision), **shared, **tokens)
+        return AutoModelForImageTextToText.from_config(config, dtype=dtype).to(device).eval()
+    config = AutoConfig.for_model(family, **{**_SIZES, **_EXTRAS.get(family, {}), **overrides})
     attention = "eager" if family == "gemma2" else None
     return AutoModelForCausalLM.from_config(config, dtype=dtype, attn_implementation=attention).to(device).eval()
 

@@ -2,7 +2,7 @@ import pytest
 import torch
 from loss_cases import assert_all_close, scores_of
 from torch import nn
-from transformers import AutoConfig, AutoModelForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 
 import grpokit_loss as gl
 
@@ -32,6 +32,26 @@ FAMILIES = {
     "falcon_h1": {"lm_head_multiplier": 0.4, **MAMBA},
     "recurrent_gemma": {"logits_soft_cap": 2.0, "num_hidden_layers": 3, "lru_width": 16},
 }
+VISION = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1}
+QWEN_VISION = {"hidden_size": 8, "intermediate_size": 8, "depth": 1, "num_heads": 1, "out_hidden_size": 16}
+GEMMA4 = {"head_dim": 8, "global_head_dim": 16, "hidden_size_per_layer_input": 4, "vocab_size_per_layer_input": 50}
+MULTIMODAL = {
+    "gemma3": ({"head_dim": 8}, VISION),
+    "gemma4": ({**GEMMA4, "final_logit_softcapping": 2.0}, {**VISION, "num_key_value_heads": 1}),
+    "llava": ({}, VISION),
+    "mistral3": ({}, VISION),
+    "qwen3_5": ({"layer_types": ["full_attention"]}, QWEN_VISION),
+    "qwen3_vl": ({}, QWEN_VISION),
+}
+
+
+def multimodal(model_type, **settings):
+    torch.manual_seed(0)
+    text, vision = MULTIMODAL[model_type]
+    parts = {"text_config": TINY | text | settings, "vision_config": dict(vision)}
+    model = AutoModelForImageTextToText.from_config(AutoConfig.for_model(model_type, **parts, image_token_id=5))
+    nn.init.normal_(model.get_output_embeddings().weight, std=2.0)
+    return model.eval()
 
 
 def tiny(model_type="llama", **settings):
@@ -52,6 +72,22 @@ def assert_head_reproduces_the_logits(model):
 @pytest.mark.parametrize("model_type", FAMILIES)
 def test_logprobs_equal_those_of_the_models_own_logits(model_type):
     assert_head_reproduces_the_logits(tiny(model_type, **FAMILIES[model_type]))
+
+
+@pytest.mark.parametrize("model_type", MULTIMODAL)
+def test_multimodal_models_on_text_that_holds_an_image_placeholder(model_type):
+    assert_head_reproduces_the_logits(multimodal(model_type))
+
+
+def test_a_language_models_setting_is_not_trusted_inside_a_wrapper():
+    """Gemma 3's wrapper has its own head, which leaves the cap out."""
+    with pytest.raises(gl.UnsupportedError, match="final_logit_softcapping"):
+        gl.head_of(multimodal("gemma3", final_logit_softcapping=1.0))
+
+
+def test_a_setting_that_makes_no_head_is_refused():
+    with pytest.raises(gl.UnsupportedError, match="logit_scale=-1"):
+        gl.head_of(tiny("cohere", logit_scale=-1.0))
 
 
 @pytest.mark.parametrize("setting", [{"logit_scale": 0.5}, {"my_logit_softcap": 1.0}, {"unpadded_vocab_size": 40}])

@@ -1,6 +1,6 @@
 import pytest
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 
 from grpokit_packing import pack, packed_attention
 
@@ -41,6 +41,8 @@ FAMILIES = {
     "smollm3": {**QWEN, "no_rope_layers": [1, 0]},
     "starcoder2": {"sliding_window": 4},
 }
+VISION = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1, "image_size": 32}
+LANGUAGE_MODELS = {"gemma3": "gemma3_text", "llava": "llama", "mistral3": "mistral"}
 
 
 @pytest.fixture
@@ -49,17 +51,14 @@ def tiny():
 
     def build(family, dtype=torch.float64, **overrides):
         torch.manual_seed(0)
-        if family == "gemma3":
-            vision = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1}
-            config = AutoConfig.for_model(
-                family,
-                text_config=SIZES | FAMILIES["gemma3_text"] | overrides,
-                vision_config=vision | {"image_size": 8, "patch_size": 4},
-                mm_tokens_per_image=4,
-            )
+        if inner := LANGUAGE_MODELS.get(family):
+            text = {"model_type": inner} | SIZES | FAMILIES.get(inner, {}) | overrides
+            # The image placeholder turns up throughout the tests' rows, as it may in a completion.
+            config = AutoConfig.for_model(family, text_config=text, vision_config=dict(VISION), image_token_id=0)
         else:
             config = AutoConfig.for_model(family, **SIZES | FAMILIES.get(family, {}) | overrides)
-        model = AutoModelForCausalLM.from_config(config, attn_implementation="eager", experts_implementation="eager")
+        auto = AutoModelForImageTextToText if inner else AutoModelForCausalLM
+        model = auto.from_config(config, attn_implementation="eager", experts_implementation="eager")
         return model.to(dtype).train()
 
     return build

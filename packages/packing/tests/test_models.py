@@ -3,7 +3,7 @@ import torch
 from peft import LoraConfig, get_peft_model
 
 from grpokit_packing import pack, packed_attention, unsupported_reason
-from grpokit_packing.support import MODEL_TYPES
+from grpokit_packing.support import MODEL_TYPES, WRAPPERS
 
 
 @pytest.fixture
@@ -21,7 +21,7 @@ def _assert_same(actual, expected):
         assert error < 1e-12, f"{name} are off by {error:.2e}"
 
 
-@pytest.mark.parametrize("family", sorted(MODEL_TYPES))
+@pytest.mark.parametrize("family", sorted(MODEL_TYPES | WRAPPERS))
 def test_every_listed_family_has_its_unbatched_gradient(family, tiny, rollout, packed, unbatched, assert_same):
     model = tiny(family)
     assert unsupported_reason(model) is None

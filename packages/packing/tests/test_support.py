@@ -3,7 +3,7 @@ import random
 import pytest
 import torch
 from peft import LoraConfig, PromptTuningConfig, get_peft_model
-from transformers import AutoConfig, AutoModelForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 
 from grpokit_packing import unsupported_reason
 
@@ -33,6 +33,8 @@ PER_LAYER = {"full_attention": DYNAMIC, "sliding_attention": {"rope_type": "defa
         ("lfm2", {"layer_types": ["conv", "full_attention"]}, "conv"),
         ("llama4_text", {}, "chunked_attention"),
         ("gpt_oss", {}, "'gpt_oss' architecture"),
+        ("gemma4_text", {"use_bidirectional_attention": "vision"}, "'gemma4_text' architecture"),
+        ("gemma4_text", {"use_bidirectional_attention": "all"}, "bidirectional"),
     ],
 )
 def test_the_config_gives_a_reason(family, overrides, reason):
@@ -40,6 +42,28 @@ def test_the_config_gives_a_reason(family, overrides, reason):
     with torch.device("meta"):
         model = AutoModelForCausalLM.from_config(config)
     assert any(part in unsupported_reason(model) for part in reason.split("|"))
+
+
+@pytest.mark.parametrize(
+    ("family", "text", "reason"),
+    [
+        ("gemma4", {}, "'gemma4' architecture"),
+        ("qwen3_5", {}, "linear_attention"),
+        ("qwen3_vl", {}, "'qwen3_vl' architecture"),
+        ("mistral3", {"model_type": "ministral3"}, "'ministral3' architecture"),
+    ],
+)
+def test_other_multimodal_models_give_a_reason(family, text, reason):
+    config = AutoConfig.for_model(family, text_config={"num_hidden_layers": 2, **text})
+    with torch.device("meta"):
+        model = AutoModelForImageTextToText.from_config(config)
+    assert reason in unsupported_reason(model)
+
+
+def test_a_config_that_cannot_be_read_gives_a_reason(tiny):
+    model = tiny("llama")
+    model.config.per_layer_config = {1: {"rope_parameters": DYNAMIC}}
+    assert "'rope_parameters' is a per-layer attribute" in unsupported_reason(model)
 
 
 def test_unknown_types_and_adapters_give_a_reason(tiny):

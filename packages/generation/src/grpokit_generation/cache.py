@@ -1,6 +1,5 @@
 """The memory for keys and values, which exists only during a rollout."""
 
-import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple
@@ -22,14 +21,32 @@ class CacheShape(NamedTuple):
 
     @classmethod
     def of(cls, config: Any) -> "CacheShape":
-        """Exact for the models that the engine serves, and an estimate for the others."""
-        heads = getattr(config, "num_attention_heads", None) or 1
-        head_dim = getattr(config, "head_dim", None) or getattr(config, "hidden_size", heads) // heads
-        kv_heads = getattr(config, "num_key_value_heads", None) or heads
-        return cls(getattr(config, "num_hidden_layers", 1), kv_heads, head_dim)
+        """From the config of a model whose layers are alike, or from that of one layer."""
+        heads = _size(config, "num_attention_heads") or 1
+        head_dim = _size(config, "head_dim") or _size(config, "hidden_size") // heads or 1
+        kv_heads = _size(config, "num_key_value_heads") or heads
+        return cls(_size(config, "num_hidden_layers") or 1, kv_heads, head_dim)
 
-    def bytes_per_token(self, dtype: torch.dtype) -> int:
-        return 2 * math.prod(self) * dtype.itemsize
+
+def _size(config: Any, name: str) -> int:
+    """The largest if the config lists several, and 0 if it has no such number."""
+    try:
+        value = getattr(config, name)
+        return int(max(value) if isinstance(value, list | tuple) else value)
+    except Exception:  # Some configs raise from a property for what does not apply to them.
+        return 0
+
+
+def bytes_per_token(config: Any, dtype: torch.dtype) -> int:
+    """Exact for the models that the engine serves, and an estimate for the others."""
+    if getattr(config, "is_heterogeneous", False):
+        shapes = [CacheShape.of(layer) for layer in config.per_layer_config]
+    else:
+        shape = CacheShape.of(config)
+        shapes = [shape] * shape.layers
+    # The last layers may borrow the keys and values of earlier ones.
+    owners = max(1, len(shapes) - _size(config, "num_kv_shared_layers"))
+    return sum(2 * shape.kv_heads * shape.head_dim for shape in shapes[:owners]) * dtype.itemsize
 
 
 class Cache:

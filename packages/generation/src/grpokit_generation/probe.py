@@ -98,14 +98,23 @@ def safe_batching(model: Any, dtype: torch.dtype) -> Batching:
 
     Some models read masked padding or count positions from it, and some recurrent ones mix the rows of a batch.
     """
+    for batching, length in ((Batching.PADDED, 2), (Batching.EQUAL_LENGTHS, max(_PROMPT_LENGTHS))):
+        try:
+            if _agrees_in_a_batch(model, length, dtype):
+                return batching
+        except torch.OutOfMemoryError:
+            raise
+        except Exception:  # A model that cannot run such a batch may still run a narrower one.
+            continue
+    return Batching.ONE_ROW
+
+
+def _agrees_in_a_batch(model: Any, length: int, dtype: torch.dtype) -> bool:
+    """Whether a prompt of `length` tokens gets the model's own logits beside one of the probe's longest."""
     inner = language_model(model)
     first, second = _tokens(inner, 2, max(_PROMPT_LENGTHS)).tolist()
     settings = GenerationConfig(max_new_tokens=2, output_logits=True, return_dict_in_generate=True, pad_token_id=0)
-    for batching, prompt in ((Batching.PADDED, second[:2]), (Batching.EQUAL_LENGTHS, second)):
-        with without_generation_defaults(model):
-            output = model.generate(**left_padded([first, prompt], inner.device), generation_config=settings)
-        alone = output.sequences[1:, -len(prompt) - 2 : -1]
-        own, tolerance = _own_logits(model, alone, dtype)
-        if _relative_error(torch.stack(output.logits)[:, 1], own[0, -2:]) <= tolerance:
-            return batching
-    return Batching.ONE_ROW
+    with without_generation_defaults(model):
+        output = model.generate(**left_padded([first, second[:length]], inner.device), generation_config=settings)
+    own, tolerance = _own_logits(model, output.sequences[1:, -length - 2 : -1], dtype)
+    return _relative_error(torch.stack(output.logits)[:, 1], own[0, -2:]) <= tolerance

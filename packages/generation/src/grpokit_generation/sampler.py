@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from grpokit_generation.cache import CacheShape, default_budget
+from grpokit_generation.cache import bytes_per_token, default_budget
 from grpokit_generation.completion import Completion
 from grpokit_generation.config import SamplingConfig, checked_integer
 from grpokit_generation.draws import Seed
@@ -84,7 +84,7 @@ class Sampler:
     @property
     def cache_bytes_per_token(self) -> int:
         """The cache that one token takes. The engine stores a prompt once, and `generate` once a completion."""
-        return CacheShape.of(self._inner.config.get_text_config()).bytes_per_token(self._dtype)
+        return bytes_per_token(self._inner.config.get_text_config(), self._dtype)
 
     def sample(
         self,
@@ -278,7 +278,7 @@ def _check_positions(model: Any, longest_prompt: int, max_new_tokens: int) -> No
     limit = getattr(model.config.get_text_config(), "max_position_embeddings", None)
     if limit is None or longest_prompt + max_new_tokens <= limit:
         return
-    for name, module in model.named_modules():
+    for name, module in model.get_decoder().named_modules():  # A vision tower's positions do not count.
         if isinstance(module, nn.Embedding) and ("wpe" in name or "position" in name):
             raise ValueError(
                 f"A prompt of {longest_prompt} tokens and max_new_tokens={max_new_tokens} exceed the model's {limit} "

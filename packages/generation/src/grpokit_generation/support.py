@@ -12,7 +12,6 @@ FAMILIES = (
     "cohere",
     "gemma",
     "gemma2",
-    "gemma3",
     "gemma3_text",
     "gpt2",
     "gpt_neox",
@@ -27,6 +26,8 @@ FAMILIES = (
     "smollm3",
     "starcoder2",
 )
+# Multimodal models that hand text to their language model unchanged. That must be of one of the families.
+WRAPPERS = ("gemma3", "llava", "mistral3")
 _FIXED_ROPE = {"default", "linear", "llama3", "yarn"}
 
 
@@ -40,17 +41,23 @@ def reason_against_engine(model: nn.Module, config: SamplingConfig) -> str | Non
     if config.generation_kwargs:
         return f"only transformers implements generation_kwargs {sorted(config.generation_kwargs)}"
     inner = language_model(model)
-    return _against_architecture(inner.config) or _against_adapters(model) or _against_placement(inner)
+    try:
+        return _against_architecture(inner.config) or _against_adapters(model) or _against_placement(inner)
+    except Exception as error:  # Configs and adapters of unknown kinds fail in any way they like.
+        return f"the engine could not inspect this model: {error!r:.300}"
 
 
 def _against_architecture(model_config: Any) -> str | None:
     config = model_config.get_text_config()
+    if varying := getattr(config, "per_layer_attributes", None):
+        return f"the model's layers differ in {', '.join(sorted(varying))}"
     if other := set(getattr(config, "layer_types", None) or ()) - {"full_attention", "sliding_attention"}:
         return f"the model has layers of type {', '.join(sorted(other))}"
     if any(getattr(config, name, None) for name in ("num_experts", "num_local_experts", "n_routed_experts")):
         return "the model routes tokens to experts"
-    if model_config.model_type not in FAMILIES:
-        return f"the engine does not know the architecture {model_config.model_type!r}"
+    family = config.model_type if model_config.model_type in WRAPPERS else model_config.model_type
+    if family not in FAMILIES:
+        return f"the engine does not know the architecture {family!r}"
     rope = getattr(config, "rope_parameters", None) or {}
     per_layer_type = [entry for entry in rope.values() if isinstance(entry, dict)]
     if other := {entry.get("rope_type", "default") for entry in per_layer_type or [rope]} - _FIXED_ROPE:

@@ -58,6 +58,15 @@ def head_of(model: Any) -> Head:
     It describes everything from the input of `model.get_output_embeddings()` to the logits, with the adapters that
     are active now. Raises `UnsupportedError` where that is more than a `Head` can express.
     """
+    try:
+        return _read_head(model)
+    except UnsupportedError:
+        raise
+    except Exception as error:  # Models and configs of unknown kinds fail in any way they like.
+        raise UnsupportedError(f"reading the head raised {type(error).__name__}: {error}") from error
+
+
+def _read_head(model: Any) -> Head:
     linear = _plain_linear(model)
     config = getattr(model, "config", None)
     if config is None:

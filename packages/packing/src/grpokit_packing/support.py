@@ -11,12 +11,14 @@ from grpokit_packing.probe import probe
 # The tests compare each of these with its unpacked gradient.
 MODEL_TYPES = frozenset(
     {
-        *("cohere", "cohere2", "gemma", "gemma2", "gemma3", "gemma3_text", "glm4", "gpt2", "gpt_neox", "granite"),
+        *("cohere", "cohere2", "gemma", "gemma2", "gemma3_text", "glm4", "gpt2", "gpt_neox", "granite"),
         *("granitemoe", "llama", "ministral", "mistral", "mixtral", "olmo", "olmo2", "olmo3", "olmoe", "phi", "phi3"),
         *("qwen2", "qwen2_moe", "qwen3", "qwen3_moe", "smollm3", "starcoder2"),
     }
 )
-_FIXED_ROPE_TYPES = frozenset({"default", "linear", "llama3", "yarn"})
+# Multimodal models that hand text to their language model unchanged. That must be of one of the types above.
+WRAPPERS = frozenset({"gemma3", "llava", "mistral3"})
+_FIXED_ROPE_TYPES = frozenset({"default", "linear", "llama3", "proportional", "yarn"})
 _LAYER_TYPES = frozenset({"full_attention", "sliding_attention"})
 _TOKENWISE_ADAPTERS = frozenset({"ADALORA", "IA3", "LOHA", "LOKR", "LORA", "VERA"})
 
@@ -30,17 +32,21 @@ def unsupported_reason(model: nn.Module) -> str | None:
         inner = transformers_model(model)
     except TypeError:
         return f"{type(model).__name__} is not a transformers model"
-    return (
-        _config_reason(inner.config.get_text_config())
-        or _type_reason(inner)
-        or _adapter_reason(model)
-        or _dropout_reason(inner)
-        or probe(model)
-    )
+    try:
+        reason = (
+            _config_reason(inner.config.get_text_config())
+            or _type_reason(inner)
+            or _adapter_reason(model)
+            or _dropout_reason(inner)
+        )
+    except Exception as error:  # Configs and adapters of unknown kinds fail in any way they like.
+        return f"inspecting it raised {type(error).__name__}: {error}"
+    return reason or probe(model)
 
 
 def _config_reason(config: Any) -> str | None:
-    if getattr(config, "use_bidirectional_attention", False) or not getattr(config, "is_causal", True):
+    both_ways = getattr(config, "use_bidirectional_attention", None) not in (None, False, "vision")
+    if both_ways or not getattr(config, "is_causal", True):
         return "its attention is bidirectional"
     if config.is_encoder_decoder or getattr(config, "add_cross_attention", False):
         return "it has cross-attention"
@@ -54,10 +60,12 @@ def _config_reason(config: Any) -> str | None:
 
 
 def _type_reason(model: Any) -> str | None:
-    if model.config.model_type not in MODEL_TYPES:
-        return f"the {model.config.model_type!r} architecture is not among those known to work on packs"
-    if not type(model.base_model).__module__.startswith("transformers.models."):
-        return f"{type(model.base_model).__name__} is custom code, not transformers' own"
+    config = model.config.get_text_config() if model.config.model_type in WRAPPERS else model.config
+    if config.model_type not in MODEL_TYPES:
+        return f"the {config.model_type!r} architecture is not among those known to work on packs"
+    for body in (model.base_model, model.get_decoder()):
+        if not type(body).__module__.startswith("transformers.models."):
+            return f"{type(body).__name__} is custom code, not transformers' own"
     if model.get_output_embeddings() is None:
         return f"{type(model).__name__} has no language-model head"
     return None

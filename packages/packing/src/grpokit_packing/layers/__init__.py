@@ -28,7 +28,10 @@ class FusedLayers:
 
     def __init__(self, model: nn.Module) -> None:
         inner = transformers_model(model)
-        self.unsupported_reason = _obstacle(inner)
+        try:
+            self.unsupported_reason = _obstacle(inner)
+        except Exception as error:  # A patched model may lack any part that its family has.
+            self.unsupported_reason = f"inspecting the layers raised {type(error).__name__}: {error}"
         self._layers: WeakKeyDictionary[nn.Module, type] = WeakKeyDictionary()
         if self.unsupported_reason is None:
             self._layers.update({layer: type(layer) for layer in inner.model.layers})
