@@ -15,7 +15,8 @@ from grpokit.entropy import EntropyTerms
 from grpokit.fast_paths import FastPaths
 from grpokit.footprint import measure_footprint
 from grpokit.forward import unwrapped
-from grpokit.loading import Model, stop_token_ids
+from grpokit.model.places import Model
+from grpokit.model.tokenizer import stop_token_ids
 from grpokit.parallel.dealing import pieces_per_group
 from grpokit.parallel.launch import Sharding, sharding
 from grpokit.parallel.ranks import Ranks, ranks_of

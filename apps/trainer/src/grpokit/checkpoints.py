@@ -57,11 +57,11 @@ def staged(run: Path, step: int) -> Iterator[Path]:
         files = {path.relative_to(folder).as_posix(): _describe(path) for path in paths if path.is_file()}
         (folder / MANIFEST).write_text(json.dumps({"format": FORMAT, "files": files}, indent=1))
         for path in (*paths, folder / MANIFEST, folder):
-            _flush(path)
+            flush(path)
         if final.exists():
             remove(final)
         folder.rename(final)
-        _flush(run)
+        flush(run)
     finally:
         shutil.rmtree(staging, ignore_errors=True)
 
@@ -138,6 +138,11 @@ def set_aside(folder: Path, label: str) -> Path:
     return folder.rename(next(name for name in names if not name.exists()))
 
 
+def describe_bytes(content: bytes) -> dict[str, int]:
+    """A file's entry in the manifest."""
+    return {"bytes": len(content), "crc32": zlib.crc32(content)}
+
+
 def _describe(path: Path) -> dict[str, int]:
     status = path.stat()
     return {"bytes": status.st_size, "crc32": _checksum(path.resolve(), status.st_size, status.st_ctime_ns)}
@@ -153,7 +158,7 @@ def _checksum(path: Path, size: int, changed: int) -> int:
     return checksum
 
 
-def _flush(path: Path) -> None:
+def flush(path: Path) -> None:
     if os.name != "posix":
         return
     descriptor = os.open(path, os.O_RDONLY)

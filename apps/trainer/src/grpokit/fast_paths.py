@@ -8,7 +8,7 @@ import torch
 from grpokit import settings
 from grpokit.config import GRPOConfig
 from grpokit.layer_kernels import LayerKernels
-from grpokit.loading import Model
+from grpokit.model.places import Model
 from grpokit.probes import proven_head, proven_layer_kernels
 from grpokit_generation import Sampler, SamplingConfig
 from grpokit_loss import Head, UnsupportedError

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from grpokit.batching import Batcher
 from grpokit.forward import at_head, completion_logits
-from grpokit.loading import Model
+from grpokit.model.places import Model
 from grpokit.policy import Policy
 from grpokit_checkpointing import autocast, checkpointable_layers
 

@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 from peft import PeftModel
 from torch import Tensor
 
-from grpokit.loading import Model
+from grpokit.model.places import Model
 from grpokit.padding import Padded
 from grpokit_packing import Pack
 

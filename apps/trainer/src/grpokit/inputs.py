@@ -4,19 +4,21 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from peft import PeftConfig, PeftModel
+from peft import PeftConfig
 
-from grpokit import guards, loading, resuming, settings
+from grpokit import guards, resuming, settings
 from grpokit.agents import Agent
 from grpokit.assembly import Plugins
 from grpokit.config import GRPOConfig
+from grpokit.model.places import Model, is_adapter, load_config
+from grpokit.model.tokenizer import load_tokenizer
 from grpokit.parallel.launch import check_launch
 from grpokit.prompts import PromptReader, Rows, UntokenizedReader, check_dataset, prompt_limit
 from grpokit.scoring import check_columns
 from grpokit.streams import is_stream, preview
 
 
-def config_for(model: loading.Model | str, args: GRPOConfig | None) -> GRPOConfig:
+def config_for(model: Model | str, args: GRPOConfig | None) -> GRPOConfig:
     if args is None:
         name = model if isinstance(model, str) else model.config.name_or_path
         return GRPOConfig(f"{Path(name).name or 'model'}-GRPO")
@@ -29,14 +31,14 @@ def config_for(model: loading.Model | str, args: GRPOConfig | None) -> GRPOConfi
 
 def check_arguments(
     args: GRPOConfig,
-    model: loading.Model | str,
+    model: Model | str,
     peft_config: PeftConfig | None,
     agent: Agent | None,
     rollout_func: object,
     compute_metrics: object,
 ) -> None:
     check_launch(args)
-    adapter = peft_config is not None or isinstance(model, PeftModel)
+    adapter = peft_config is not None or is_adapter(model, args)
     guards.check_combination(args, adapter, agent is not None, rollout_func)
     guards.check_function("compute_metrics", compute_metrics, "the evaluation's samples")
     resuming.check_same_kind(Path(args.output_dir or "."), adapter, "Choose another output_dir.")
@@ -51,7 +53,7 @@ def check_rows(rows: Rows, name: str, plugins: Plugins, args: GRPOConfig) -> Non
 
 
 def checked_reader(
-    model: loading.Model | str, tokenizer: Any, train: Any, evaluation: Any, plugins: Plugins, args: GRPOConfig
+    model: Model | str, tokenizer: Any, train: Any, evaluation: Any, plugins: Plugins, args: GRPOConfig
 ) -> PromptReader:
     """The reader of these datasets, once their rows have passed. It loads the tokenizer, and no weights."""
     if is_stream(train):
@@ -61,9 +63,9 @@ def checked_reader(
     datasets = [(name, preview(rows)) for name, rows in named if rows is not None]
     for name, rows in datasets:
         check_rows(rows, name, plugins, args)
-    config = loading.load_config(model, args)
+    config = load_config(model, args)
     reader = (UntokenizedReader if plugins.rollout_func else PromptReader)(
-        tokenizer=loading.load_tokenizer(model, args, tokenizer),
+        tokenizer=load_tokenizer(model, args, tokenizer),
         template_kwargs=settings.mapping(args.chat_template_kwargs),
         keep_columns=not args.remove_unused_columns,
         max_tokens=prompt_limit(config, max(args.max_completion_length, args.eval_max_completion_length or 0)),

@@ -21,7 +21,7 @@ from tqdm.auto import tqdm
 from grpokit import allocator, settings
 from grpokit.config import GRPOConfig
 from grpokit.footprint import Footprint
-from grpokit.loading import Model
+from grpokit.model.places import Model
 from grpokit.parallel.launch import ON_ANY_RANK
 from grpokit.records import Row
 from grpokit_checkpointing import enable_checkpointing

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from grpokit.forward import Result, at_head, completion_logits
 from grpokit.layer_kernels import LayerKernels
-from grpokit.loading import Model
+from grpokit.model.places import Model
 from grpokit.records import MicroBatch
 from grpokit.routing import balancing_losses
 from grpokit_checkpointing import autocast

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from grpokit.forward import at_head, completion_logits, unwrapped
 from grpokit.layer_kernels import LayerKernels, liger_gap, record_liger
-from grpokit.loading import Model
+from grpokit.model.places import Model
 from grpokit.padding import Padded, pad
 from grpokit_loss import Head, UnsupportedError, head_of, token_logprobs
 

@@ -11,7 +11,7 @@ from peft import PeftModel
 from grpokit.assembly import Plugins
 from grpokit.config import GRPOConfig
 from grpokit.field_classes import OBJECTIVE, SUPPORTED
-from grpokit.loading import Model
+from grpokit.model.places import Model
 from grpokit.reference import checksum_of
 from grpokit.streams import preview
 

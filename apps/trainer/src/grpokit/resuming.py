@@ -9,7 +9,7 @@ from safetensors import safe_open
 
 from grpokit import checkpoints
 from grpokit.config import GRPOConfig
-from grpokit.loading import Model
+from grpokit.model.places import Model
 from grpokit.parallel import optimizer_state
 from grpokit.parallel.ranks import ranks_of
 from grpokit.parallel.restarts import is_restart

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from grpokit.loading import Model
+from grpokit.model.places import Model
 from grpokit.metrics import Averages
 from grpokit.records import Group, Member, Messages, Prompt
 from grpokit_checkpointing import autocast

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from grpokit import settings
 from grpokit.config import GRPOConfig
-from grpokit.loading import Model
+from grpokit.model.places import Model
 
 logger = logging.getLogger("grpokit")
 

@@ -112,7 +112,7 @@ class GRPOTrainer(DurableTrainer):
         with RunLog.early_warnings() as warnings:
             field_classes.announce(args, has_tools=agent is not None)
             set_seed(args.seed)
-            model = loading.load_model(model, args, peft_config, quantization_config)
+            model = loading.load_model(model, args, peft_config, quantization_config).model
             data = {"train_dataset": train_dataset, "eval_dataset": eval_dataset, "processing_class": reader.tokenizer}
             with upstream.keeping_use_cache(model):
                 super().__init__(model, args, callbacks=callbacks, optimizers=optimizers, **data)

@@ -8,13 +8,14 @@ from importlib.util import find_spec
 
 import torch
 from peft import LoraConfig, get_peft_model
-from transformers import AutoModelForCausalLM, BitsAndBytesConfig
+from transformers import BitsAndBytesConfig
 
 from grpokit.cli.columns import listing
 from grpokit.cli.errors import UsageError
 from grpokit.cli.job import Job
 from grpokit.config import GRPOConfig
-from grpokit.loading import load_config
+from grpokit.model.multimodal import auto_class
+from grpokit.model.places import is_adapter, load_config
 
 
 def lora_config(job: Job) -> LoraConfig | None:
@@ -40,7 +41,7 @@ def check_lora(adapter: LoraConfig, job: Job, args: GRPOConfig) -> None:
     """Try the adapter on the model's layout, which needs no weights. Any other fault is left to the real model."""
     config, refusal = load_config(job.model_name_or_path, args), None
     with suppress(Exception), warnings.catch_warnings(action="ignore"), torch.device("meta"):
-        layout = AutoModelForCausalLM.from_config(config, trust_remote_code=False)
+        layout = auto_class(config).from_config(config, trust_remote_code=False)
         try:
             get_peft_model(layout, copy.deepcopy(adapter))
         except (ValueError, re.error) as error:
@@ -60,7 +61,7 @@ def quantization_config(job: Job, args: GRPOConfig) -> BitsAndBytesConfig | None
     if job.load_in_4bit and job.load_in_8bit:
         raise UsageError("--load_in_4bit and --load_in_8bit are both set. Keep one.")
     flag = "--load_in_4bit" if job.load_in_4bit else "--load_in_8bit"
-    if not job.use_peft:
+    if not job.use_peft and not is_adapter(job.model_name_or_path, args):
         raise UsageError(f"{flag} freezes the weights. Add --use_peft, to train an adapter on them.")
     if find_spec("bitsandbytes") is None:
         raise UsageError(f"{flag} needs bitsandbytes. Run `pip install bitsandbytes`.")

@@ -5,14 +5,12 @@ import math
 import re
 import tempfile
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import torch
-from peft import PeftConfig, PeftModel
 
-from grpokit import loading, settings
+from grpokit import settings
 from grpokit.cli.adapters import lora_config, quantization_config
 from grpokit.cli.errors import UsageError, as_usage_errors
 from grpokit.cli.flags import read_flags
@@ -22,6 +20,7 @@ from grpokit.cli.setup import UNRECORDED, Task, devices, load_task, make_config,
 from grpokit.config import GRPOConfig
 from grpokit.console import one_line
 from grpokit.evaluation import EvalSamples
+from grpokit.model.places import is_adapter
 from grpokit.trainer import GRPOTrainer
 
 _OF_TRAINING = """
@@ -49,11 +48,7 @@ def evaluate(argv: Sequence[str]) -> None:
                 warn("--resume_from_checkpoint is not read. Name a checkpoint's folder with --model_name_or_path.")
             _warn_if_untrained(job, values.get("output_dir"))
             args = make_config(job, _for_evaluation(values) | {"output_dir": scratch})
-            base = _base_of(job.model_name_or_path)
-            underlying = replace(job, model_name_or_path=base, use_peft=True) if base else job
-            quantization = quantization_config(underlying, args)
-            task = load_task(underlying, args, evaluating=True)
-            trainer = _trainer(job, args, task, base, quantization)
+            task, trainer = _trainer(job, args)
         warn_of_plain_text(task, trainer)
         trainer.compute_metrics, trainer.log = keep, lambda *_, **__: None  # type: ignore[method-assign]
         say(f"Evaluating {job.model_name_or_path} on {task}, on {devices(args)}.")
@@ -89,29 +84,21 @@ def _warn_if_untrained(job: Job, output_dir: str | None) -> None:
         warn(f"--output_dir is not read. To evaluate the model in it, add --model_name_or_path {output_dir}.")
 
 
-def _base_of(name: str) -> str | None:
-    """The model under an adapter."""
-    return (
-        str(PeftConfig.from_pretrained(name).base_model_name_or_path)
-        if Path(name, "adapter_config.json").is_file()
-        else None
+def _trainer(job: Job, args: GRPOConfig) -> tuple[Task, GRPOTrainer]:
+    quantization = quantization_config(job, args)
+    task = load_task(job, args, evaluating=True)
+    adapter = None
+    if quantization and not is_adapter(job.model_name_or_path, args):
+        adapter = lora_config(job)  # A new adapter changes nothing, and a trainer wants one on quantized weights.
+    trainer = GRPOTrainer(
+        job.model_name_or_path,
+        task.rewards,
+        args,
+        eval_dataset=task.rows,
+        quantization_config=quantization,
+        peft_config=adapter,
     )
-
-
-def _trainer(job: Job, args: GRPOConfig, task: Task, base: str | None, quantization: Any) -> GRPOTrainer:
-    if base is None:  # A new adapter changes nothing, and a trainer wants one on quantized weights.
-        options: dict[str, Any] = {
-            "quantization_config": quantization,
-            "peft_config": quantization and lora_config(job),
-        }
-        return GRPOTrainer(job.model_name_or_path, task.rewards, args, eval_dataset=task.rows, **options)
-    loading.load_config(base, args)
-    saved = Path(job.model_name_or_path, "tokenizer_config.json").is_file()
-    tokenizer = loading.load_tokenizer(job.model_name_or_path if saved else base, args, None)
-    model = loading.from_pretrained(base, args, quantization, adapter=True)
-    args.model_init_kwargs = None
-    adapted = PeftModel.from_pretrained(model, job.model_name_or_path, is_trainable=True)
-    return GRPOTrainer(adapted, task.rewards, args, eval_dataset=task.rows, processing_class=tokenizer)
+    return task, trainer
 
 
 def _examples(samples: EvalSamples) -> str:

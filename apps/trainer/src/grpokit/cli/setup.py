@@ -22,7 +22,8 @@ from grpokit.cli.mixture import load_mixture
 from grpokit.cli.rewards import load_reward
 from grpokit.config import GRPOConfig
 from grpokit.inert import inert, notify
-from grpokit.loading import load_config, load_tokenizer
+from grpokit.model.places import load_config
+from grpokit.model.tokenizer import load_tokenizer
 from grpokit.scoring import load_reward_model
 from grpokit.settings import data_seed, mapping
 from grpokit.trainer import GRPOTrainer

@@ -1,0 +1,56 @@
+"""Migration: a checkpoint that holds only the language model of a multimodal one resumes into the whole.
+
+grpokit 0.1.0 wrote those for Qwen3.5 and its like. Text never moves the encoders, so nothing is missing.
+"""
+
+import json
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from peft import PeftModel
+from safetensors import safe_open
+
+from grpokit.model.multimodal import encoder_weights, is_multimodal, text_paths
+
+_PEFT_PREFIX = "base_model.model."
+
+
+def is_text_only(folder: Path, model: Any) -> bool:
+    if not is_multimodal(model.config):
+        return False
+    if (config := folder / "config.json").is_file():
+        return bool(json.loads(config.read_text()).get("model_type") != model.config.model_type)
+    if not (adapter := folder / "adapter_model.safetensors").is_file():
+        return False
+    with safe_open(adapter, "pt") as file:
+        names = file.keys()
+    layers = f"{_PEFT_PREFIX}model.layers."
+    return any(name.startswith(layers) and whole_name(name, model) != name for name in names)
+
+
+def whole_name(name: str, model: Any) -> str:
+    prefix = _PEFT_PREFIX if isinstance(model, PeftModel) else ""
+    for part, path in text_paths(model).items():
+        if name.startswith(prefix + part):
+            return path + name.removeprefix(prefix + part)
+    return name
+
+
+def absent_weights(folder: Path, model: Any) -> set[Any]:
+    """Those of the model that the checkpoint's run did not have."""
+    return encoder_weights(model) if is_text_only(folder, model) else set()
+
+
+@contextmanager
+def without(optimizer: Any, absent: set[Any]) -> Iterator[None]:
+    """The optimizer as that run had it, for loading its state."""
+    before = [group["params"] for group in optimizer.param_groups]
+    for group in optimizer.param_groups:
+        group["params"] = [weight for weight in group["params"] if weight not in absent]
+    try:
+        yield
+    finally:
+        for group, weights in zip(optimizer.param_groups, before, strict=True):
+            group["params"] = weights
