@@ -24,7 +24,7 @@ from transformers import PreTrainedTokenizerFast
 
 from grpokit.cli.data import load_rows
 from grpokit.cli.job import Job
-from grpokit.prompts import PromptReader, check_dataset
+from grpokit.data.prompts import PromptReader, check_dataset
 
 FORMATS = ("jsonl", "json", "csv", "parquet")
 

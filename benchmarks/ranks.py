@@ -24,7 +24,7 @@ from benchmarks.step_run import Stopwatch, make_prompts, make_tokenizer, silence
 from benchmarks.steps import RESULT_MARK
 from benchmarks.workloads import MODELS, STEPS
 from grpokit import GRPOConfig, GRPOTrainer
-from grpokit.parallel.dealing import balanced, tokens_of
+from grpokit.distributed.partition import balanced, tokens_of
 from grpokit.records import Row
 from grpokit_generation import Completion
 

@@ -20,8 +20,8 @@ from transformers import TrainerState
 
 from grpokit import GRPOConfig
 from grpokit.records import Group, Member, Prompt, ScoredGroup, StepReport
-from grpokit.report import log
-from grpokit.runlog import RunLog
+from grpokit.reporting.html import log
+from grpokit.reporting.runlog import RunLog
 from grpokit_generation import Completion
 from grpokit_profiling import Profiler
 

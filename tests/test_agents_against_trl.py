@@ -13,8 +13,8 @@ from trl.chat_template_utils import add_response_schema
 
 import grpokit
 from apps.trainer.tests.scripted import SETTINGS, byte_tokenizer, dictate, encode_turns, model_for
-from grpokit.agents.chat import ToolChat, ToolTemplate
-from grpokit.agents.tools import Call, describe
+from grpokit.rollout.agents.chat import ToolChat, ToolTemplate
+from grpokit.rollout.agents.tools import Call, describe
 
 CHATML = ("<|im_end|>", "<|im_start|>")
 STOPS = {

@@ -10,7 +10,7 @@ import pytest
 import trl
 
 import grpokit
-from grpokit import field_classes
+from grpokit.config import trl_fields
 
 EXPORTS = {
     "grpokit": "GRPOConfig GRPOTrainer",
@@ -50,11 +50,11 @@ def test_shared_settings_have_trls_defaults(tmp_path):
 def test_every_field_of_trl_is_accepted_and_has_one_class():
     theirs = {field.name for field in dataclasses.fields(trl.GRPOConfig) if field.init}
     assert theirs <= {field.name for field in dataclasses.fields(grpokit.GRPOConfig)}
-    tables = (field_classes.SUPPORTED, field_classes.HARMLESS, field_classes.REFUSED)
+    tables = (trl_fields.SUPPORTED, trl_fields.HARMLESS, trl_fields.REFUSED)
     classes = Counter(name for table in tables for names in table.values() for name in names.split())
     assert {name: classes[name] for name in theirs if classes[name] != 1} == {}
 
 
 def test_the_migration_page_holds_the_table_of_classes():
     page = (Path(__file__).parents[1] / "docs/trl.md").read_text()
-    assert field_classes.table() in page, "paste the output of `python -m grpokit.field_classes` into docs/trl.md"
+    assert trl_fields.table() in page, "paste the output of `python -m grpokit.config.trl_fields` into docs/trl.md"

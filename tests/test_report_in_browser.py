@@ -8,8 +8,8 @@ from transformers import TrainerState
 from benchmarks.report import ALL_DRAWN, REWARDS, chromium, group_of, record
 from grpokit import GRPOConfig
 from grpokit.records import StepReport
-from grpokit.report import page
-from grpokit.runlog import RunLog
+from grpokit.reporting.html import page
+from grpokit.reporting.runlog import RunLog
 from grpokit_profiling import Profiler
 
 pytestmark = pytest.mark.slow

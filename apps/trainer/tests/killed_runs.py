@@ -16,7 +16,8 @@ from safetensors.torch import load_file
 from tiny import PROMPTS, Recorder, make_model, make_tokenizer
 from transformers import TrainerCallback
 
-from grpokit import GRPOConfig, GRPOTrainer, checkpoints
+from grpokit import GRPOConfig, GRPOTrainer
+from grpokit.checkpoint import folders
 
 KILLS, STEPS = 20, 50
 SETTINGS = {"num_generations": 4, "max_completion_length": 4, "num_iterations": 2, "learning_rate": 1e-2, "beta": 0.1}
@@ -62,14 +63,12 @@ for _ in range(KILLS):
     pid = start(broken)
     deadline = time.perf_counter() + draws.uniform(0, 2.5) * seconds
     # A machine that has sped up since the first run must not finish this one between two kills.
-    while time.perf_counter() < deadline and max(checkpoints.listed(broken), default=0) < steps[-1] + 2:
+    while time.perf_counter() < deadline and max(folders.listed(broken), default=0) < steps[-1] + 2:
         time.sleep(0.0005)
     os.kill(pid, signal.SIGKILL)
     assert os.WIFSIGNALED(os.waitpid(pid, 0)[1])
-    found = checkpoints.listed(broken)
-    assert all(
-        checkpoints.fault(folder) is None and (folder / checkpoints.MANIFEST).exists() for folder in found.values()
-    )
+    found = folders.listed(broken)
+    assert all(folders.fault(folder) is None and (folder / folders.MANIFEST).exists() for folder in found.values())
     steps.append(max(found, default=0))
 assert steps == sorted(steps), f"a finished checkpoint was lost: {steps}"
 actual, _ = finish(broken)

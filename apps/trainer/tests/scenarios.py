@@ -17,8 +17,8 @@ from tiny import PROMPTS, SETTINGS, TRAINER_ARGUMENTS, Recorder, make_model, mak
 from transformers import TrainerCallback
 
 from grpokit import GRPOConfig, GRPOTrainer
-from grpokit.parallel.tensors import is_sharded, local, whole
-from grpokit.policy import Policy
+from grpokit.distributed.tensors import is_sharded, local, whole
+from grpokit.model.policy import Policy
 from grpokit_packing import layers
 
 RANK, RANKS = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))

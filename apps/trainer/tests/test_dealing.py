@@ -3,7 +3,7 @@ from itertools import combinations_with_replacement, pairwise
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from grpokit.parallel.dealing import balanced, pieces_per_group, portion, tokens_of
+from grpokit.distributed.partition import balanced, pieces_per_group, portion, tokens_of
 from grpokit.records import Row
 from grpokit_generation import Completion
 

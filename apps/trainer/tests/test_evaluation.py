@@ -6,7 +6,7 @@ import pytest
 import torch
 from tiny import PROMPTS, Recorder, flat, make_model
 
-from grpokit.passing import interval, majority, pass_at
+from grpokit.metrics.passing import interval, majority, pass_at
 
 ROWS = [{"prompt": prompt, "solution": str(i)} for i, prompt in enumerate(PROMPTS)]
 

@@ -8,7 +8,7 @@ import torch
 from peft import LoraConfig, get_peft_model
 from tiny import Recorder, make_model, sgd_step, update_error
 
-from grpokit import allocator
+from grpokit.memory import allocator
 
 pytestmark = pytest.mark.gpu
 

@@ -9,7 +9,7 @@ from peft import LoraConfig, get_peft_model
 from tiny import FAMILIES, PROMPTS, Recorder, flat, make_model, sgd_step, update_error
 from transformers import Qwen2ForCausalLM
 
-from grpokit.probes import proven_layer_kernels
+from grpokit.model.probes import proven_layer_kernels
 from grpokit_packing import layers
 
 EXACT = 2e-5  # fp32 rounding of the weights, relative to one update
@@ -71,7 +71,7 @@ def test_backends_shift_by_one_with_and_without_logits_to_keep(make_trainer, mon
     if backend != "torch":
         pytest.importorskip("liger_kernel" if backend == "liger" else "triton")
     if not packed:
-        monkeypatch.setattr("grpokit.fast_paths.unsupported_reason", lambda model: "the test says so")
+        monkeypatch.setattr("grpokit.model.fast_paths.unsupported_reason", lambda model: "the test says so")
     model = make_model()
     if not trims:
         model.__class__ = WithoutLogitsToKeep

@@ -12,7 +12,7 @@ from command import command  # noqa: F401
 from transformers import PreTrainedTokenizerFast
 
 from grpokit.cli import main
-from grpokit.console import one_line
+from grpokit.reporting.console import one_line
 
 ACTIVE = "\x1b\x07\x08\x7f\x85\x9b\u061c\u200f\u2028\u202e\u2066"
 TEXT = f"a\x1b]0;title\x07 {ACTIVE} [bold red]b[/oops] <i>{{x}}%s"

@@ -8,7 +8,7 @@ import torch
 from tiny import PROMPTS, STOP_IDS, Recorder, flat, logprobs, make_model
 from transformers import TrainerCallback
 
-from grpokit.console import one_line
+from grpokit.reporting.console import one_line
 from grpokit_profiling import profiling_decorator
 
 TIME = "profiling/Time taken: GRPOTrainer."

@@ -5,9 +5,9 @@ import torch
 from tiny import Recorder, flat, make_model
 
 from grpokit import GRPOConfig
-from grpokit.footprint import Footprint
-from grpokit.planner import Plan, choose_plan
-from grpokit.policy import Policy
+from grpokit.memory.footprint import Footprint
+from grpokit.memory.planner import Plan, choose_plan
+from grpokit.model.policy import Policy
 from grpokit_generation import Sampler
 
 # Per token: 100 bytes a layer, or 1 if it is checkpointed, and two layers' worth to work in.

@@ -10,7 +10,7 @@ from filelock import FileLock
 from launching import HERE, assert_same_run, assert_same_update, finish, results, torchrun
 from transformers import AutoModelForCausalLM
 
-from grpokit import checkpoints
+from grpokit.checkpoint import folders
 
 MODES = ("ddp", "fsdp")
 FAULTS = ("extra-key", "raises", "terminated", "two-steps", "nan-once", "nan-fp16", "nan-always", "different-seeds")
@@ -100,14 +100,14 @@ def test_one_rank_stops_all_after_the_last_finished_step_is_saved(played, mode, 
     assert second["error"].startswith(error)
     assert "comes from rank 1" in first["error"]
     assert ["dataset row" in rank["error"] for rank in (first, second)] == [name == "raises"] * 2
-    [(step, folder)] = checkpoints.listed(played / f"{name}-{mode}").items()
-    assert (step, checkpoints.fault(folder)) == (2, None)
+    [(step, folder)] = folders.listed(played / f"{name}-{mode}").items()
+    assert (step, folders.fault(folder)) == (2, None)
 
 
 @both_modes
 def test_a_callback_on_one_rank_decides_for_all(played, mode):
     assert [rank["logs"][-1]["step"] for rank in results(played, "two-steps", mode, 2)] == [2, 2]
-    assert list(checkpoints.listed(played / f"two-steps-{mode}")) == [2]
+    assert list(folders.listed(played / f"two-steps-{mode}")) == [2]
 
 
 @both_modes

@@ -10,7 +10,8 @@ from peft import LoraConfig, PeftModel, get_peft_model
 from tiny import Recorder, flat, make_model
 from transformers import TrainingArguments
 
-from grpokit import GRPOConfig, GRPOTrainer, field_classes
+from grpokit import GRPOConfig, GRPOTrainer
+from grpokit.config import trl_fields
 
 
 @pytest.mark.parametrize(
@@ -102,7 +103,7 @@ def test_what_would_do_nothing_is_named(make_trainer, caplog):
     assert "log_unique_prompts (no table" in caplog.text
     assert "max_tool_calling_iterations (there are no tools)" in caplog.text
     args.log_completions, args.report_to = True, ["trackio"]
-    field_classes.announce(args, has_tools=False)
+    trl_fields.announce(args, has_tools=False)
     assert "no table to trackio" in caplog.text
 
 

@@ -3,8 +3,8 @@ from tiny import make_tokenizer
 from tokenizers import Tokenizer, models
 from transformers import PreTrainedTokenizerFast
 
+from grpokit.data.replies import read_completions
 from grpokit.records import Member
-from grpokit.replies import read_completions
 from grpokit_generation import Completion
 
 

@@ -7,10 +7,10 @@ from tiny import WORDS, Recorder, make_model, make_tokenizer
 from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, TrainerState
 
 from grpokit import GRPOConfig
-from grpokit.advantages import AdvantageRule
 from grpokit.records import Group, Member, Prompt
 from grpokit.rewards import think_format_reward
-from grpokit.scoring import Scorer, load_rewards
+from grpokit.scoring.advantages import AdvantageRule
+from grpokit.scoring.scorer import Scorer, load_rewards
 from grpokit_generation import Completion
 from grpokit_profiling import Profiler
 

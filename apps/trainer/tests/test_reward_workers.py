@@ -5,7 +5,7 @@ import pytest
 import torch
 from tiny import PROMPTS, Recorder, flat
 
-from grpokit import checkpoints
+from grpokit.checkpoint import folders
 from grpokit_generation.engine import Engine
 
 
@@ -114,4 +114,4 @@ def test_a_failure_or_a_hang_stops_the_run_and_saves_the_last_step(make_trainer,
     with pytest.raises(error, match=words):
         make_trainer(reward=reward, reward_workers=2, reward_timeout=0.2, max_steps=3).train()
     release.set()
-    assert list(checkpoints.listed(tmp_path / "run")) == [1]
+    assert list(folders.listed(tmp_path / "run")) == [1]

@@ -14,8 +14,8 @@ from transformers import TrainerCallback, TrainerState
 
 from grpokit import GRPOConfig
 from grpokit.records import Group, Member, Prompt, ScoredGroup, StepReport
-from grpokit.report import log, runs
-from grpokit.runlog import RunLog
+from grpokit.reporting.html import log, runs
+from grpokit.reporting.runlog import RunLog
 from grpokit_generation import Completion
 from grpokit_profiling import Profiler
 

@@ -3,7 +3,7 @@ from itertools import product
 
 import pytest
 
-from grpokit.schedule import Schedule
+from grpokit.data.schedule import Schedule
 
 
 def schedule(**changes):

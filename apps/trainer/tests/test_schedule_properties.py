@@ -5,7 +5,7 @@ from itertools import count, product, takewhile
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from grpokit.schedule import Schedule
+from grpokit.data.schedule import Schedule
 
 seeded = settings(derandomize=True, database=None, deadline=None, max_examples=100)
 

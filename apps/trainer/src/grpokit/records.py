@@ -9,7 +9,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from grpokit.padding import Padded
+from grpokit.model.padding import Padded
 from grpokit_generation import Completion
 from grpokit_loss import LossBatch
 from grpokit_packing import Pack

@@ -8,11 +8,11 @@ from itertools import cycle, islice
 
 import torch
 
-from grpokit.metrics import Averages
-from grpokit.parallel.tensors import whole
+from grpokit.data.schedule import Schedule
+from grpokit.distributed.tensors import whole
+from grpokit.metrics.rollout import Averages
 from grpokit.records import ScoredGroup
-from grpokit.refill import has_signal
-from grpokit.schedule import Schedule
+from grpokit.rollout.dynamic import has_signal
 from grpokit.trainer import GRPOTrainer
 
 _COMPLETIONS, _FEWEST_GROUPS = 64, 4

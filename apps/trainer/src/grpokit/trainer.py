@@ -13,28 +13,32 @@ from torch.utils.data import DataLoader
 from transformers import PrinterCallback, ProgressCallback, TrainerCallback, set_seed
 from transformers.trainer_utils import EvalLoopOutput, TrainOutput
 
-from grpokit import field_classes, guards, inputs, loading, resuming, settings, upstream
-from grpokit.advantages import AdvantageFunc, AdvantageRule
-from grpokit.agents import load_agent
-from grpokit.assembly import Plugins, assemble
-from grpokit.blame import blaming_last
-from grpokit.config import GRPOConfig
-from grpokit.console import LogPrinter, ProgressBar
-from grpokit.durable import DurableTrainer
-from grpokit.evaluation import ComputeMetrics, evaluation_metrics
-from grpokit.health import Health
-from grpokit.journal import Journal
-from grpokit.mirrors import Mirrors, with_mirrors
-from grpokit.model_card import Card
-from grpokit.parallel.sharing import check_same_data
-from grpokit.prompts import PromptReader, Rows
-from grpokit.recipe import recipe_of
-from grpokit.rollout_func import bound_to
-from grpokit.runlog import RunLog
-from grpokit.schedule import Schedule, derive_seed
-from grpokit.scoring import RewardFunc, load_rewards
-from grpokit.stored import Progress
-from grpokit.streams import Stream, is_stream
+from grpokit import checks as inputs
+from grpokit.build import Plugins, assemble
+from grpokit.checkpoint import resume as resuming
+from grpokit.checkpoint.recipe import recipe_of
+from grpokit.checkpoint.state import Progress
+from grpokit.config import GRPOConfig, settings, trl_fields
+from grpokit.data.prompts import PromptReader, Rows
+from grpokit.data.schedule import Schedule, derive_seed
+from grpokit.data.streams import Stream, is_stream
+from grpokit.hf import callbacks as upstream
+from grpokit.hf.attributes import Mirrors, with_mirrors
+from grpokit.hf.checkpointer import DurableTrainer
+from grpokit.metrics.evaluation import ComputeMetrics, evaluation_metrics
+from grpokit.metrics.health import Health
+from grpokit.model import loading
+from grpokit.reporting.console import LogPrinter, ProgressBar
+from grpokit.reporting.journal import Journal
+from grpokit.reporting.model_card import Card
+from grpokit.reporting.runlog import RunLog
+from grpokit.rollout.agents import load_agent
+from grpokit.rollout.custom import bound_to
+from grpokit.scoring.advantages import AdvantageFunc, AdvantageRule
+from grpokit.scoring.blame import blaming_last
+from grpokit.scoring.scorer import RewardFunc, load_rewards
+from grpokit.scoring.sharing import check_same_data
+from grpokit.update import checks as guards
 from grpokit_checkpointing import keep_master_weights
 from grpokit_profiling import Profiler, profiling_context
 
@@ -110,7 +114,7 @@ class GRPOTrainer(DurableTrainer):
         reader = inputs.checked_reader(model, processing_class, train_dataset, eval_dataset, self._plugins, args)
         self.profiler, self._card = Profiler(), Card()
         with RunLog.early_warnings() as warnings:
-            field_classes.announce(args, has_tools=agent is not None)
+            trl_fields.announce(args, has_tools=agent is not None)
             set_seed(args.seed)
             model = loading.load_model(model, args, peft_config, quantization_config).model
             data = {"train_dataset": train_dataset, "eval_dataset": eval_dataset, "processing_class": reader.tokenizer}

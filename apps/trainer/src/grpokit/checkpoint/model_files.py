@@ -14,8 +14,8 @@ from safetensors.torch import save_file
 from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, PreTrainedTokenizerBase, ProcessorMixin, TrainingArguments
 
 from grpokit.checkpoint.placing import placed_in
-from grpokit.loading import Loaded
 from grpokit.model.adapters import BASE_FOLDER, base_alone, changes_base
+from grpokit.model.loading import Loaded
 from grpokit.model.origin import stored_tensors
 
 logger = logging.getLogger("grpokit")

@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from itertools import count
 from pathlib import Path
 
-from grpokit.checkpoints import flush
+from grpokit.checkpoint.folders import flush
 
 logger = logging.getLogger("grpokit")
 

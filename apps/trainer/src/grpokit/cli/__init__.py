@@ -9,7 +9,7 @@ import traceback
 from collections.abc import Sequence
 
 from grpokit.cli.errors import UsageError
-from grpokit.inert import notify
+from grpokit.escaping import notify
 
 # Each is a function in a module of the same name, which is imported late because most take seconds.
 _COMMANDS = {

@@ -12,12 +12,12 @@ from grpokit.cli.output import starting_point, with_output_dir
 from grpokit.cli.processes import ran_in_processes
 from grpokit.cli.setup import UNRECORDED, devices, make_config, say, task_and_trainer
 from grpokit.config import GRPOConfig
-from grpokit.console import one_line
-from grpokit.inert import shortened
+from grpokit.data.schedule import Schedule
+from grpokit.escaping import shortened
 from grpokit.records import ScoredGroup
-from grpokit.refill import has_signal
 from grpokit.rehearsal import Rehearsal, expected_seconds, rehearse
-from grpokit.schedule import Schedule
+from grpokit.reporting.console import one_line
+from grpokit.rollout.dynamic import has_signal
 from grpokit.trainer import GRPOTrainer
 
 CANNOT_LEARN = 1

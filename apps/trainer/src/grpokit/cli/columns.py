@@ -4,8 +4,8 @@ from collections.abc import Collection, Iterable
 from pathlib import Path
 from typing import Any
 
-from grpokit import limits
 from grpokit.cli.errors import FileError, UsageError
+from grpokit.data import limits
 
 Record = dict[str, Any]
 

@@ -6,9 +6,9 @@ from typing import Any
 
 import yaml
 
-from grpokit import limits
 from grpokit.cli.decoding import decode
 from grpokit.cli.errors import FileError, UsageError
+from grpokit.data import limits
 
 _TOO_LARGE = f"over the limit of {limits.CONFIG_CHARACTERS:,} characters"
 

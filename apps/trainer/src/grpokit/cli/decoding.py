@@ -5,7 +5,7 @@ import re
 from pathlib import Path
 
 from grpokit.cli.errors import FileError
-from grpokit.inert import notify
+from grpokit.escaping import notify
 
 
 def decode(data: bytes, path: Path) -> str:

@@ -4,14 +4,14 @@ from collections.abc import Generator
 from contextlib import closing
 from pathlib import Path
 
-from grpokit import limits
 from grpokit.cli.columns import Record, listing, plain_name, plain_names, require_column
 from grpokit.cli.decoding import decode
 from grpokit.cli.errors import FileError, UsageError
 from grpokit.cli.json_rows import read_json
 from grpokit.cli.table_rows import read_table
-from grpokit.inert import notify
-from grpokit.prompt_shape import prompt_fault
+from grpokit.data import limits
+from grpokit.data.prompt_shape import prompt_fault
+from grpokit.escaping import notify
 
 SUFFIXES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet")
 

@@ -1,11 +1,11 @@
 """Measure and print sampled accuracy on held-out problems."""
 
 from grpokit.cli.setup import say
-from grpokit.console import one_line
-from grpokit.metrics import Averages
-from grpokit.prompts import Rows
+from grpokit.data.prompts import Rows
+from grpokit.data.schedule import derive_seed
+from grpokit.metrics.rollout import Averages
+from grpokit.reporting.console import one_line
 from grpokit.rewards import answer_reward
-from grpokit.schedule import derive_seed
 from grpokit.trainer import GRPOTrainer
 
 _SAMPLES_PER_PROMPT = 2

@@ -8,9 +8,9 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from grpokit import limits
 from grpokit.cli.columns import Record
 from grpokit.cli.errors import FileError
+from grpokit.data import limits
 
 _TOKEN = re.compile(r"[^\s\ufeff]")  # Joined files have a byte-order mark at each joint.
 

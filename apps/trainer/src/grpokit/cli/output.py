@@ -4,11 +4,11 @@ from itertools import count
 from pathlib import Path
 from typing import Any
 
-from grpokit import checkpoints
+from grpokit.checkpoint import folders
+from grpokit.checkpoint.resume import find_checkpoint
 from grpokit.cli.errors import UsageError
 from grpokit.config import GRPOConfig
-from grpokit.parallel.restarts import is_restart
-from grpokit.resuming import find_checkpoint
+from grpokit.distributed.restarts import is_restart
 
 
 def with_output_dir(values: dict[str, Any]) -> dict[str, Any]:
@@ -21,7 +21,7 @@ def starting_point(args: GRPOConfig) -> Path | None:
     """The checkpoint to resume, if any. Raises if the run would overwrite another."""
     checkpoint = find_checkpoint(_resume(args.resume_from_checkpoint), args)
     if not args.overwrite_output_dir:  # The trainer checks this too, but only once the model is loaded.
-        checkpoints.check_free(Path(args.output_dir or "."), checkpoint, prefix="--")
+        folders.check_free(Path(args.output_dir or "."), checkpoint, prefix="--")
     return checkpoint
 
 

@@ -9,9 +9,9 @@ from typing import Any
 import pyarrow
 import pyarrow.parquet
 
-from grpokit import limits
 from grpokit.cli.columns import Record, plain_names
 from grpokit.cli.errors import FileError, UsageError
+from grpokit.data import limits
 
 _PANDAS_INDEX = re.compile(r"__index_level_\d+__")
 _BATCH_ROWS, _BATCH_BYTES = 1024, 2**31

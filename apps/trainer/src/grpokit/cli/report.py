@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import NoReturn
 
 from grpokit.cli.errors import UsageError, as_usage_errors
-from grpokit.inert import inert
-from grpokit.report import page
+from grpokit.escaping import escaped
+from grpokit.reporting.html import page
 
 
 class _Parser(argparse.ArgumentParser):
@@ -28,4 +28,4 @@ def report(argv: Sequence[str]) -> None:
             page.write(paths, output)
         except FileExistsError as error:
             raise UsageError(f"{error} Name another file with --output.") from error
-    print(inert(f"The report is {output.resolve()}"))
+    print(escaped(f"The report is {output.resolve()}"))

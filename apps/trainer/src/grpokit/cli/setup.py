@@ -21,11 +21,11 @@ from grpokit.cli.job import Job
 from grpokit.cli.mixture import load_mixture
 from grpokit.cli.rewards import load_reward
 from grpokit.config import GRPOConfig
-from grpokit.inert import inert, notify
+from grpokit.config.settings import data_seed, mapping
+from grpokit.escaping import escaped, notify
 from grpokit.model.places import load_config
 from grpokit.model.tokenizer import load_tokenizer
-from grpokit.scoring import load_reward_model
-from grpokit.settings import data_seed, mapping
+from grpokit.scoring.scorer import load_reward_model
 from grpokit.trainer import GRPOTrainer
 
 _BUILT_IN_METRICS = re.compile(
@@ -52,7 +52,7 @@ class Task:
 def say(text: str = "") -> None:
     """Print on the first process alone. Each line is made safe for a terminal."""
     if os.environ.get("RANK", "0") == "0":
-        print(*map(inert, text.split("\n")), sep="\n", flush=True)
+        print(*map(escaped, text.split("\n")), sep="\n", flush=True)
 
 
 def warn(sentence: str) -> None:

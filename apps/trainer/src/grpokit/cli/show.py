@@ -17,7 +17,7 @@ from grpokit.cli.data import load_rows
 from grpokit.cli.errors import UsageError, as_usage_errors, did_you_mean
 from grpokit.cli.files import SUFFIXES
 from grpokit.cli.job import COLUMN_SETTINGS, Job
-from grpokit.inert import ACTIVE, terminal_encoding
+from grpokit.escaping import ACTIVE, terminal_encoding
 
 
 class _Parser(argparse.ArgumentParser):

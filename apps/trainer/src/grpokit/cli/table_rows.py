@@ -7,10 +7,10 @@ from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
 
-from grpokit import limits
 from grpokit.cli.columns import Record, plain_name, plain_names
 from grpokit.cli.errors import FileError
-from grpokit.inert import notify
+from grpokit.data import limits
+from grpokit.escaping import notify
 
 _DELIMITERS = ",;\t|"
 _HEADER_LINES = 50  # how far down a title may push the header

@@ -9,8 +9,7 @@ from peft import PeftConfig
 from transformers import AutoConfig, PretrainedConfig
 from transformers.utils import cached_file
 
-from grpokit import settings
-from grpokit.config import GRPOConfig
+from grpokit.config import GRPOConfig, settings
 from grpokit.model import adapters, multimodal
 
 # A transformers causal language model, or a PEFT model around one. The two share no useful base class.

@@ -1,0 +1,1 @@
+"""The prompts: which ones a step takes, and how rows become tokens."""

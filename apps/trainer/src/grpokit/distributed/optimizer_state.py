@@ -1,0 +1,85 @@
+"""An optimizer's state in one safetensors file per rank, which any number of ranks can read."""
+
+import json
+import warnings
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from grpokit.distributed.ranks import Ranks
+from grpokit.distributed.tensors import is_sharded, split_like
+
+FOLDER = "optimizer_shards"
+_SMALL = "scalars.json"
+
+
+def exists(checkpoint: Path) -> bool:
+    return (checkpoint / "optimizer.pt").is_file() or (checkpoint / FOLDER).is_dir()
+
+
+def save_shards(optimizer: Any, checkpoint: Path, ranks: Ranks) -> None:
+    import torch.distributed.checkpoint as dcp
+
+    saved, folder = optimizer.state_dict(), checkpoint / FOLDER
+    entries = {f"{index}.{name}": value for index, state in saved["state"].items() for name, value in state.items()}
+    tensors = {key: value for key, value in entries.items() if torch.is_tensor(value) and value.ndim}
+    scalars = {key: value for key, value in entries.items() if key not in tensors}
+    text = json.dumps({"param_groups": saved["param_groups"], "state": scalars}, default=_describe)
+    ranks.meet()
+    try:
+        # The default writer's index is a pickle, which would run code on loading.
+        writer = dcp.HuggingFaceStorageWriter(str(folder), save_distributed=True)
+        dcp.save(tensors, storage_writer=writer, process_group=ranks.group)
+    except dcp.CheckpointException as error:
+        raise OSError("; ".join(f"rank {rank}: {cause}" for rank, (cause, _) in error.failures.items())) from None
+    if ranks.is_main:
+        (folder / _SMALL).write_text(text)
+
+
+def load(optimizer: Any, checkpoint: Path) -> None:
+    """From shards or from one file, into an optimizer of sharded or of whole weights."""
+    weights = [weight for group in optimizer.param_groups for weight in group["params"]]
+    read = _read_shards if (checkpoint / FOLDER).is_dir() else _read_whole
+    optimizer.load_state_dict(read(checkpoint, weights))
+
+
+def _read_whole(checkpoint: Path, weights: list[Any]) -> dict[str, Any]:
+    saved: dict[str, Any] = torch.load(checkpoint / "optimizer.pt", "cpu", weights_only=True, mmap=True)
+    for index, state in saved["state"].items():
+        for name, value in state.items():
+            if torch.is_tensor(value):
+                state[name] = (
+                    split_like(value, weights[index]) if value.shape == weights[index].shape else value
+                ).clone()
+    return saved
+
+
+def _read_shards(checkpoint: Path, weights: list[Any]) -> dict[str, Any]:
+    import torch.distributed.checkpoint as dcp
+
+    saved: dict[str, Any] = json.loads((checkpoint / FOLDER / _SMALL).read_text(), object_hook=_rebuild)
+    reader = dcp.HuggingFaceStorageReader(str(checkpoint / FOLDER))
+    stored: dict[str, Any] = reader.read_metadata().state_dict_metadata
+    tensors = {}
+    for key, entry in stored.items():
+        weight, dtype = weights[int(key.partition(".")[0])], entry.properties.dtype
+        alike = is_sharded(weight) and entry.size == weight.shape
+        tensors[key] = torch.empty_like(weight, dtype=dtype) if alike else torch.empty(entry.size, dtype=dtype)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "torch.distributed is")  # Each rank reads its own part, and needs no other.
+        dcp.load(tensors, storage_reader=reader, no_dist=True)
+    state: dict[int, dict[str, Any]] = {}
+    for key, value in (saved["state"] | tensors).items():
+        index, _, name = key.partition(".")
+        state.setdefault(int(index), {})[name] = value
+    return saved | {"state": state}
+
+
+def _describe(scalar: torch.Tensor) -> dict[str, Any]:
+    return {"scalar": scalar.item(), "dtype": str(scalar.dtype).removeprefix("torch.")}
+
+
+def _rebuild(entry: dict[str, Any]) -> Any:
+    is_scalar = entry.keys() == {"scalar", "dtype"}
+    return torch.tensor(entry["scalar"], dtype=getattr(torch, entry["dtype"])) if is_scalar else entry

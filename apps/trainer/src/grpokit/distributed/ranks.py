@@ -1,0 +1,143 @@
+"""The ranks of a run, and their meetings.
+
+Every meeting is the same collective on the host. A rank that fails goes to one more and brings its error, so the others
+learn of it wherever they meet next. A collective on the device therefore always comes straight after a meeting.
+"""
+
+import functools
+import pickle
+import traceback
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext, suppress
+from dataclasses import dataclass
+from datetime import timedelta
+from typing import Any, TypeVar
+
+import torch.distributed as dist
+from transformers import TrainingArguments
+from transformers.training_args import ParallelMode
+
+from grpokit.distributed.watch import Watch
+
+Value = TypeVar("Value")
+Gather = Callable[[Any], list[Any]]
+
+
+@dataclass(frozen=True)
+class _Failure:
+    rank: int
+    trace: str
+    pickled: bytes
+
+    @classmethod
+    def of(cls, error: BaseException, rank: int) -> "_Failure":
+        trace = "".join(traceback.format_exception(error)).rstrip()
+        with suppress(Exception):
+            return cls(rank, trace, pickle.dumps(error))
+        return cls(rank, trace, b"")
+
+    def as_error(self) -> BaseException:
+        error: BaseException = RuntimeError(f"Rank {self.rank} failed.")
+        with suppress(Exception):  # Not every exception can be built again from its arguments.
+            error = pickle.loads(self.pickled)
+        error.add_note(f"This error comes from rank {self.rank}:\n{self.trace}")
+        return error
+
+
+class Ranks:
+    def __init__(self, timeout: timedelta | None = None) -> None:
+        """With a `timeout` for meetings, the ranks of torch's default group. Without one, this process alone."""
+        self.group: Any = None if timeout is None else dist.new_group(backend="gloo", timeout=timeout)
+        self.index, self.size = (0, 1) if timeout is None else (dist.get_rank(), dist.get_world_size())
+        self._watch = None if timeout is None else Watch()
+        self._shared: BaseException | None = None  # the latest error that all ranks have heard of
+        self._told: BaseException | None = None  # the latest that came from another rank
+        self.in_lockstep = False
+
+    @property
+    def is_main(self) -> bool:
+        return self.index == 0
+
+    def gather(self, value: Value) -> list[Value]:
+        """Meet, and return each rank's value. Raises the error of a rank that has failed."""
+        values = self._exchange(value)
+        for failure in (found for found in values if isinstance(found, _Failure)):
+            self._shared = self._told = failure.as_error()
+            raise self._shared
+        return values
+
+    def meet(self) -> None:
+        self.gather(None)
+
+    def on_main(self, work: Callable[[], Value]) -> Value:
+        """Run it on the first rank alone, and give its result to all."""
+        with self._sharing():
+            return self.gather(work() if self.is_main else None)[0]  # type: ignore[return-value]
+
+    def remembering(self) -> Callable[[str], Gather]:
+        """Named gathers that happen once, for work that one rank may have to do again while the others go on."""
+        known: dict[str, list[Any]] = {}
+
+        def gather(name: str, value: Any) -> list[Any]:
+            if name not in known or self.size == 1:
+                known[name] = self.gather(value)
+            return known[name]
+
+        return lambda name: functools.partial(gather, name)
+
+    @contextmanager
+    def together(self) -> Iterator[None]:
+        """An error on any rank in this block ends it on all, and so does a rank's death."""
+        with self._watch.running() if self._watch else nullcontext(), self._sharing():
+            yield
+            self.meet()
+
+    @contextmanager
+    def lockstep(self) -> Iterator[None]:
+        """Around a series of collectives. No meeting can interrupt it, so an error in it ends every process."""
+        self.in_lockstep = True
+        try:
+            yield
+        except BaseException as error:
+            if self._watch and self.size > 1:
+                self._watch.abort(self._report(_Failure.of(error, self.index)))
+            raise
+        finally:
+            self.in_lockstep = False
+
+    def all_know(self, error: BaseException) -> bool:
+        return self.group is None or error is self._shared
+
+    def was_told(self, error: BaseException) -> bool:
+        return error is self._told
+
+    @contextmanager
+    def _sharing(self) -> Iterator[None]:
+        try:
+            yield
+        except BaseException as error:
+            if self._watch and not self.all_know(error):
+                failure = _Failure.of(error, self.index)
+                with self._watch.alarm(self._report(failure)), suppress(RuntimeError):  # A rank may be dead.
+                    self._exchange(failure)
+                    self._shared = error
+            raise
+
+    def _exchange(self, value: Any) -> list[Any]:
+        values = [value] * self.size
+        if self.group is not None:
+            dist.all_gather_object(values, value, self.group)
+            values[self.index] = value
+        return values
+
+    def _report(self, failure: _Failure) -> str:
+        return f"Rank {failure.rank} failed:\n{failure.trace}"
+
+
+def ranks_of(args: TrainingArguments) -> Ranks:
+    return _launched(dist.group.WORLD, args.ddp_timeout) if args.parallel_mode == ParallelMode.DISTRIBUTED else Ranks()
+
+
+@functools.cache
+def _launched(world: object, seconds: int) -> Ranks:
+    return Ranks(timedelta(seconds=seconds))

@@ -1,0 +1,1 @@
+"""The joints with `transformers.Trainer`, and the attributes of TRL's trainer."""

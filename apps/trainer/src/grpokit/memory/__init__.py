@@ -1,0 +1,1 @@
+"""Fit each stage into the device's memory."""

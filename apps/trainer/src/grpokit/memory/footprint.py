@@ -1,0 +1,123 @@
+"""How much memory a training step of this model takes, as a function of its plan. All sizes are in bytes."""
+
+import weakref
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from grpokit.model.forward import at_head, completion_logits
+from grpokit.model.places import Model
+from grpokit.model.policy import Policy
+from grpokit.update.batching import Batcher
+from grpokit_checkpointing import autocast, checkpointable_layers
+
+# While one layer runs backward it holds its activations, recomputed if need be, and about as much again in gradients.
+_WORKING_LAYERS = 2
+# The fused head holds the logits of about this many tokens at once, but no more logits than this, or twice if wide.
+_HEAD_CHUNK, _HEAD_LOGITS = 4096, 2048 * 160_000
+# Tokens times a layer's weights that keep one of a GPU's processors busy for as long as the host takes to launch it.
+_BUSY_WORK, _FEW_TOKENS = 3e9, 4096
+
+
+@dataclass(frozen=True, kw_only=True)
+class Footprint:
+    layers: int
+    gradients: int
+    activations_per_token: float  # of all layers, when none is checkpointed
+    weight_casts: int  # low-precision copies that autocast saves for the backward pass, of all layers
+    layer_input_per_token: int  # all that a checkpointed layer keeps
+    head_per_token: int
+    head_fixed: int  # while the head runs
+    head_left: int  # what it leaves during the layers' backward pass
+    efficient_tokens: int = _FEW_TOKENS  # A smaller pass waits for the host, which costs more than checkpointing.
+
+    def per_token(self, checkpointed: int) -> float:
+        return max(per_token for _, per_token in self._peaks(checkpointed))
+
+    def least_per_token(self) -> float:
+        """What a token takes for certain, even if the layers' inputs are offloaded to the host."""
+        return self.activations_per_token / self.layers
+
+    def tokens_within(self, room: float, checkpointed: int) -> int:
+        return min(int((room - fixed) // per_token) for fixed, per_token in self._peaks(checkpointed))
+
+    def _peaks(self, checkpointed: int) -> list[tuple[float, float]]:
+        """The fixed and the per-token bytes at the head, and in the last layer's backward pass."""
+        moments = (0, self.head_fixed, self.head_per_token), (_WORKING_LAYERS, self.head_left, 0)
+        peaks = []
+        for working, head_fixed, head_per_token in moments:
+            held = (self.layers - checkpointed + working) / self.layers
+            per_token = self.activations_per_token * held + checkpointed * self.layer_input_per_token + head_per_token
+            peaks.append((self.gradients + head_fixed + self.weight_casts * held, per_token))
+        return peaks
+
+
+def measure_footprint(policy: Policy, batcher: Batcher, shards: int) -> Footprint:
+    """Count what two short forward passes save for backward. Checkpointing must be off."""
+    model = policy.model
+    short, long = (_saved_bytes(policy, batcher, tokens) for tokens in (16, 32))
+    per_token = max(long - short, 16) / 16
+    embedding = model.get_input_embeddings().weight
+    vocabulary, width = embedding.shape
+    compute = 4 if policy.fp32_head else (policy.autocast_dtype or embedding.dtype).itemsize
+    if policy.head is None or policy.backend == "liger":
+        head_per_token, head_fixed = vocabulary * (compute + 8), vocabulary * width * compute
+    else:
+        weight = policy.head.weight
+        # A trained head has an fp32 accumulator, beside first its logits and then the gradient that it hands over.
+        lasting = weight.numel() * (4 * weight.requires_grad + compute * (weight.element_size() != compute))
+        logits = min(_HEAD_CHUNK * vocabulary, _HEAD_LOGITS * (2 if width > 2048 else 1)) * compute
+        head_per_token, head_fixed = 8 * width, lasting + max(logits, weight.nbytes * weight.requires_grad)
+    return Footprint(
+        layers=max(1, len(checkpointable_layers(model))),
+        gradients=_gradient_bytes(model, shards),
+        activations_per_token=per_token,
+        weight_casts=max(0, int(short - 16 * per_token)),
+        layer_input_per_token=width * embedding.element_size(),
+        head_per_token=head_per_token,
+        head_fixed=head_fixed,
+        head_left=embedding.nbytes * embedding.requires_grad,
+        efficient_tokens=_efficient_tokens(model),
+    )
+
+
+def _efficient_tokens(model: Model) -> int:
+    if model.device.type != "cuda":
+        return _FEW_TOKENS
+    layers = checkpointable_layers(model) or [model]
+    weights = sum(parameter.numel() for layer in layers for parameter in layer.parameters()) / len(layers)
+    processors = torch.cuda.get_device_properties(model.device).multi_processor_count
+    return max(_FEW_TOKENS, int(_BUSY_WORK * processors / weights))
+
+
+def _gradient_bytes(model: torch.nn.Module, shards: int) -> int:
+    """Sharded, it includes the parts that a pass holds whole, with their gradients: two layers and all outside them."""
+    gradients = sum(parameter.nbytes for parameter in model.parameters() if parameter.requires_grad)
+    if shards == 1:
+        return gradients
+    layers = [sum(parameter.nbytes for parameter in layer.parameters()) for layer in checkpointable_layers(model)]
+    outside = sum(parameter.nbytes for parameter in model.parameters()) - sum(layers)
+    return gradients // shards + 2 * (outside + _WORKING_LAYERS * max(layers, default=0))
+
+
+def _saved_bytes(policy: Policy, batcher: Batcher, tokens: int) -> int:
+    model, half = policy.model, (0,) * (tokens // 2)
+    micro = batcher.single(half, half)
+    seen = weakref.WeakSet(tensor.untyped_storage() for tensor in (*model.parameters(), *model.buffers()))
+    total = 0
+
+    def count(tensor: Tensor) -> None:
+        nonlocal total
+        if (storage := tensor.untyped_storage()) not in seen:
+            seen.add(storage)
+            total += storage.nbytes()
+
+    # The hook keeps nothing, so the probe itself needs no more memory than inference does.
+    counting = torch.autograd.graph.saved_tensors_hooks(count, lambda _: torch.empty(0))
+    with torch.enable_grad(), policy.active(), autocast(model.device, policy.autocast_dtype), counting:
+        if policy.head is None:
+            completion_logits(model, micro.inputs)
+        else:
+            at_head(model, micro.inputs, lambda hidden: None)
+    return total

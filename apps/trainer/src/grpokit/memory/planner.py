@@ -1,0 +1,235 @@
+"""Fit each step into memory: tokens per forward pass, layers to checkpoint, and the size of the rollout's cache.
+
+No choice made here changes a completion or a gradient.
+"""
+
+import copy
+import functools
+import gc
+import logging
+import os
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from typing import TypeVar
+
+import psutil
+import torch
+from tqdm.auto import tqdm
+
+from grpokit.config import GRPOConfig, settings
+from grpokit.distributed.launch import ON_ANY_RANK
+from grpokit.memory import allocator
+from grpokit.memory.footprint import Footprint
+from grpokit.model.places import Model
+from grpokit.records import Row
+from grpokit_checkpointing import enable_checkpointing
+from grpokit_generation import Sampler
+
+logger = logging.getLogger("grpokit")
+Choice = TypeVar("Choice")
+Result = TypeVar("Result")
+
+GIB = 2**30
+_AMPLE_TOKENS, _AMPLE_CPU_TOKENS = 16384, 4096  # A larger pass is no faster.
+_USABLE = 0.9  # of the free memory; the rest goes to fragmentation and short-lived tensors
+_BACK_OFF = 0.6
+_TIGHT = 0.5  # of the memory, in weights, gradients and optimizer state
+_CPU_SHARE = 0.6  # of the machine's memory
+
+
+@dataclass(frozen=True, slots=True)
+class Plan:
+    token_budget: int
+    checkpointed_layers: int
+
+
+def choose_plan(footprint: Footprint, room: float, longest_row: int, total: int, ample: int, args: GRPOConfig) -> Plan:
+    """Checkpoint as few layers as leave room for an efficient pass, then fill the room with tokens."""
+    wanted = max(longest_row, min(total, args.token_budget or min(footprint.efficient_tokens, ample)))
+    layers = settings.checkpointed_layers(args, footprint.layers)
+    if layers is None:
+        fitting = (n for n in range(footprint.layers) if footprint.tokens_within(room, n) >= wanted)
+        layers = next(fitting, footprint.layers)
+    return Plan(args.token_budget or max(longest_row, min(ample, footprint.tokens_within(room, layers))), layers)
+
+
+class Planner:
+    def __init__(
+        self,
+        model: Model,
+        sampler: Sampler,
+        footprint: Footprint,
+        args: GRPOConfig,
+        rows_per_pass: int | None,
+        shards: int | None,
+    ) -> None:
+        """With `rows_per_pass`, every pass holds that many rows, whatever the memory. `shards` is None without FSDP."""
+        self._model, self._sampler, self._footprint, self._args = model, sampler, footprint, args
+        self._rows_per_pass = rows_per_pass
+        self._on_gpu = model.device.type == "cuda"
+        self._sharded = shards is not None
+        self._lasting = _lasting_bytes(model, args, shards or 1)
+        self._gathered = sum(parameter.nbytes for parameter in model.parameters()) * self._sharded
+        self._trust = {"rollout": 1.0, "update": 1.0}  # the share of the usable memory that each may plan for
+        self.announced = False
+        self._checkpointed: int | None = None
+        self._checkpoint(settings.checkpointed_layers(args, footprint.layers) or 0)
+
+    def sampling_with(self, sampler: Sampler, args: GRPOConfig) -> "Planner":
+        """A planner of another sampler's rollouts."""
+        other = copy.copy(self)
+        other._sampler, other._args = sampler, args
+        return other
+
+    def describe(self, rows: Sequence[Row]) -> str:
+        """The plan for a step of these rows, in words."""
+        return (
+            f"of {self._capacity() / GIB:.1f} GiB, {self._lasting / GIB:.2f} go to weights and optimizer state; "
+            f"{self._words(self._plan(rows))}"
+        )
+
+    def check_fit(self) -> None:
+        """Refuse a job in which even one longest completion, with every layer checkpointed, cannot fit."""
+        footprint, length, capacity = self._footprint, self._args.max_completion_length, self._capacity()
+        if not self._on_gpu and self._args.max_memory_gib is None:
+            return  # A CPU may have swap.
+        fixed = self._lasting + max(footprint.gradients, self._gathered)
+        need = fixed + length * footprint.least_per_token()
+        if need > capacity:
+            fits = int((capacity - fixed) // footprint.per_token(footprint.layers))
+            verdict = (
+                f"Rows of up to {fits} tokens would fit: lower max_completion_length, or use"
+                if fits > 0
+                else "Weights, gradients and optimizer state alone exceed that: use"
+            )
+            raise ValueError(
+                f"This job needs at least {need / GIB:.3g} GiB, and {capacity / GIB:.3g} GiB are available. "
+                f"{verdict} LoRA, bfloat16 weights, master_weights=False, fsdp on more GPUs or a smaller model."
+            )
+
+    @contextmanager
+    def capped(self, foreign_rollouts: bool) -> Iterator[None]:
+        """Hold torch's allocator to `max_memory_gib`, and keep it from fragmenting.
+
+        Foreign rollouts may share tensors with other processes, which not every system allows in expandable segments.
+        """
+        cap = self._args.max_memory_gib
+        tight = self._lasting + self._footprint.gradients > _TIGHT * self._capacity()
+        expands = self._on_gpu and (tight or not foreign_rollouts)
+        with ExitStack() as stack:
+            if self._on_gpu and cap is not None:
+                stack.enter_context(allocator.held_to(cap * GIB - allocator.OVERSHOOT * expands, self._model.device))
+            if expands:
+                stack.enter_context(allocator.expandable_segments())
+            yield
+
+    def rollout(self, longest_prompt: int, work: Callable[[], Result]) -> Result:
+        least = (longest_prompt + self._args.max_completion_length) * self._sampler.cache_bytes_per_token
+
+        def cache_bytes() -> int:
+            asked = self._args.max_cache_gib
+            return max(least, int(asked * GIB if asked else 0.8 * self._room("rollout")))
+
+        def attempt(size: int) -> Result:
+            self._sampler.max_cache_bytes = size
+            return work()
+
+        return self._retrying("rollout", cache_bytes, attempt)
+
+    def update(self, rows: Sequence[Row], work: Callable[[int], Result]) -> Result:
+        """Run `work(token_budget)`, which must start from no gradients and is run again if memory runs out."""
+        plan = functools.partial(self._plan, rows)
+
+        def attempt(plan: Plan) -> Result:
+            self._checkpoint(plan.checkpointed_layers)
+            if torch.is_grad_enabled():
+                self._announce(plan)
+                self._model.zero_grad()
+            return work(1 if self._rows_per_pass else plan.token_budget)
+
+        # Sharded passes run in step with the other ranks', so one rank cannot start again.
+        return attempt(plan()) if self._sharded else self._retrying("update", plan, attempt)
+
+    def _plan(self, rows: Sequence[Row]) -> Plan:
+        lengths = [len(row.prompt_ids) + len(row.completion.token_ids) for row in rows]
+        least, ample = max(lengths) * (self._rows_per_pass or 1), _AMPLE_TOKENS if self._on_gpu else _AMPLE_CPU_TOKENS
+        return choose_plan(self._footprint, self._room("update"), least, sum(lengths), ample, self._args)
+
+    def _retrying(self, stage: str, choose: Callable[[], Choice], attempt: Callable[[Choice], Result]) -> Result:
+        choice = choose()
+        while True:
+            try:
+                return attempt(choice)
+            except torch.OutOfMemoryError as error:
+                cause = str(error)
+            # Only now has the traceback let go of the failed attempt's tensors.
+            self._model.zero_grad()
+            gc.collect()
+            torch.cuda.empty_cache()
+            failed, trust = choice, self._trust[stage]
+            while choice == failed and self._trust[stage] > 1e-6:
+                self._trust[stage] *= _BACK_OFF
+                choice = choose()
+            if choice == failed:
+                self._trust[stage] = trust
+                raise torch.OutOfMemoryError(
+                    f"The {stage} ran out of memory on its smallest plan. Unset token_budget, checkpointed_layers and "
+                    f"max_cache_gib and leave checkpointing on, shorten the rows, or use LoRA. {cause}"
+                )
+            message = "The %s ran out of memory, and runs again with a smaller plan and the same result."
+            logger.warning(message, stage, extra=ON_ANY_RANK)
+            self.announced = False
+
+    def _capacity(self) -> float:
+        if self._on_gpu:
+            device = self._model.device
+            free, total = torch.cuda.mem_get_info(device)
+            allowed = total * torch.cuda.get_per_process_memory_fraction(device)
+            capacity = min(free + torch.cuda.memory_reserved(device), allowed)
+        else:
+            # Not what happens to be free: that would make the rounding, and so a resumed run, depend on other programs.
+            capacity = _CPU_SHARE * psutil.virtual_memory().total / int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+        return min(capacity, (self._args.max_memory_gib or float("inf")) * GIB)
+
+    def _room(self, stage: str) -> float:
+        used = torch.cuda.memory_allocated(self._model.device) if self._on_gpu else self._lasting
+        if stage == "update" and torch.is_grad_enabled():
+            used = max(used, self._lasting)  # The plan that is announced must still hold once the optimizer has state.
+        usable = _USABLE * max(0, self._capacity() - used)
+        # No plan can shrink this part, and backing off from it too would leave a tight job no tokens at all.
+        fixed = min(usable, self._footprint.gradients + self._footprint.head_fixed) if stage == "update" else 0
+        return fixed + self._trust[stage] * (usable - fixed)
+
+    def _checkpoint(self, layers: int) -> None:
+        if layers != self._checkpointed:
+            options = settings.mapping(self._args.activation_checkpointing_kwargs)
+            every = options.pop("every_n_layers", 1)
+            enable_checkpointing(self._model, layers=range(0, layers * every, every), **options)
+            self._checkpointed = layers
+
+    def _announce(self, plan: Plan) -> None:
+        if not self.announced and self._args.process_index == 0:
+            self.announced = True
+            tqdm.write(f"Memory plan for {self._capacity() / GIB:.1f} GiB: {self._words(plan)}.", file=sys.stderr)
+
+    def _words(self, plan: Plan) -> str:
+        return (
+            f"up to {plan.token_budget:,} tokens a pass, "
+            f"{plan.checkpointed_layers} of {self._footprint.layers} layers checkpointed, "
+            f"a rollout cache of up to {(self._sampler.max_cache_bytes or 0) / GIB:.1f} GiB"
+        )
+
+
+def _lasting_bytes(model: Model, args: GRPOConfig, shards: int) -> int:
+    """The weights, the sampler's 16-bit copies, the reference, and as much of the optimizer's state as is certain."""
+    moments = 2 if args.optim in ("adamw_torch", "adamw_torch_fused") else 0
+    linears = [module.weight for module in model.modules() if type(module) is torch.nn.Linear]
+    copies = sum(2 * weight.numel() for weight in linears if weight.element_size() == 4 and (args.bf16 or args.fp16))
+    total = sum(parameter.nbytes for parameter in model.parameters())
+    for parameter in (parameter for parameter in model.parameters() if parameter.requires_grad):
+        mastered = args.master_weights and parameter.element_size() == 2
+        state = 4 * (moments + 1) if mastered else moments * parameter.element_size()
+        total += parameter.numel() * state + parameter.nbytes * bool(args.beta)
+    return copies + total // shards

@@ -1,0 +1,51 @@
+"""The metrics of an evaluation, and what `compute_metrics` is given."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from transformers import EvalPrediction
+
+from grpokit.metrics.passing import passing_metrics
+from grpokit.metrics.rollout import Averages, rollout_metrics
+from grpokit.records import Metrics, ScoredGroup, StepReport
+
+
+class EvalSamples(EvalPrediction):
+    """P prompts with G completions each. The first three names are transformers'."""
+
+    def __init__(self, groups: Sequence[ScoredGroup], reward_names: Sequence[str]) -> None:
+        prompts: list[Any] = [scored.group.prompt for scored in groups]
+        texts: Any = [list(scored.texts) for scored in groups]
+        solutions: Any = [prompt.columns.get("solution") for prompt in prompts]
+        super().__init__(texts, solutions)  # `predictions` [P, G] and `label_ids` [P]
+        self.inputs: Any = [prompt.content for prompt in prompts]  # [P]
+        self.columns = [dict(prompt.columns) for prompt in prompts]  # [P], the rest of each row
+        self.rewards = np.array([scored.rewards for scored in groups])  # [P, G]
+        scores = np.array([scored.scores for scored in groups])
+        self.scores = {name: scores[..., k] for k, name in enumerate(reward_names)}  # [P, G] each, unweighted
+        self.extras = [dict(scored.extras) for scored in groups]  # [P], of columns [G] from `log_extra`
+
+
+ComputeMetrics = Callable[[EvalSamples], Mapping[str, float]]
+
+
+def evaluation_metrics(
+    reports: Sequence[StepReport], reward_names: Sequence[str], threshold: float, compute_metrics: ComputeMetrics | None
+) -> Metrics:
+    """Reward and length statistics over all groups, and the other metrics as means weighted by batch size."""
+    groups, means = [scored for report in reports for scored in report.groups], Averages()
+    for report in reports:
+        means.update({**report.metrics, "loss": report.loss}, len(report.groups))
+    metrics = rollout_metrics(groups, reward_names) | passing_metrics(groups, threshold)
+    metrics |= {name: value for name, value in means.take().items() if name not in metrics}
+    if compute_metrics is not None:
+        metrics |= _checked(compute_metrics(EvalSamples(groups, reward_names)))
+    return {name: value for name, value in metrics.items() if not np.isnan(value)}
+
+
+def _checked(computed: Any) -> Metrics:
+    try:
+        return {name.removeprefix("eval_"): float(value) for name, value in computed.items()}
+    except (AttributeError, TypeError, ValueError) as error:
+        raise TypeError(f"compute_metrics returned {computed!r:.100}. Return a dict of numbers by name.") from error

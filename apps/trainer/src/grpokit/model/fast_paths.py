@@ -1,0 +1,93 @@
+"""Take each fast path that proves itself on a model, and keep the reason why another is off."""
+
+import logging
+from dataclasses import replace
+
+import torch
+
+from grpokit.config import GRPOConfig, settings
+from grpokit.model.layer_kernels import LayerKernels
+from grpokit.model.places import Model
+from grpokit.model.probes import proven_head, proven_layer_kernels
+from grpokit_generation import Sampler, SamplingConfig
+from grpokit_loss import Head, UnsupportedError
+from grpokit_packing import FusedLayers, unsupported_reason
+
+logger = logging.getLogger("grpokit")
+
+_NO_GPU = "they need a CUDA device"
+
+
+class FastPaths:
+    def __init__(self, model: Model, args: GRPOConfig) -> None:
+        self._model, self._args = model, args
+        self.reasons: dict[str, str | None] = {}  # None for a path that is on
+
+    def sampler(self, sampling: SamplingConfig, replaced: bool) -> Sampler:
+        """`replaced` says that a rollout_func samples instead."""
+        dtype = settings.autocast_dtype(self._args)
+        sampler = Sampler(self._model, sampling, autocast_dtype=dtype)
+        if reason := sampler.fallback_reason:
+            _try_generate(self._model, sampling, dtype)
+        if reason and sampling.cache_implementation in (None, "static") and not replaced:
+            logger.warning("Rollouts go through transformers' generate, which is slower: %s", reason)
+        self.reasons["Rollout engine"] = reason = "rollout_func samples instead" if replaced else reason
+        no_graphs = "this GPU or dtype is not served" if self._model.device.type == "cuda" else _NO_GPU
+        graphs = "they are part of the engine" if reason else None if sampler.captures else no_graphs
+        self.reasons["CUDA graphs"] = graphs
+        return sampler
+
+    def layer_kernels(self) -> LayerKernels:
+        asked, kernels, reason = self._args.use_liger_kernel, LayerKernels(), None
+        if asked is False:
+            reason = "use_liger_kernel is off"
+        elif self._model.device.type != "cuda":
+            reason = _NO_GPU
+        else:
+            try:
+                kernels = proven_layer_kernels(self._model, self._args.liger_kernel_config or {})
+            except UnsupportedError as error:
+                asked, reason = True, str(error)
+        if asked and reason:
+            logger.warning("Liger's layer kernels are off: %s", reason)
+        self.reasons["Liger's layer kernels"] = reason
+        return kernels
+
+    def head(self) -> Head | None:
+        args, self.reasons["Fused head"] = self._args, None
+        try:
+            return proven_head(self._model, "auto" if args.loss_backend == "liger" else args.loss_backend)
+        except UnsupportedError as reason:
+            if args.cast_lm_head_to_fp32:
+                raise ValueError(f"cast_lm_head_to_fp32 needs a plain head, but {reason}. Leave it unset.") from reason
+            logger.warning("The fused head is off, so the loss holds the model's full logits: %s", reason)
+            self.reasons["Fused head"] = str(reason)
+            return None
+
+    def can_pack(self, balancing: bool) -> bool:
+        reason: str | None = "the experts' balancing loss needs whole batches; router_aux_loss_coef=0 drops it"
+        if not balancing and (reason := unsupported_reason(self._model)):
+            logger.warning("Packing is off, so the update runs on padded batches, which is slower: %s", reason)
+        self.reasons["Packing"] = reason
+        return reason is None
+
+    def fused_layers(self, packed: bool) -> FusedLayers | None:
+        """Only a few architectures have them, so it takes no warning to go without."""
+        if not packed or self._args.use_liger_kernel is False:
+            self.reasons["Fused layers"] = "use_liger_kernel is off" if packed else "they are part of packing"
+            return None
+        layers = FusedLayers(self._model)
+        self.reasons["Fused layers"] = layers.unsupported_reason
+        return None if layers.unsupported_reason else layers
+
+
+def _try_generate(model: Model, sampling: SamplingConfig, dtype: torch.dtype | None) -> None:
+    """transformers checks some of its options only when it generates."""
+    if sampling.generation_kwargs or sampling.cache_implementation not in (None, "static"):
+        try:
+            Sampler(model, replace(sampling, max_new_tokens=2), autocast_dtype=dtype).sample([[1, 1]], 1, seeds=[0])
+        except (ImportError, RuntimeError, TypeError, ValueError) as error:
+            raise ValueError(
+                f"transformers cannot generate with cache_implementation={sampling.cache_implementation!r} and "
+                f"generation_kwargs={dict(sampling.generation_kwargs or {})}. Change or drop them. Cause: {error}"
+            ) from error

@@ -1,0 +1,112 @@
+"""The model as a policy: log-probs and the loss of a micro-batch, on whichever paths are on."""
+
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from peft.helpers import disable_input_dtype_casting
+from torch import Tensor
+
+from grpokit.model.forward import Result, at_head, completion_logits
+from grpokit.model.layer_kernels import LayerKernels
+from grpokit.model.places import Model
+from grpokit.model.routing import balancing_losses
+from grpokit.records import MicroBatch
+from grpokit_checkpointing import autocast
+from grpokit_loss import (
+    Head,
+    LossOutput,
+    Objective,
+    TokenLogprobs,
+    grpo_loss,
+    liger_grpo_loss,
+    logprobs_from_logits,
+    loss_from_logits,
+    token_logprobs,
+)
+from grpokit_packing import FusedLayers, packed_attention
+
+
+@dataclass(frozen=True, kw_only=True)
+class Policy:
+    model: Model
+    objective: Objective
+    temperature: float
+    autocast_dtype: torch.dtype | None
+    backend: str
+    head: Head | None  # None: use the model's own logits
+    head_module: Any  # holds the head's weights, which FSDP replaces for each pass
+    packed: bool
+    kernels: LayerKernels
+    fused_layers: FusedLayers | None
+    fp32_head: bool
+    router_coefficient: float  # of a mixture of experts' load-balancing loss
+
+    @contextmanager
+    def active(self) -> Iterator[None]:
+        """Hold this around forward and backward both, because checkpointed layers run again in the backward pass."""
+        if any(module.training for module in self.model.modules()):
+            self.model.eval()  # Dropout would make the scored policy differ from the one that was sampled.
+        with ExitStack() as stack:
+            stack.enter_context(self.kernels.active())
+            if self.packed:
+                stack.enter_context(packed_attention(self.model))
+            if self.fused_layers:
+                stack.enter_context(self.fused_layers.active())
+            if self.autocast_dtype is not None and hasattr(self.model, "peft_config"):
+                # PEFT widens each adapter's input to fp32, only for autocast to narrow it again and save that copy.
+                stack.enter_context(disable_input_dtype_casting(self.model))
+            yield
+
+    def loss(self, micro: MicroBatch) -> tuple[LossOutput, Tensor | None]:
+        """The GRPO loss, and the routers' load-balancing loss if it has a weight."""
+        if not self.router_coefficient:
+            return self._grpo_loss(micro), None
+        with balancing_losses(self.model) as losses:
+            return self._grpo_loss(micro), losses[0]
+
+    @torch.no_grad()
+    def scores(self, micro: MicroBatch) -> TokenLogprobs:
+        return self._scores(micro)
+
+    def idle_loss(self, micro: MicroBatch) -> Tensor:
+        """Zero, with a gradient of zero for the same weights as the loss."""
+        return self._scores(micro).logprobs.sum() * 0
+
+    def _scores(self, micro: MicroBatch) -> TokenLogprobs:
+        token_ids = micro.targets.token_ids
+        with autocast(self.model.device, self.autocast_dtype):
+            if self.head is None:
+                logits = completion_logits(self.model, micro.inputs)
+                return logprobs_from_logits(logits, token_ids, temperature=self.temperature)
+            return self._through_head(micro, lambda h, head: token_logprobs(h, head, token_ids, **self._options))
+
+    def _grpo_loss(self, micro: MicroBatch) -> LossOutput:
+        head, targets, objective, temperature = self.head, micro.targets, self.objective, self.temperature
+        with autocast(self.model.device, self.autocast_dtype):
+            if self.backend == "liger":
+                logits = completion_logits(self.model, micro.inputs)
+                # Behind a plain head no backward pass reads the logits again, so their gradient may replace them.
+                spare = head is not None and head.softcap is None
+                return liger_grpo_loss(logits, targets, objective, temperature=temperature, overwrite_logits=spare)
+            if head is None:
+                logits = completion_logits(self.model, micro.inputs)
+                return loss_from_logits(logits, targets, objective, temperature=temperature)
+            return self._through_head(micro, lambda h, head: grpo_loss(h, head, targets, objective, **self._options))
+
+    def _through_head(self, micro: MicroBatch, operator: Callable[[Tensor, Head], Result]) -> Result:
+        def apply(hidden: Tensor) -> Result:
+            assert self.head is not None
+            head = replace(self.head, weight=self.head_module.weight, bias=self.head_module.bias)
+            if not self.fp32_head:
+                return operator(hidden, head)
+            with torch.autocast(hidden.device.type, enabled=False):
+                return operator(hidden.float(), replace(head, weight=head.weight.float()))
+
+        return at_head(self.model, micro.inputs, apply)
+
+    @property
+    def _options(self) -> dict[str, Any]:
+        return {"temperature": self.temperature, "backend": "auto" if self.backend == "liger" else self.backend}

@@ -1,0 +1,70 @@
+"""Which groups a run's log keeps, and how much of their text."""
+
+import json
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+from grpokit.escaping import shortened
+from grpokit.reporting.html.log import Record, rounded
+
+if TYPE_CHECKING:
+    from grpokit.records import Messages, ScoredGroup
+
+_GROUPS = 8
+_SAMPLE_CHARACTERS = 48_000
+_TEXT_CHARACTERS = 4_000
+_SPACING = 12
+
+
+def next_sample(step: int) -> int:
+    """Gaps grow with the run, so however early it stops the sample is spread over it, and it stays small."""
+    return step + max(1, step // _SPACING)
+
+
+def sample(groups: Sequence["ScoredGroup"], reward_names: Sequence[str], step: int) -> Record:
+    """Whole groups, in the rollout's order, while they fit."""
+    kept: list[Record] = []
+    room = _SAMPLE_CHARACTERS
+    for scored in groups[:_GROUPS]:
+        group = _group(scored)
+        room -= len(group["prompt"]) + sum(len(member["text"]) for member in group["members"])
+        if kept and room < 0:
+            break
+        kept.append(group)
+    return {"kind": "groups", "step": step, "names": list(reward_names), "groups": kept}
+
+
+def _group(scored: "ScoredGroup") -> Record:
+    members = scored.group.members
+    limit = min(_TEXT_CHARACTERS, _SAMPLE_CHARACTERS // (len(members) + 1))
+    return {
+        "prompt": shortened(_text(members[0].prompt), limit),
+        "members": [
+            {
+                "text": shortened(_text(scored.texts[at]), limit),
+                "scores": [rounded(score) for score in scored.scores[at]],
+                "reward": rounded(scored.rewards[at]),
+                "advantage": rounded(scored.advantages[at]),
+                "tokens": int(member.written),
+                "finished": bool(member.completion.finished),
+            }
+            for at, member in enumerate(members)
+        ],
+    }
+
+
+def _text(content: "str | Messages") -> str:
+    if isinstance(content, str):
+        return content
+    if len(content) == 1:
+        return _message(content[0])
+    return "\n".join(f"[{message.get('role')}] {_message(message)}" for message in content)
+
+
+def _message(message: dict[str, Any]) -> str:
+    """Its content, with any reasoning and tool calls."""
+    parts = (part for key, part in message.items() if key != "role" and part)
+    return "\n".join(
+        part if isinstance(part, str) else json.dumps(part, ensure_ascii=False, skipkeys=True, default=str)
+        for part in parts
+    )

@@ -1,0 +1,1 @@
+"""The sampling stage: from prompts to groups of completions."""

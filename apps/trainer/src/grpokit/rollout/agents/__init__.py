@@ -1,0 +1,72 @@
+"""Rollouts in which the model calls tools or acts in an environment."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from grpokit.config import GRPOConfig
+from grpokit.data.prompts import PromptReader, Rows, check_dataset, prompt_contents
+from grpokit.memory.planner import Planner
+from grpokit.rollout.agents.chat import ToolChat, ToolTemplate
+from grpokit.rollout.agents.environments import EMPTY_PROMPT, Environments, methods_of
+from grpokit.rollout.agents.episodes import Episodes
+from grpokit.rollout.agents.reader import AgentReader, check_is_chat
+from grpokit.rollout.agents.tools import Tool, describe
+from grpokit.rollout.sources import Source
+from grpokit.spans import Span
+from grpokit_generation import Sampler
+
+
+class Agent:
+    """What `tools` and `environment_factory` change in a trainer: its rewards, rows, prompts and rollouts."""
+
+    def __init__(self, tools: Sequence[Tool], environment_factory: Any) -> None:
+        if not isinstance(tools, list | tuple):
+            raise TypeError(f"tools is a {type(tools).__name__}. Pass a list of functions.")
+        self._tools = tools
+        self._environments = environments = None if environment_factory is None else Environments(environment_factory)
+        methods = {name: methods_of(one) for name, one in environments.samples.items()} if environments else {None: []}
+        self._schemas = {name: describe([*tools, *own]) for name, own in methods.items()}
+        self.reward_funcs = environments.reward_funcs() if environments else []  # one for each class with `get_reward`
+        self.reward_arguments = ["environments"] if environments else []  # the keys of `Member.arguments`
+
+    def default_rows(self, args: GRPOConfig) -> Rows | None:
+        """One rollout's worth of empty prompts, for an environment that makes up its own tasks."""
+        if self._environments is None:
+            return None
+        if self._environments.chosen_by_row:
+            raise ValueError(
+                "With a dict as environment_factory, each row names its environment. Pass a train_dataset with an "
+                "'environment' column, or a single factory."
+            )
+        if args.max_steps <= 0:
+            raise ValueError("Without a train_dataset nothing tells how long to train. Set max_steps.")
+        assert args.generation_batch_size is not None
+        return [{"prompt": EMPTY_PROMPT}] * (args.generation_batch_size // args.num_generations)
+
+    def check_rows(self, rows: Rows, name: str) -> None:
+        check_dataset(rows, name, needs_prompt=self._environments is None)
+        for index, content in enumerate(prompt_contents(rows)):
+            check_is_chat(content, index)
+
+    def reader(self, plain: PromptReader) -> PromptReader:
+        if "tools" in plain.template_kwargs:
+            raise ValueError("chat_template_kwargs holds 'tools', which the trainer sets itself. Remove that key.")
+        template = ToolTemplate(plain.tokenizer, plain.template_kwargs) if any(self._schemas.values()) else None
+        return AgentReader(**vars(plain), schemas=self._schemas, environments=self._environments, template=template)
+
+    def source(self, sampler: Sampler, planner: Planner, reader: PromptReader, args: GRPOConfig, span: Span) -> Source:
+        assert isinstance(reader, AgentReader)
+        return Episodes(
+            sampler=sampler,
+            planner=planner,
+            reader=reader,
+            chat=ToolChat(reader.template, sampler.config.stop_token_ids) if reader.template else None,
+            tools=self._tools,
+            environments=self._environments,
+            max_rounds=args.max_tool_calling_iterations,
+            span=span,
+        )
+
+
+def load_agent(tools: Sequence[Tool] | None, environment_factory: Any) -> Agent | None:
+    return Agent(tools or [], environment_factory) if tools or environment_factory is not None else None

@@ -1,0 +1,104 @@
+"""Completions that a function of the user's samples, through TRL's `rollout_func` contract."""
+
+import copy
+import functools
+import math
+import operator
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from grpokit.metrics.rollout import Averages
+from grpokit.model.places import Model
+from grpokit.records import Group, Member, Messages, Prompt
+from grpokit_checkpointing import autocast
+from grpokit_generation import Completion
+
+_REQUIRED = ("prompt_ids", "completion_ids", "logprobs")
+
+
+def bound_to(trainer: object, func: Callable[..., Any]) -> Callable[[list[Any]], Any]:
+    """It keeps its name, by which a resumed run knows it."""
+    return functools.wraps(func)(lambda prompts: func(prompts, trainer))
+
+
+@dataclass(frozen=True, kw_only=True)
+class CustomRollouts:
+    func: Callable[[list[Any]], Any]  # of the prompts, each repeated once per completion
+    model: Model
+    autocast_dtype: torch.dtype | None
+    stop_token_ids: Collection[int]
+
+    def __call__(self, prompts: Sequence[Prompt], group_size: int, metrics: Averages) -> list[Group]:
+        contents = [prompt.content for prompt in prompts for _ in range(group_size)]
+        self.model.eval()
+        with autocast(self.model.device, self.autocast_dtype):
+            output = self.func([copy.deepcopy(content) for content in contents])
+        rows = _rows(output, len(contents))
+        members = [self._member(contents[i], row, i) for i, row in enumerate(rows)]
+        return [
+            Group(prompt, tuple(members[i * group_size : (i + 1) * group_size])) for i, prompt in enumerate(prompts)
+        ]
+
+    def _member(self, content: str | Messages, row: dict[str, Any], index: int) -> Member:
+        prompt_ids, token_ids = (self._ids(row.pop(name), f"{name}[{index}]") for name in _REQUIRED[:2])
+        logprobs, mask = (
+            _per_token(row.pop(name, None), len(token_ids), f"{name}[{index}]") for name in ("logprobs", "env_mask")
+        )
+        sampled = tuple(math.nan if value is None else float(value) for value in logprobs or [None] * len(token_ids))
+        completion = Completion(token_ids, sampled, finished=token_ids[-1] in self.stop_token_ids)
+        return Member(content, prompt_ids, completion, tuple(map(bool, mask)) if mask else None, arguments=row)
+
+    def _ids(self, values: Any, name: str) -> tuple[int, ...]:
+        vocabulary = self.model.get_input_embeddings().weight.shape[0]
+        try:
+            ids = tuple(map(operator.index, _listed(values)))
+        except TypeError:
+            ids = ()
+        if not ids or min(ids) < 0 or max(ids) >= vocabulary:
+            raise ValueError(
+                f"rollout_func returned {name}={values!r:.80}. "
+                f"Return a list of one or more token ids, from 0 to {vocabulary - 1}, without padding."
+            )
+        return ids
+
+
+def _rows(output: Any, count: int) -> list[dict[str, Any]]:
+    """Each completion's entry of every list. Any other value is shared by all of them."""
+    if not isinstance(output, Mapping) or not set(_REQUIRED) <= output.keys():
+        got = f"the keys {list(output)}" if isinstance(output, Mapping) else f"a {type(output).__name__}"
+        raise ValueError(
+            f"rollout_func returned {got}. Return a dict with {', '.join(_REQUIRED)}; logprobs may be None."
+        )
+    columns = {}
+    for name, values in output.items():
+        if name in (*_REQUIRED, "env_mask"):
+            values = _listed(values)
+        if isinstance(values, list) and len(values) != count:
+            raise ValueError(
+                f"rollout_func returned {len(values)} entries of {name!r} for {count} prompts. "
+                "Return one for each: the prompts are already repeated num_generations times."
+            )
+        columns[name] = values if isinstance(values, list) else [values] * count
+    return [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]
+
+
+def _per_token(values: Any, count: int, name: str) -> list[Any] | None:
+    values = _listed(values)
+    if values is None:
+        return None
+    if (
+        not isinstance(values, list)
+        or len(values) != count
+        or not all(isinstance(v, int | float | None) for v in map(_listed, values))
+    ):
+        raise ValueError(
+            f"rollout_func returned {name}={values!r:.80} for {count} tokens. Return one number per token."
+        )
+    return values
+
+
+def _listed(values: Any) -> Any:
+    return values.tolist() if hasattr(values, "tolist") else list(values) if isinstance(values, tuple) else values

@@ -1,0 +1,1 @@
+"""The scoring stage: from groups to rewards and advantages."""

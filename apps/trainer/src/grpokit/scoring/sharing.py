@@ -1,0 +1,51 @@
+"""Give every rank all of a rollout's judged groups."""
+
+import pickle
+import zlib
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+from grpokit.distributed.ranks import Ranks
+from grpokit.metrics.rollout import Averages
+from grpokit.records import Group, JudgedGroup, Metrics, Prompt
+
+_OTHER_DATA = (
+    "The ranks have different datasets. Give each the whole of it in the same order, as the trainer deals it out: "
+    "pass a seed to shuffle and train_test_split, and do not shard it by rank."
+)
+
+
+def share_groups(
+    prompts: Sequence[Prompt], own: Sequence[JudgedGroup], logged: Averages, ranks: Ranks
+) -> tuple[list[JudgedGroup], Metrics]:
+    """Dataset columns and environments may be any object, so they do not travel. Each rank has read every prompt."""
+    checksum = zlib.crc32(ascii([prompt.content for prompt in prompts]).encode()) if ranks.size > 1 else 0
+    parts = ranks.gather((list(map(_portable, own)) if ranks.size > 1 else own, logged, checksum))
+    if any(theirs != checksum for *_, theirs in parts):
+        raise ValueError(_OTHER_DATA)
+    groups = [judged for theirs, *_ in parts for judged in theirs]
+    whole = [
+        replace(judged, group=Group(prompt, judged.group.members))
+        for prompt, judged in zip(prompts, groups, strict=True)
+    ]
+    return whole, Averages.merged([theirs for _, theirs, _ in parts])
+
+
+def check_same_data(rows: int, ranks: Ranks) -> None:
+    if len(set(ranks.gather(rows))) > 1:
+        raise ValueError(_OTHER_DATA)
+
+
+def _portable(judged: JudgedGroup) -> JudgedGroup:
+    members = tuple(replace(member, arguments={}) for member in judged.group.members)
+    extras = {column: _picklable(values) for column, values in judged.extras.items()}
+    return replace(judged, group=Group(replace(judged.group.prompt, columns={}), members), extras=extras)
+
+
+def _picklable(values: list[Any]) -> list[Any]:
+    try:
+        pickle.dumps(values)
+    except (pickle.PicklingError, AttributeError, TypeError):
+        return list(map(str, values))
+    return values

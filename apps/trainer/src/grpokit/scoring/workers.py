@@ -1,0 +1,137 @@
+"""Score each group on threads, whole or in chunks, while other groups are still being sampled."""
+
+import threading
+import time
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future, wait
+from dataclasses import dataclass, field
+from queue import SimpleQueue
+
+import torch
+
+from grpokit.metrics.rollout import Averages
+from grpokit.records import Group, JudgedGroup
+
+Judge = Callable[[Group, Callable[[str, float], None]], JudgedGroup]  # of a chunk and `log_metric`
+
+_ON_A_THREAD = (
+    "With reward_workers, rewards run on threads while the model decodes. If this one uses signals or the model in "
+    "training, drop that setting."
+)
+_IN_CHUNKS = "If it needs the whole group, drop reward_chunk_size."
+_POLL = 0.1  # seconds between looks at the time limit
+
+
+@dataclass
+class _Call:
+    group: Group
+    chunk: Group  # some or all of its members
+    result: Future[JudgedGroup] = field(default_factory=Future)
+    logged: list[tuple[str, float]] = field(default_factory=list)
+    started: float | None = None
+
+    def log_metric(self, name: str, value: float) -> None:
+        self.logged.append((name, value))
+
+    @property
+    def share(self) -> float:
+        return len(self.chunk.members) / len(self.group.members)
+
+    def __str__(self) -> str:
+        part = f"{len(self.chunk.members)} of the {len(self.group.members)} completions"
+        return f"{part if self.share < 1 else 'the group'} of dataset row {self.group.prompt.index}"
+
+
+class RewardPool:
+    """For one rollout. Not concurrent.futures' pool, in which a reward that hangs keeps the process from ending."""
+
+    def __init__(
+        self, judge: Judge, *, workers: int, chunk_size: int | None, timeout: float | None, device: torch.device
+    ) -> None:
+        self._judge, self._workers, self._chunk_size, self._timeout = judge, workers, chunk_size, timeout
+        self._gpu = torch.cuda.current_device() if device.type == "cuda" else None
+        self._queue: SimpleQueue[_Call | None] = SimpleQueue()
+        self._calls: dict[int, list[_Call]] = {}  # by the prompt's seed, which no other prompt of a rollout has
+        self._started: Future[None] = Future()
+        # Starting a thread waits for it to run, which would hold up the decoding loop once for each.
+        threading.Thread(target=self._start, name="grpokit-reward-starter", daemon=True).start()
+
+    def submit(self, group: Group) -> None:
+        if earlier := self._calls.get(group.prompt.seed):  # A rollout that runs out of memory starts again.
+            if earlier[0].group is group or earlier[0].group.members == group.members:
+                return
+            for call in earlier:
+                call.result.cancel()
+        size = self._chunk_size or len(group.members)
+        chunks = [group.members[first : first + size] for first in range(0, len(group.members), size)]
+        self._calls[group.prompt.seed] = calls = [_Call(group, Group(group.prompt, chunk)) for chunk in chunks]
+        for call in calls:
+            self._queue.put(call)
+
+    def results(self, groups: Sequence[Group], metrics: Averages) -> list[JudgedGroup]:
+        """In the order of `groups`, whichever ended first."""
+        for group in groups:
+            self.submit(group)
+        self._started.result()
+        by_group = [self._calls[group.prompt.seed] for group in groups]
+        calls = [call for theirs in by_group for call in theirs]
+        for call in calls:
+            while not wait([call.result], _POLL).done:
+                self._check_running(calls)
+            call.result.result()
+            for name, value in call.logged:
+                metrics.add(name, value, call.share)  # A group's last chunk may be shorter.
+        return list(map(_joined, by_group))
+
+    def close(self) -> None:
+        for calls in self._calls.values():
+            for call in calls:
+                call.result.cancel()
+        for _ in range(self._workers):
+            self._queue.put(None)
+
+    def _check_running(self, calls: Sequence[_Call]) -> None:
+        for call in calls:
+            if call.result.done():
+                call.result.result()
+            elif self._timeout and call.started and time.monotonic() > call.started + self._timeout:
+                raise TimeoutError(
+                    f"The reward functions took over {self._timeout} s on {call}. Mend them, or raise reward_timeout."
+                )
+
+    def _start(self) -> None:
+        try:
+            for _ in range(self._workers):
+                threading.Thread(target=self._work, name="grpokit-reward", daemon=True).start()
+            self._started.set_result(None)
+        except Exception as error:
+            error.add_note(f"The system refused to start {self._workers} threads. Lower reward_workers.")
+            self._started.set_exception(error)
+
+    def _work(self) -> None:
+        if self._gpu is not None:
+            torch.cuda.set_device(self._gpu)  # A new thread starts on the first.
+        while call := self._queue.get():
+            if call.result.set_running_or_notify_cancel():
+                call.started = time.monotonic()
+                try:
+                    call.result.set_result(self._judge(call.chunk, call.log_metric))
+                except BaseException as error:
+                    error.add_note(f"The call was for {call}. {_IN_CHUNKS if call.share < 1 else ''}".rstrip())
+                    error.add_note(_ON_A_THREAD)
+                    call.result.set_exception(error)
+
+
+def _joined(calls: Sequence[_Call]) -> JudgedGroup:
+    """A column of `log_extra` that only some chunks gave is None in the others."""
+    chunks = [call.result.result() for call in calls]
+    columns = {column: None for chunk in chunks for column in chunk.extras}
+    return JudgedGroup(
+        calls[0].group,
+        texts=tuple(text for chunk in chunks for text in chunk.texts),
+        scores=tuple(row for chunk in chunks for row in chunk.scores),
+        extras={
+            column: [value for chunk in chunks for value in chunk.extras.get(column, [None] * len(chunk.texts))]
+            for column in columns
+        },
+    )

@@ -1,0 +1,1 @@
+"""The update stage: from scored rows to a gradient."""

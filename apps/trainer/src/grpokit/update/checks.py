@@ -1,0 +1,103 @@
+"""Stop a run that would go on without training as the user meant."""
+
+import logging
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from transformers import Trainer
+
+from grpokit.config import GRPOConfig, settings
+from grpokit.distributed.tensors import is_sharded, whole
+
+logger = logging.getLogger("grpokit")
+
+# Hooks of TRL's trainer and of transformers' that nothing here calls.
+_UNUSED_HOOKS = (
+    "compute_loss",
+    "prediction_step",
+    "_calculate_rewards",
+    "_compute_loss",
+    "_generate",
+    "_generate_and_score_completions",
+    "_generate_single_turn",
+    "_get_per_token_logps_and_entropies",
+    "_get_train_sampler",
+    "_prepare_inputs",
+)
+_MOST_SKIPS = 5
+
+
+def check_overrides(trainer_class: type) -> None:
+    for name in _UNUSED_HOOKS:
+        if getattr(trainer_class, name, None) is not getattr(Trainer, name, None):
+            raise TypeError(
+                f"{trainer_class.__name__} overrides {name}, which grpokit never calls. "
+                "Move that logic into policy_loss_func, advantage_func, rollout_func, a reward or a callback."
+            )
+
+
+def check_optimizer(optimizer: torch.optim.Optimizer, model: torch.nn.Module) -> None:
+    held = {id(parameter) for group in optimizer.param_groups for parameter in group["params"]}
+    if not any(parameter.requires_grad and id(parameter) in held for parameter in model.parameters()):
+        raise ValueError(
+            "The optimizer holds none of the model's trainable parameters. "
+            "Build it from the final model: with LoRA, call get_peft_model first and drop peft_config."
+        )
+    kind = f"{type(optimizer).__module__}.{type(optimizer).__name__}"
+    if (kind.startswith("bitsandbytes") or "Adafactor" in kind) and any(map(is_sharded, model.parameters())):
+        raise ValueError(f"{kind} cannot step sharded weights. Use AdamW, or drop fsdp.")
+
+
+class FiniteGradients:
+    """Drops a gradient that is not finite, which makes the optimizer leave weights and state alone."""
+
+    def __init__(self, parameters: Sequence[torch.nn.Parameter]) -> None:
+        self._parameters = parameters
+        self._in_a_row = 0
+        self.all_zero = False  # of the latest gradient
+
+    def check(self, step: int, scaler: Any) -> bool:
+        """Whether the step goes ahead."""
+        gradients = [parameter.grad for parameter in self._parameters if parameter.grad is not None]
+        norm = float(whole(torch.nn.utils.get_total_norm(gradients, math.inf if scaler else 2)))
+        self.all_zero = norm == 0
+        if math.isfinite(norm):
+            self._in_a_row = 0
+            return True
+        if scaler is None:
+            for parameter in self._parameters:
+                parameter.grad = None
+        elif scaler.get_scale() > 1:
+            return False  # Under fp16 an overflow is routine: the loss scaler skips the step, and lowers its scale.
+        self._in_a_row += 1
+        if self._in_a_row >= _MOST_SKIPS:
+            raise FloatingPointError(
+                f"The gradient was NaN or infinite in {_MOST_SKIPS} steps in a row, up to step {step}. None of them "
+                "reached the weights. Start again from an earlier checkpoint's model, with a lower learning_rate."
+            )
+        logger.warning("Step %d is skipped: its gradient is NaN or infinite.", step)
+        return False
+
+
+def check_function(name: str, given: object, takes: str) -> None:
+    if given is not None and not callable(given):
+        raise TypeError(f"{name} is a {type(given).__name__}. Pass a function of {takes}.")
+
+
+def check_combination(args: GRPOConfig, adapter: bool, has_agent: bool, rollout_func: object) -> None:
+    if args.sync_ref_model and adapter:
+        raise ValueError(
+            "sync_ref_model cannot mix adapters, whose factors multiply. Drop it, or train the full model."
+        )
+    check_function("rollout_func", rollout_func, "the prompts and the trainer")
+    if rollout_func is not None and settings.for_evaluation(args):
+        raise ValueError(
+            "eval_temperature and its like cannot change how rollout_func samples. Drop them, and choose inside it."
+        )
+    if rollout_func is not None and has_agent:
+        raise ValueError(
+            "rollout_func replaces the rollout in which tools and environments run. "
+            "Call them inside it, and mark their tokens in env_mask."
+        )
