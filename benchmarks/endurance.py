@@ -28,7 +28,7 @@ class Gauges(Stopwatch):
     def on_step_end(self, *args: Any, **kwargs: Any) -> None:
         super().on_step_end()
         host, device = psutil.Process().memory_info().rss, torch.cuda.memory_reserved()
-        self.readings.append((host / 2**20, device / 2**20, self.trainer._pipeline.sampler.captures))
+        self.readings.append((host / 2**20, device / 2**20, self.trainer.algorithm.sampler.engine.captures))
 
 
 def main() -> None:

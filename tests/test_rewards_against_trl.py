@@ -12,7 +12,7 @@ from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSequenceClassification, PreTrainedTokenizerFast
 
 import grpokit.rewards
-from grpokit.scoring.scorer import load_rewards
+from grpokit.scoring.loading import load_rewards
 
 NAMES = [name for name in trl.rewards.__all__ if not inspect.ismodule(getattr(trl.rewards, name))]
 ANSWERS = [

@@ -257,7 +257,7 @@ def on_gpu(folder, mode):
         hidden_size=128, intermediate_size=256, num_attention_heads=4, head_dim=32, initializer_range=0.05
     )
     trainer = build(folder, mode, model, batch=32, use_cpu=False, bf16=True)
-    off = [name for name, reason in trainer._pipeline.fast_paths.items() if reason]
+    off = [name for name, reason in trainer.fast_paths.items() if reason]
     return {**train(trainer), "off": off, "backend": str(dist.get_backend()) if dist.is_initialized() else None}
 
 

@@ -3,7 +3,7 @@ from itertools import combinations_with_replacement, pairwise
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from grpokit.distributed.partition import balanced, pieces_per_group, portion, tokens_of
+from grpokit.distributed.partition import balanced, pieces_per_group, shard_of, tokens_of
 from grpokit.records import Row
 from grpokit_generation import Completion
 
@@ -14,7 +14,7 @@ seeded = settings(derandomize=True, database=None, deadline=None, max_examples=2
 @given(st.integers(1, 12), st.integers(2, 8), st.integers(1, 8))
 def test_every_rank_samples_as_many_completions_whenever_they_divide(groups, size, ranks):
     pieces = pieces_per_group(groups, size, ranks)
-    parts = [portion(range(groups * pieces), rank, ranks) for rank in range(ranks)]
+    parts = [shard_of(range(groups * pieces), rank, ranks) for rank in range(ranks)]
     assert size % pieces == 0
     assert [piece for part in parts for piece in part] == list(range(groups * pieces))
     assert max(map(len, parts)) - min(map(len, parts)) <= bool(groups * size % ranks)

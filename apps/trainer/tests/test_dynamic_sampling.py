@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from tiny import PROMPTS, Recorder, flat, make_model, sgd_step, update_error
 
 from grpokit.records import Row
-from grpokit.rollout.dynamic import step_rows
+from grpokit.rollout.reuse import step_rows
 
 FLAT = PROMPTS[1::2]
 ROWS = [{"prompt": prompt} for prompt in PROMPTS]

@@ -23,10 +23,10 @@ def test_bf16_error_is_no_worse_than_eager_autocasts(make_trainer, caplog, famil
     start = copy.deepcopy(model)
     trainer = make_trainer(model, reward, bf16=None, per_device_train_batch_size=32)
     trainer.train()
-    pipeline = trainer._pipeline
+    pipeline = trainer.algorithm
     assert not [record for record in caplog.records if record.name == "grpokit"], caplog.text
     assert trainer.args.bf16
-    assert pipeline.sampler.captures
+    assert pipeline.sampler.engine.captures
     assert pipeline.updater.policy.kernels.patches
     assert (pipeline.fast_paths["Fused layers"] is None) == family.startswith("qwen")
 
@@ -57,7 +57,7 @@ def test_reward_rises_and_the_sampler_follows_the_weights(make_trainer, dtype, s
     logs = trainer.state.log_history[:20]
     assert logs[-1]["reward"] > logs[0]["reward"] + 0.25, [log["reward"] for log in logs]
     assert max(log["sampling/sampling_logp_difference/mean"] for log in logs) < 0.03
-    assert trainer._pipeline.sampler.captures <= 6
+    assert trainer.algorithm.sampler.engine.captures <= 6
 
 
 def test_the_model_runs_on_a_cpu_again_after_training(make_trainer):
@@ -80,7 +80,7 @@ def test_a_real_out_of_memory_error_gives_the_same_update_inside_the_cap(make_tr
     torch.cuda.empty_cache()
     cap = torch.cuda.memory_reserved() / 2**30 + 0.4
     tight = make_trainer(make_model(**WIDER | {"intermediate_size": 16384}), max_memory_gib=cap, **settings)
-    tight._pipeline.updater.planner._trust["update"] = 20  # as if the estimate were far too hopeful
+    tight.algorithm.updater.planner._trust["update"] = 20  # as if the estimate were far too hopeful
     torch.cuda.reset_peak_memory_stats()
     tight.train()
     assert "update ran out of memory" in caplog.text

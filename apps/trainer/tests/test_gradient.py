@@ -40,8 +40,8 @@ def test_every_family_gets_the_plain_gradient(make_trainer, family):
 
 @pytest.mark.parametrize("family", ["llama", "qwen2", "qwen3", "mistral", "gemma2", "gemma3_text"])
 def test_common_families_take_every_fast_path(make_trainer, family):
-    pipeline = make_trainer(make_model(family))._pipeline
-    assert pipeline.sampler.fallback_reason is None
+    pipeline = make_trainer(make_model(family)).algorithm
+    assert pipeline.sampler.engine.fallback_reason is None
     assert pipeline.updater.policy.packed
     assert pipeline.updater.policy.head is not None
 
@@ -77,7 +77,7 @@ def test_backends_shift_by_one_with_and_without_logits_to_keep(make_trainer, mon
         model.__class__ = WithoutLogitsToKeep
     split = {"per_device_train_batch_size": 4, "gradient_accumulation_steps": 2, "token_budget": 60}
     trainer = check(make_trainer, model, loss_backend=backend, temperature=0.8, **split)
-    assert trainer._pipeline.updater.policy.packed == packed
+    assert trainer.algorithm.updater.policy.packed == packed
 
 
 @pytest.mark.parametrize(("lora", "liger", "on"), [(False, None, True), (True, None, True), (False, False, False)])

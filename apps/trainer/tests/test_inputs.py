@@ -81,8 +81,8 @@ def test_qlora_gets_the_gradient_of_the_dequantized_model_and_leaves_the_base_al
     assert update_error(dequantized(), expected, start) < 2e-5
     assert len(packed) == 14
     assert all(torch.equal(packed[name].data, weight) for name, weight in before.items())
-    assert trainer._pipeline.updater.policy.packed
-    assert trainer._pipeline.sampler.fallback_reason is None
+    assert trainer.algorithm.updater.policy.packed
+    assert trainer.algorithm.sampler.engine.fallback_reason is None
 
 
 def test_an_adapter_on_8_bit_weights_follows_the_unquantized_gradient(make_trainer, model_folder):

@@ -9,8 +9,7 @@ from transformers import AutoModelForCausalLM, AutoModelForSequenceClassificatio
 from grpokit import GRPOConfig
 from grpokit.records import Group, Member, Prompt
 from grpokit.rewards import think_format_reward
-from grpokit.scoring.advantages import AdvantageRule
-from grpokit.scoring.scorer import Scorer, load_rewards
+from grpokit.scoring.loading import load_rewards
 from grpokit_generation import Completion
 from grpokit_profiling import Profiler
 
@@ -97,8 +96,7 @@ def test_the_format_reward_sees_a_block_however_it_is_encoded(args, opening, spe
     replies = [tokenizer.encode(text.removeprefix(opening)) for text in ("<think>b</think>1<eos>", "<think>b1<eos>")]
     members = [Member(messages, prompt_ids, Completion(tuple(ids), (0.0,) * len(ids), True)) for ids in replies]
     rewards = load_rewards(think_format_reward, None, args, [])
-    advantages = AdvantageRule(args.scale_rewards, args.multi_objective_aggregation, None)
-    scorer = Scorer(rewards=rewards, advantages=advantages, tokenizer=tokenizer, span=Profiler().span)
+    scorer = Judge(rewards, tokenizer, Profiler().span)
     [scored] = scorer.judge([Group(Prompt(0, messages, prompt_ids, {}, 0), tuple(members))], TrainerState(), print)
     assert scored.scores == ((1,), (0,))
     assert (scored.texts[0][0].get("reasoning_content") == "b") == (template is not None)

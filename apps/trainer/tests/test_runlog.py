@@ -3,7 +3,6 @@
 import errno
 import json
 import logging
-import shutil
 from dataclasses import replace
 from pathlib import Path
 
@@ -172,16 +171,11 @@ def test_an_upload_would_hold_no_prompt(folder):
 
     drive(folder, 1, push_to_hub=True)
     assert uploaded() == []
-    shutil.rmtree(folder)
-    runlog = drive(folder, 1)
-    assert uploaded() == ["report.html"]
-    runlog.keep_report_private()
-    assert uploaded() == []
 
 
 def test_a_page_of_the_users_own_is_left_alone(folder, caplog):
     folder.mkdir()
     (folder / "report.html").write_text("mine")
-    drive(folder, 1).keep_report_private()
+    drive(folder, 1)
     assert (folder / "report.html").read_text() == "mine"
     assert "not a grpokit report" in caplog.text

@@ -7,18 +7,18 @@ from grpokit.data.schedule import Schedule
 
 
 def schedule(**changes):
-    sizes = {"prompts": 7, "group_size": 4, "rows_per_slot": 8, "slots_per_rollout": 2, "slots_per_step": 2}
+    sizes = {"prompts": 7, "group_size": 4, "rows_per_batch": 8, "batches_per_rollout": 2, "batches_per_step": 2}
     return Schedule(**{**sizes, "iterations": 1, "seed": 0, "data_seed": 0, "shuffle": True, **changes})
 
 
 GEOMETRIES = [
-    {"prompts": p, "rows_per_slot": b, "slots_per_rollout": s, "slots_per_step": k, "iterations": mu}
+    {"prompts": p, "rows_per_batch": b, "batches_per_rollout": s, "batches_per_step": k, "iterations": mu}
     for p, (b, s), k, mu in product([1, 7, 12], [(8, 2), (2, 2), (6, 2), (4, 1)], [1, 2, 3, 8], [1, 2])
 ]
 
 
 def steps_in_epoch(plan):
-    return -(-plan.slots_per_epoch // plan.slots_per_step)
+    return -(-plan.batches_per_epoch // plan.batches_per_step)
 
 
 @pytest.mark.parametrize("epoch", [0, 1])
@@ -44,11 +44,11 @@ def test_a_rollout_is_kept_exactly_when_the_next_step_needs_it():
 
 
 def test_order_and_seeds_change_with_the_epoch_and_the_seed():
-    plan = schedule(prompts=50, slots_per_rollout=25)
+    plan = schedule(prompts=50, batches_per_rollout=25)
     draws = [
         plan.draw(plan.span(0, 0)),
         plan.draw(plan.span(1, 0)),
-        schedule(prompts=50, slots_per_rollout=25, seed=5, data_seed=5).draw(range(50)),
+        schedule(prompts=50, batches_per_rollout=25, seed=5, data_seed=5).draw(range(50)),
     ]
     assert len({tuple(row for row, _ in draw) for draw in draws}) == 3
     assert len({seed for draw in draws for _, seed in draw}) == 150

@@ -16,9 +16,9 @@ def schedules(draw):
     return Schedule(
         prompts=draw(st.integers(1, 20)),
         group_size=draw(st.sampled_from([size for size in range(2, 9) if rows * slots % size == 0])),
-        rows_per_slot=rows,
-        slots_per_rollout=slots,
-        slots_per_step=draw(st.integers(1, 9)),
+        rows_per_batch=rows,
+        batches_per_rollout=slots,
+        batches_per_step=draw(st.integers(1, 9)),
         iterations=draw(st.integers(1, 3)),
         seed=draw(st.integers(0, 2**32 - 1)),
         data_seed=draw(st.integers(0, 2**32 - 1)),
@@ -50,7 +50,7 @@ def test_an_epoch_draws_each_prompt_once_and_trains_each_completion_once_an_iter
 def test_steps_are_never_empty_or_overfull_and_keep_a_rollout_only_while_it_is_needed(plan):
     steps = steps_through(plan, 1)
     for number, step in enumerate(steps):
-        assert 0 < sum(len(share.rows) for share in step) <= plan.rows_per_slot * plan.slots_per_step
+        assert 0 < sum(len(share.rows) for share in step) <= plan.rows_per_batch * plan.batches_per_step
         later = {(share.epoch, share.rollout) for following in steps[number + 1 :] for share in following}
         assert [share.outlives_step for share in step] == [(share.epoch, share.rollout) in later for share in step]
 

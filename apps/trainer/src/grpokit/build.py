@@ -1,4 +1,4 @@
-"""Build the pipeline for a model: its stages, from the settings and the fast paths that the model allows."""
+"""Build the algorithm's stages for a model, from the settings and the fast paths that the model allows."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -9,7 +9,7 @@ import torch
 from grpokit.config import GRPOConfig, settings
 from grpokit.data.prompts import PromptReader
 from grpokit.distributed.ddp import Replicas, start_alike
-from grpokit.distributed.launch import Sharding, sharding
+from grpokit.distributed.launch import sharding
 from grpokit.distributed.partition import pieces_per_group
 from grpokit.distributed.ranks import Ranks, ranks_of
 from grpokit.memory.footprint import measure_footprint
@@ -21,13 +21,14 @@ from grpokit.model.policy import Policy
 from grpokit.model.reference import Reference
 from grpokit.model.routing import router_coefficient
 from grpokit.model.tokenizer import stop_token_ids
-from grpokit.rollout.agents import Agent
+from grpokit.plugins import Plugins
+from grpokit.records import Span
 from grpokit.rollout.custom import CustomRollouts
+from grpokit.rollout.sampler import GroupSampler
 from grpokit.rollout.sources import RankSource, SingleTurn, WholeGroups
-from grpokit.scoring.advantages import AdvantageRule
-from grpokit.scoring.scorer import Rewards, Scorer
-from grpokit.spans import Span
-from grpokit.step import Pipeline
+from grpokit.scoring.judge import Judge
+from grpokit.scoring.scorer import Scorer
+from grpokit.step import Algorithm
 from grpokit.update.batching import Batcher
 from grpokit.update.entropy import EntropyTerms
 from grpokit.update.updater import Updater
@@ -37,68 +38,49 @@ from grpokit_loss import Head, Objective, check_liger
 
 
 @dataclass(frozen=True, kw_only=True)
-class Plugins:
-    """The user's own code."""
+class Builder:
+    model: Model
+    args: GRPOConfig
+    reader: PromptReader
+    plugins: Plugins
+    paths: FastPaths
+    span: Span
+    stop_if_asked: Callable[[], None]
 
-    rewards: Rewards
-    agent: Agent | None
-    rollout_func: Callable[[list[Any]], Any] | None
-    objective: Objective
-    advantages: AdvantageRule
-
-
-def assemble(
-    model: Model,
-    reader: PromptReader,
-    plugins: Plugins,
-    args: GRPOConfig,
-    span: Span,
-    *,
-    optimizer: Any,
-    trains: bool,
-    stop_if_asked: Callable[[], None],
-) -> Pipeline:
-    """The probes see the whole model, and FSDP shards it afterwards."""
-    ranks, asked = ranks_of(args), sharding(args)
-    start_alike(model, ranks)
-    tokenizer, paths = reader.tokenizer, FastPaths(model, args)
-    stops = stop_token_ids(model, tokenizer)
-    sampling = settings.sampling(args, stops)
-    policy = _policy(model, plugins.objective, sampling.temperature, paths, args)
-    with policy.kernels.active():
-        sampler = paths.sampler(sampling, replaced=plugins.rollout_func is not None)
-    entropy = EntropyTerms(args)
-    batcher = replace(_batcher(policy, entropy, plugins, args), rank=ranks.index, ranks=ranks.size)
-    rows_per_pass = batcher.fixed_rows or (1 if _positions_depend_on_length(model) else None)
-    shards = ranks.size if asked else None
-    planner = Planner(model, sampler, measure_footprint(policy, batcher, shards or 1), args, rows_per_pass, shards)
-    if trains:
-        planner.check_fit()
-    sampler.on_step = stop_if_asked
-    source = eval_source = _source(model, sampler, planner, reader, plugins, args, span)
-    if eval_args := settings.for_evaluation(args):
+    def build(self, optimizer: Any, trains: bool) -> Algorithm:
+        """The probes see the whole model, and FSDP shards it afterwards."""
+        model, args, ranks = self.model, self.args, ranks_of(self.args)
+        start_alike(model, ranks)
+        stops = stop_token_ids(model, self.reader.tokenizer)
+        sampling = settings.sampling(args, stops)
+        policy = _policy(model, self.plugins.objective, sampling.temperature, self.paths, args)
         with policy.kernels.active():
-            own = Sampler(model, settings.sampling(eval_args, stops), autocast_dtype=policy.autocast_dtype)
-        own.on_step = stop_if_asked
-        eval_source = _source(model, own, planner.sampling_with(own, eval_args), reader, plugins, eval_args, span)
-    if args.reward_workers:
-        paths.reasons["Scoring during the rollout"] = _why_scoring_waits(source, sampler, args)
-    weights = _weights(model, ranks, asked, optimizer)
-    return Pipeline(
-        reader=reader,
-        sampler=sampler,
-        source=source,
-        eval_source=eval_source,
-        scorer=Scorer(
-            rewards=plugins.rewards,
-            advantages=plugins.advantages,
-            tokenizer=tokenizer,
-            span=span,
-            workers=args.reward_workers,
-            chunk_size=args.reward_chunk_size,
-            timeout=args.reward_timeout,
-        ),
-        updater=Updater(
+            engine = self.paths.sampler(sampling, replaced=self.plugins.rollout_func is not None)
+        entropy = EntropyTerms(args)
+        batcher = _batcher(policy, entropy, self.plugins, args)
+        planner = self._planner(policy, batcher, engine)
+        if trains:
+            planner.check_fit()
+
+        source = eval_source = self._source(engine, planner, args)
+        eval_engine = engine
+        if eval_args := settings.for_evaluation(args):
+            with policy.kernels.active():
+                eval_engine = Sampler(model, settings.sampling(eval_args, stops), autocast_dtype=policy.autocast_dtype)
+            eval_source = self._source(eval_engine, planner.sampling_with(eval_engine, eval_args), eval_args)
+        if args.reward_workers:
+            self.paths.reasons["Scoring during the rollout"] = _why_scoring_waits(source, engine, args)
+
+        weights = _weights(model, ranks, args, optimizer)
+        sampler = GroupSampler(
+            source=source,
+            engine=engine,
+            group_size=args.num_generations,
+            policy=policy,
+            weights=weights,
+            span=self.span,
+        )
+        updater = Updater(
             batcher=batcher,
             policy=policy,
             reference=_reference(model, args),
@@ -106,12 +88,51 @@ def assemble(
             planner=planner,
             weights=weights,
             ranks=ranks,
-            span=span,
-        ),
-        span=span,
-        refill_rounds=args.dynamic_sampling_max_rounds if args.dynamic_sampling else None,
-        fast_paths=paths.reasons,
-    )
+            span=self.span,
+        )
+        eval_size = settings.eval_group_size(args)
+        return Algorithm(
+            sampler=sampler,
+            eval_sampler=replace(sampler, source=eval_source, engine=eval_engine, group_size=eval_size),
+            scorer=self._scorer(),
+            updater=updater,
+            dynamic_rounds=args.dynamic_sampling_max_rounds if args.dynamic_sampling else None,
+        )
+
+    def _planner(self, policy: Policy, batcher: Batcher, engine: Sampler) -> Planner:
+        rows_per_pass = batcher.fixed_rows
+        if not rows_per_pass and _positions_depend_on_length(self.model):
+            rows_per_pass = 1
+        shards = self.args.world_size if sharding(self.args) else None
+        footprint = measure_footprint(policy, shards or 1)
+        foreign = self.plugins.rollout_func is not None
+        return Planner(self.model, engine, footprint, self.args, rows_per_pass, shards, foreign)
+
+    def _source(self, engine: Sampler, planner: Planner, args: GRPOConfig) -> RankSource:
+        engine.on_step = self.stop_if_asked
+        ranks = ranks_of(args)
+        if self.plugins.agent:
+            return WholeGroups(self.plugins.agent.source(engine, planner, self.reader, args, self.span), ranks)
+        if self.plugins.rollout_func:
+            custom = CustomRollouts(
+                func=self.plugins.rollout_func,
+                model=self.model,
+                autocast_dtype=settings.autocast_dtype(args),
+                stop_token_ids={*engine.config.stop_token_ids, self.reader.tokenizer.pad_token_id},
+            )
+            return WholeGroups(custom, ranks)
+        return SingleTurn(engine, planner, ranks)
+
+    def _scorer(self) -> Scorer:
+        return Scorer(
+            judge=Judge(self.plugins.rewards, self.reader.tokenizer, self.span),
+            rule=self.plugins.advantages,
+            ranks=ranks_of(self.args),
+            device=self.model.device,
+            workers=self.args.reward_workers,
+            chunk_size=self.args.reward_chunk_size,
+            timeout=self.args.reward_timeout,
+        )
 
 
 def _policy(model: Model, objective: Objective, temperature: float, paths: FastPaths, args: GRPOConfig) -> Policy:
@@ -141,36 +162,17 @@ def _policy(model: Model, objective: Objective, temperature: float, paths: FastP
     )
 
 
-def _source(
-    model: Model,
-    sampler: Sampler,
-    planner: Planner,
-    reader: PromptReader,
-    plugins: Plugins,
-    args: GRPOConfig,
-    span: Span,
-) -> RankSource:
-    ranks = ranks_of(args)
-    if plugins.agent:
-        return WholeGroups(plugins.agent.source(sampler, planner, reader, args, span), ranks)
-    if plugins.rollout_func:
-        ends, dtype = {*sampler.config.stop_token_ids, reader.tokenizer.pad_token_id}, settings.autocast_dtype(args)
-        custom = CustomRollouts(func=plugins.rollout_func, model=model, autocast_dtype=dtype, stop_token_ids=ends)
-        return WholeGroups(custom, ranks)
-    return SingleTurn(sampler, planner, ranks)
-
-
 def _why_scoring_waits(source: RankSource, sampler: Sampler, args: GRPOConfig) -> str | None:
     if not isinstance(source, SingleTurn) or sampler.fallback_reason:
         return "it needs single turns on the engine"
     groups = (args.generation_batch_size or 0) // args.num_generations
-    return (
-        "groups are cut across ranks" if pieces_per_group(groups, args.num_generations, args.world_size) > 1 else None
-    )
+    if pieces_per_group(groups, args.num_generations, args.world_size) > 1:
+        return "groups are cut across ranks"
+    return None
 
 
-def _weights(model: Model, ranks: Ranks, asked: Sharding | None, optimizer: Any) -> Replicas:
-    if asked is None:
+def _weights(model: Model, ranks: Ranks, args: GRPOConfig, optimizer: Any) -> Replicas:
+    if (asked := sharding(args)) is None:
         return Replicas(model, ranks)
     from grpokit.distributed.fsdp import Shards  # FSDP takes a second to import.
 
@@ -191,9 +193,11 @@ def _batcher(policy: Policy, entropy: EntropyTerms, plugins: Plugins, args: GRPO
         mask_truncated=args.mask_truncated_completions,
         packed=policy.packed,
         device=policy.model.device,
-        skips_idle=not needs_all_rows,
+        skips_zero_advantage=not needs_all_rows,
         reads_sampler=bool(objective.sampler_correction or objective.policy_loss_func or masks_by_sampler),
         fixed_rows=args.per_device_train_batch_size if policy.router_coefficient else None,
+        rank=args.process_index,
+        ranks=args.world_size,
     )
 
 

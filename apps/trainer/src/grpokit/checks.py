@@ -5,28 +5,57 @@ from pathlib import Path
 from typing import Any
 
 from peft import PeftConfig
+from transformers import Trainer
 
-from grpokit.build import Plugins
-from grpokit.checkpoint import resume as resuming
+from grpokit.checkpoint.lock import check_writable
+from grpokit.checkpoint.resume import check_same_kind
 from grpokit.config import GRPOConfig, settings
 from grpokit.data.prompts import PromptReader, Rows, UntokenizedReader, check_dataset, prompt_limit
+from grpokit.data.schedule import Schedule
 from grpokit.data.streams import is_stream, preview
 from grpokit.distributed.launch import check_launch
+from grpokit.distributed.partition import check_same_data
+from grpokit.distributed.ranks import ranks_of
 from grpokit.model.places import Model, is_adapter, load_config
 from grpokit.model.tokenizer import load_tokenizer
+from grpokit.plugins import Plugins
 from grpokit.rollout.agents import Agent
-from grpokit.scoring.scorer import check_columns
-from grpokit.update import checks as guards
+from grpokit.scoring.loading import check_columns
+
+# Hooks of TRL's trainer and of transformers' that nothing here calls.
+_UNUSED_HOOKS = (
+    "compute_loss",
+    "prediction_step",
+    "_calculate_rewards",
+    "_compute_loss",
+    "_generate",
+    "_generate_and_score_completions",
+    "_generate_single_turn",
+    "_get_per_token_logps_and_entropies",
+    "_get_train_sampler",
+    "_prepare_inputs",
+)
+
+
+def check_overrides(trainer_class: type) -> None:
+    for name in _UNUSED_HOOKS:
+        if getattr(trainer_class, name, None) is not getattr(Trainer, name, None):
+            raise TypeError(
+                f"{trainer_class.__name__} overrides {name}, which grpokit never calls. "
+                "Move that logic into policy_loss_func, advantage_func, rollout_func, a reward or a callback."
+            )
 
 
 def config_for(model: Model | str, args: GRPOConfig | None) -> GRPOConfig:
     if args is None:
         name = model if isinstance(model, str) else model.config.name_or_path
-        return GRPOConfig(f"{Path(name).name or 'model'}-GRPO")
+        args = GRPOConfig(f"{Path(name).name or 'model'}-GRPO")
     if not isinstance(args, GRPOConfig):
         kind = f"{type(args).__module__}.{type(args).__name__}"
         raise TypeError(f"args is a {kind}. Build it with `from grpokit import GRPOConfig`.")
     args._settle_again()
+    # A script may put the time or a random name into it, and each rank would then have its own.
+    args.output_dir = ranks_of(args).all_gather(args.output_dir)[0]
     return args
 
 
@@ -40,9 +69,35 @@ def check_arguments(
 ) -> None:
     check_launch(args)
     adapter = peft_config is not None or is_adapter(model, args)
-    guards.check_combination(args, adapter, agent is not None, rollout_func)
-    guards.check_function("compute_metrics", compute_metrics, "the evaluation's samples")
-    resuming.check_same_kind(Path(args.output_dir or "."), adapter, "Choose another output_dir.")
+    _check_combination(args, adapter, agent is not None, rollout_func)
+    _check_function("compute_metrics", compute_metrics, "the evaluation's samples")
+    ranks_of(args).on_main(lambda: check_writable(Path(args.output_dir or ".")))
+    check_same_kind(Path(args.output_dir or "."), adapter, "Choose another output_dir.")
+
+
+def settle_best_metric(args: GRPOConfig, eval_dataset: object) -> None:
+    """The metrics of named datasets carry their names."""
+    if not isinstance(eval_dataset, Mapping) or args.metric_for_best_model not in ("reward", "eval_reward"):
+        return
+    choices = [f"{name}_reward" for name in eval_dataset]
+    if len(choices) != 1:
+        raise ValueError(f"Say which dataset decides: set metric_for_best_model to one of {', '.join(choices)}.")
+    args.metric_for_best_model = choices[0]
+
+
+def training_schedule(dataset: Any, args: GRPOConfig) -> Schedule:
+    if dataset is None:
+        raise ValueError("There is nothing to train on. Pass train_dataset to GRPOTrainer.")
+    return settings.schedule(args, None if is_stream(dataset) else len(dataset))
+
+
+def evaluation_rows(dataset: Any, plugins: Plugins, args: GRPOConfig) -> Rows:
+    if dataset is None:
+        raise ValueError("There is nothing to evaluate on. Pass eval_dataset to GRPOTrainer or to evaluate.")
+    rows = list(dataset) if is_stream(dataset) else dataset
+    check_rows(rows, "eval_dataset", plugins, args)
+    check_same_data(len(rows), ranks_of(args))
+    return rows
 
 
 def check_rows(rows: Rows, name: str, plugins: Plugins, args: GRPOConfig) -> None:
@@ -75,3 +130,25 @@ def checked_reader(
     for _, rows in datasets:
         reader.check_lengths(rows)
     return reader
+
+
+def _check_function(name: str, given: object, takes: str) -> None:
+    if given is not None and not callable(given):
+        raise TypeError(f"{name} is a {type(given).__name__}. Pass a function of {takes}.")
+
+
+def _check_combination(args: GRPOConfig, adapter: bool, has_agent: bool, rollout_func: object) -> None:
+    if args.sync_ref_model and adapter:
+        raise ValueError(
+            "sync_ref_model cannot mix adapters, whose factors multiply. Drop it, or train the full model."
+        )
+    _check_function("rollout_func", rollout_func, "the prompts and the trainer")
+    if rollout_func is not None and settings.for_evaluation(args):
+        raise ValueError(
+            "eval_temperature and its like cannot change how rollout_func samples. Drop them, and choose inside it."
+        )
+    if rollout_func is not None and has_agent:
+        raise ValueError(
+            "rollout_func replaces the rollout in which tools and environments run. "
+            "Call them inside it, and mark their tokens in env_mask."
+        )

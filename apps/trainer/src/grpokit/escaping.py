@@ -3,6 +3,8 @@
 import re
 import sys
 
+from tqdm.auto import tqdm
+
 # C0 and C1 controls, marks that reorder text, line separators, and surrogates, which no stream can encode.
 ACTIVE = re.compile(r"[\x00-\x1f\x7f-\x9f\u061c\u200e\u200f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 
@@ -27,4 +29,4 @@ def terminal_encoding() -> str:
 
 
 def notify(sentence: str) -> None:
-    print(escaped(sentence), file=sys.stderr)
+    tqdm.write(escaped(sentence), file=sys.stderr)

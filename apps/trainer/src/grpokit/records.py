@@ -5,17 +5,22 @@
 Shapes: G completions of one prompt, K reward functions, N completion tokens of a micro-batch laid end to end.
 """
 
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+import math
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, field, replace
 from typing import Any
 
-from grpokit.model.padding import Padded
+import torch
+from torch import Tensor
+
 from grpokit_generation import Completion
 from grpokit_loss import LossBatch
 from grpokit_packing import Pack
 
 Messages = list[dict[str, Any]]
 Metrics = dict[str, float]
+Span = Callable[[str], AbstractContextManager[None]]  # times a block under a name
 
 
 @dataclass(frozen=True, slots=True)
@@ -76,9 +81,48 @@ class ScoredGroup(JudgedGroup):
     advantages: tuple[float, ...]  # [G]
     zero_variance: bool
 
+    @property
+    def has_signal(self) -> bool:
+        """Whether the total rewards differ. Totals such as 0.3 and 0.1 + 0.2 count as equal."""
+        known = [reward for reward in self.rewards if not math.isnan(reward)]
+        return bool(known) and not math.isclose(min(known), max(known), rel_tol=1e-12, abs_tol=1e-12)
+
     def rows(self) -> list[Row]:
         pairs = zip(self.group.members, self.advantages, strict=True)
         return [Row(member.prompt_ids, member.completion, advantage, member.mask) for member, advantage in pairs]
+
+
+@dataclass(frozen=True, slots=True)
+class Rollout:
+    epoch: int
+    index: int  # counted within the epoch
+    rows: Sequence[Row]
+
+
+@dataclass(frozen=True, slots=True)
+class Progress:
+    """What one step hands to the next."""
+
+    kept: Rollout | None = None  # the rollout that later steps still train on
+    ahead: int = 0  # prompts that dynamic sampling has taken beyond the schedule
+
+
+@dataclass(frozen=True, slots=True)
+class Padded:
+    """B rows of width L with N completion tokens in all.
+
+    Padding goes on the right, where no causal model can see it, whatever its positions or recurrent state.
+    """
+
+    input_ids: Tensor  # [B, L]
+    attention_mask: Tensor  # [B, L]
+    row_index: Tensor  # [N]
+    predictors: Tensor  # [N] the position that predicts each token, counted from the end, so negative
+    tail: int  # how many of the last positions hold all predictors
+
+    def to(self, device: torch.device) -> "Padded":
+        names = ("input_ids", "attention_mask", "row_index", "predictors")
+        return replace(self, **{name: getattr(self, name).to(device) for name in names})
 
 
 @dataclass(frozen=True, slots=True)
@@ -104,3 +148,4 @@ class StepReport:
     loss: float
     groups: tuple[ScoredGroup, ...]  # sampled in this step; none when it reused a rollout
     metrics: Metrics
+    progress: Progress = field(default_factory=Progress)

@@ -1,56 +1,68 @@
-"""`GRPOTrainer`: a shell that plugs the pipeline into `transformers.Trainer`. The algorithm is in `pipeline.py`."""
+"""`GRPOTrainer`: a shell that plugs the algorithm into `transformers.Trainer`. The algorithm is in `step.py`."""
 
 import logging
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
+from types import MappingProxyType
 from typing import Any, NoReturn
 
 import torch
 from accelerate.optimizer import AcceleratedOptimizer
-from peft import PeftConfig, PeftModel
+from peft import PeftConfig
 from torch.utils.data import DataLoader
-from transformers import PrinterCallback, ProgressCallback, TrainerCallback, set_seed
+from transformers import ProcessorMixin, TrainerCallback, set_seed
 from transformers.trainer_utils import EvalLoopOutput, TrainOutput
 
-from grpokit import checks as inputs
-from grpokit.build import Plugins, assemble
-from grpokit.checkpoint import resume as resuming
+from grpokit import checks
+from grpokit.build import Builder
+from grpokit.checkpoint.model_files import ModelWriter
+from grpokit.checkpoint.output import OutputFolder
+from grpokit.checkpoint.placing import set_aside
 from grpokit.checkpoint.recipe import recipe_of
-from grpokit.checkpoint.state import Progress
+from grpokit.checkpoint.resume import Run, find_checkpoint
+from grpokit.checkpoint.stopping import Stopper
 from grpokit.config import GRPOConfig, settings, trl_fields
-from grpokit.data.prompts import PromptReader, Rows
-from grpokit.data.schedule import Schedule, derive_seed
+from grpokit.data.evaluation import evaluation_batches
+from grpokit.data.prompts import Rows
+from grpokit.data.schedule import derive_seed
 from grpokit.data.streams import Stream, is_stream
-from grpokit.hf import callbacks as upstream
-from grpokit.hf.attributes import Mirrors, with_mirrors
-from grpokit.hf.checkpointer import DurableTrainer
-from grpokit.metrics.evaluation import ComputeMetrics, evaluation_metrics
-from grpokit.metrics.health import Health
-from grpokit.model import loading
-from grpokit.reporting.console import LogPrinter, ProgressBar
-from grpokit.reporting.journal import Journal
-from grpokit.reporting.model_card import Card
+from grpokit.data.training import TrainingData
+from grpokit.distributed.partition import check_same_data
+from grpokit.distributed.ranks import ranks_of
+from grpokit.escaping import notify
+from grpokit.hf import callbacks as hooks
+from grpokit.hf.attributes import TrlValues, add_trl_attributes
+from grpokit.hf.hub import Hub
+from grpokit.hf.overrides import Overrides, check_upstream
+from grpokit.metrics.evaluation import ComputeMetrics, Evaluator
+from grpokit.model.fast_paths import FastPaths
+from grpokit.model.loading import load_model
+from grpokit.model.places import Model, processor_files
+from grpokit.plugins import Plugins
+from grpokit.reporting import model_card
+from grpokit.reporting.observers import Observers
 from grpokit.reporting.runlog import RunLog
 from grpokit.rollout.agents import load_agent
 from grpokit.rollout.custom import bound_to
 from grpokit.scoring.advantages import AdvantageFunc, AdvantageRule
 from grpokit.scoring.blame import blaming_last
-from grpokit.scoring.scorer import RewardFunc, load_rewards
-from grpokit.scoring.sharing import check_same_data
-from grpokit.update import checks as guards
+from grpokit.scoring.loading import RewardFunc, load_rewards
+from grpokit.update.checks import FiniteGradients, check_optimizer
 from grpokit_checkpointing import keep_master_weights
 from grpokit_profiling import Profiler, profiling_context
 
 logger = logging.getLogger("grpokit")
 
+Resume = str | Path | bool | None
 
-@with_mirrors
-class GRPOTrainer(DurableTrainer):
+
+class GRPOTrainer(Overrides):
     """Train a causal language model with Group Relative Policy Optimization.
 
     Args:
-        model: A Hub id, a folder, a transformers model or a PEFT model.
+        model: A Hub id, a folder, a transformers model or a PEFT model. An adapter goes on training.
         reward_funcs: A function (sync or async), a reward model or its id, or a list of them. A function is called by
             keyword with `prompts`, `completions`, `completion_ids`, `trainer_state`, `log_metric`, `log_extra` and the
             dataset's other columns, and returns one number, or None, per completion.
@@ -68,17 +80,20 @@ class GRPOTrainer(DurableTrainer):
         policy_loss_func: `grpokit_loss.PolicyTokens -> [tokens]` replaces the policy term of `loss_type`.
         advantage_func: `rewards [groups, num_generations] -> advantages` of the same shape.
         compute_metrics: Gets an evaluation's completions and rewards, and returns more metrics as a dict.
+
+    Attributes:
+        fast_paths: For each fast path, None if it is on, or the reason why it is off.
+        algorithm: The stages of a step.
+        profiler: The timings of those stages.
     """
 
-    args: GRPOConfig
     train_dataset: Any
     eval_dataset: Any
     compute_metrics: Any
-    model: loading.Model
 
     def __init__(
         self,
-        model: loading.Model | str,
+        model: Model | str,
         reward_funcs: RewardFunc | Sequence[RewardFunc] | None = None,
         args: GRPOConfig | None = None,
         train_dataset: Rows | None = None,
@@ -97,191 +112,211 @@ class GRPOTrainer(DurableTrainer):
         advantage_func: AdvantageFunc | None = None,
         compute_metrics: ComputeMetrics | None = None,
     ) -> None:
-        guards.check_overrides(type(self))
+        check_upstream()
+        checks.check_overrides(type(self))
         model = str(model) if isinstance(model, Path) else model
-        args = inputs.config_for(model, args)
+        args = checks.config_for(model, args)
         agent = load_agent(tools, environment_factory)
-        inputs.check_arguments(args, model, peft_config, agent, rollout_func, compute_metrics)
-        self._plugins = Plugins(
+        checks.check_arguments(args, model, peft_config, agent, rollout_func, compute_metrics)
+        checks.settle_best_metric(args, eval_dataset)
+        self._plugins = plugins = Plugins(
             objective=settings.objective(args, policy_loss_func),
             advantages=AdvantageRule(args.scale_rewards, args.multi_objective_aggregation, advantage_func),
             rewards=load_rewards(reward_funcs, reward_processing_classes, args, agent.reward_funcs if agent else ()),
             agent=agent,
             rollout_func=None if rollout_func is None else bound_to(self, rollout_func),
         )
+        self.evaluator = Evaluator(args, plugins.rewards)
         if train_dataset is None and agent:
             train_dataset = agent.default_rows(args)
-        reader = inputs.checked_reader(model, processing_class, train_dataset, eval_dataset, self._plugins, args)
-        self.profiler, self._card = Profiler(), Card()
+        self._reader = checks.checked_reader(model, processing_class, train_dataset, eval_dataset, plugins, args)
+
+        self.profiler = Profiler()
+        self._ranks = ranks_of(args)
+        self._output = OutputFolder(args, self._ranks)
+        self._stopper = Stopper(self._ranks, args.device)
         with RunLog.early_warnings() as warnings:
             trl_fields.announce(args, has_tools=agent is not None)
             set_seed(args.seed)
-            model = loading.load_model(model, args, peft_config, quantization_config).model
-            data = {"train_dataset": train_dataset, "eval_dataset": eval_dataset, "processing_class": reader.tokenizer}
-            with upstream.keeping_use_cache(model):
-                super().__init__(model, args, callbacks=callbacks, optimizers=optimizers, **data)
-            self._build_pipeline(reader)
+            loaded = load_model(model, args, peft_config, quantization_config)
+            with hooks.constructing(loaded.model, args):
+                super().__init__(
+                    loaded.model,
+                    args,
+                    train_dataset=train_dataset,
+                    eval_dataset=eval_dataset,
+                    processing_class=self._reader.tokenizer,
+                    callbacks=callbacks,
+                    optimizers=optimizers,
+                )
+            self._build()
         self.compute_metrics = compute_metrics
-        self._add_observers(warnings)
+        self._identity = loaded.identity
+        processor = processing_class if isinstance(processing_class, ProcessorMixin) else None
+        self._writer = ModelWriter(loaded, processor, processor_files(model, args), self._output.path)
+        self._hub = Hub(self, self._writer)
+        self.observers = Observers(args, plugins.rewards, self.profiler, warnings)
+        self.observers.attach(self)
 
-    def train(self, resume_from_checkpoint: str | Path | bool | None = None, *args: Any, **kwargs: Any) -> TrainOutput:
+    def train(self, resume_from_checkpoint: Resume = None, *args: Any, **kwargs: Any) -> TrainOutput:
         """Train. `resume_from_checkpoint` is a folder, True for the newest whole one, or "auto" for that if any."""
-        resume = self.args.resume_from_checkpoint if resume_from_checkpoint is None else resume_from_checkpoint
-        with self._runlog.recording(), self._ranks.together():
-            folder, changes = self._get_ready(resume)
-            if changes:
-                logger.warning("This run will differ from the one that wrote %s: %s.", folder, "; ".join(changes))
-            self._health = Health(self.args, self._pipeline.scorer.names, self._plugins.rewards.weights)
+        with self.observers.runlog.recording(), self._ranks.together(), self._output.locked():
+            run = self.prepare_run(resume_from_checkpoint)
+            if run.changes:
+                changes = "; ".join(run.changes)
+                logger.warning("This run will differ from the one that wrote %s: %s.", run.checkpoint, changes)
+            if run.checkpoint and self._ranks.is_main:
+                notify(f"Resuming from {run.checkpoint}, after step {run.saved_step}.")
+            self._output.start_run(run.checkpoint)
+            self.observers.start_run()
             with (
                 blaming_last(self._plugins.rewards, self._ranks, self._weights, self.args.reward_timeout),
-                self._running(folder),
+                self._saving_on_failure(),
+                hooks.on_train_begin(self, self._catch_up),
                 self._hooks.training(self.args),
                 self.profiler.activate(),
-                self._capped(),
+                self.algorithm.updater.planner.capped(),
             ):
-                return super().train(str(folder) if folder else None, *args, **kwargs)
+                return super().train(str(run.checkpoint) if run.checkpoint else None, *args, **kwargs)
+
+    def prepare_run(self, resume_from_checkpoint: Resume = None) -> Run:
+        """The checks and the set-up with which `train` begins. It writes nothing, and loads no weights."""
+        args = self.args
+        data = self._training_data()
+        check_same_data(data.schedule.prompts, self._ranks)
+        recipe = recipe_of(args, self.model, self._plugins.names(), self.train_dataset)
+        self._run = Run(data=data, recipe=recipe, identity=self._identity)
+        resume = args.resume_from_checkpoint if resume_from_checkpoint is None else resume_from_checkpoint
+        if checkpoint := find_checkpoint(resume, args):
+            self._run.resume(checkpoint, self.model, self.algorithm.updater)
+        self._output.check_free(checkpoint)
+        if not isinstance(self.optimizer, AcceleratedOptimizer):  # as it is after an earlier run
+            optimizer = self.optimizer or self.create_optimizer()
+            check_optimizer(optimizer, self.model)
+            self.optimizer = keep_master_weights(optimizer) if args.master_weights else optimizer
+        return self._run
 
     def get_train_dataloader(self) -> DataLoader[Any]:
-        return upstream.ticks(self._schedule.slots_per_epoch)
+        return hooks.empty_batches(checks.training_schedule(self.train_dataset, self.args).batches_per_epoch)
 
     def training_step(self, model: torch.nn.Module, inputs: Any, num_items_in_batch: Any = None) -> torch.Tensor:
         """Wait for the last batch of an optimizer step, then do the whole step's work."""
         if not self.accelerator.sync_gradients:
             return torch.zeros((), device=self.args.device)
-        if callable(resume := getattr(self.optimizer, "train", None)):
-            resume()  # Schedule-free optimizers hold other weights outside training.
-        self._mirrors.check()
-        with self._stoppable(step=True):
-            report = self._pipeline.step(self._train_rows, self._schedule, self.state, self.accelerator.backward)
-        skipped = not self._finite.check(self.state.global_step + 1, self.accelerator.scaler)
-        self._runlog.add_step(report, self.state, self._journal.add_step(report, self.state, skipped))
-        self._health.check(report, self.state, self.optimizer, self._finite.all_zero)
+        hooks.set_mode(self.optimizer, "train")
+        self._trl.check_unchanged()
+        with self._stopper.stoppable(is_step=True):
+            report = self.algorithm.step(self._run.data, self._run.progress, self.state, self.accelerator.backward)
+            self._run.progress = report.progress
+        finite = self._gradients.check(self.state.global_step + 1, self.accelerator.scaler)
+        self.observers.add_step(report, self.state, self.optimizer, skipped=not finite, zero=self._gradients.all_zero)
         return torch.tensor(report.loss, device=self.args.device)
 
     def get_eval_dataloader(self, eval_dataset: Any = None) -> DataLoader[Any]:
-        """Batches of prompts, each as large as a training rollout at least, and with the same seeds every time."""
-        if eval_dataset is None or isinstance(eval_dataset, str):
-            eval_dataset = self.eval_dataset if eval_dataset is None else self.eval_dataset[eval_dataset]
         if eval_dataset is None:
-            raise ValueError("There is nothing to evaluate on. Pass eval_dataset to GRPOTrainer or to evaluate.")
-        eval_dataset = list(eval_dataset) if is_stream(eval_dataset) else eval_dataset
-        self._check_rows(eval_dataset, "eval_dataset")
-        check_same_data(len(eval_dataset), self._ranks)
-        draws: Any = [(index, derive_seed(self.args.seed, 0, index)) for index in range(len(eval_dataset))]
-        rows = max(self.args.per_device_eval_batch_size * self._ranks.size, self.args.generation_batch_size or 0)
-        size = max(1, rows // settings.eval_group_size(self.args))
-        return DataLoader(draws, size, collate_fn=lambda batch: self._pipeline.reader.read(eval_dataset, batch))
+            eval_dataset = self.eval_dataset
+        elif isinstance(eval_dataset, str):
+            eval_dataset = self.eval_dataset[eval_dataset]
+        rows = checks.evaluation_rows(eval_dataset, self._plugins, self.args)
+        return evaluation_batches(rows, self._reader, self.args)
 
     def evaluation_loop(
         self, dataloader: DataLoader[Any], *args: Any, metric_key_prefix: str = "eval", **kwargs: Any
     ) -> EvalLoopOutput:
-        if callable(pause := getattr(self.optimizer, "eval", None)):
-            pause()
+        hooks.set_mode(self.optimizer, "eval")
         self.callback_handler.eval_dataloader = dataloader
-        reports = []
-        with self._ranks.together(), self._stoppable(step=False), self._journal.timings_apart(), self._span("evaluate"):
-            for prompts in dataloader:
-                reports.append(self._pipeline.evaluate(prompts, settings.eval_group_size(self.args), self.state))
-                self.control = self.callback_handler.on_prediction_step(self.args, self.state, self.control)
-            found = evaluation_metrics(
-                reports, self._pipeline.scorer.names, self.args.pass_threshold, self.compute_metrics
-            )
+        journal, reports = self.observers.journal, []
+        with self._ranks.together(), self._stopper.stoppable(is_step=False):
+            with journal.timings_apart(), self._span("evaluate"):
+                for prompts in dataloader:
+                    reports.append(self.algorithm.evaluate(prompts, self.state))
+                    self.control = self.callback_handler.on_prediction_step(self.args, self.state, self.control)
+            found = self.evaluator.metrics(reports, self.compute_metrics)
         groups = [scored for report in reports for scored in report.groups]
-        self._journal.add_evaluation(groups, metric_key_prefix, self.state)
+        journal.add_evaluation(groups, metric_key_prefix, self.state)
         metrics = {f"{metric_key_prefix}_{name}": value for name, value in found.items()}
         return EvalLoopOutput(None, None, metrics, num_samples=len(groups))  # type: ignore[arg-type]
 
     def log(self, logs: dict[str, float], start_time: float | None = None) -> None:
         if "loss" in logs or "train_loss" in logs:
-            logs.update(self._journal.take(self.state))
+            logs.update(self.observers.journal.take(self.state))
         super().log(logs, start_time)
 
     def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
-        with self._card.refreshed(self, None if _internal_call else output_dir):
-            super().save_model(output_dir, _internal_call)
+        """Write a folder that `from_pretrained` loads. Under FSDP, call it on every rank."""
+        folder = Path(output_dir or self._output.path)
+        is_checkpoint = _internal_call and output_dir is not None
+        self._write_model(folder, is_checkpoint)
+        if self._ranks.is_main:
+            self._hub.card.refresh(self, self._output.path if is_checkpoint else folder)
+        if not self.is_in_train:
+            self._output.unlock_if_filled()
+        if self.args.push_to_hub and not _internal_call:
+            self.push_to_hub(commit_message="Model save")
 
     def create_model_card(  # type: ignore[override]
         self, model_name: str | None = None, dataset_name: str | None = None, tags: str | Sequence[str] | None = None
     ) -> None:
-        """Write README.md in `output_dir`. Saving does so too, unless the file is one of your own."""
-        self._card = self._card.updated(model_name=model_name, dataset_name=dataset_name, tags=tags)
-        self._card.write(self, self.args.output_dir)
-
-    def push_to_hub(self, *args: Any, **kwargs: Any) -> Any:
+        """Write README.md in `output_dir`. A file of your own with that name is moved to a folder beside it."""
+        self._hub.card = self._hub.card.updated(model_name=model_name, dataset_name=dataset_name, tags=tags)
         if self._ranks.is_main:
-            self._runlog.keep_report_private()
-        return super().push_to_hub(*args, **kwargs)
+            readme = self._output.path / model_card.NAME
+            set_aside(self._output.path, [readme] if model_card.is_users(readme) else [])
+            self._hub.card.refresh(self, self._output.path)
+
+    def push_to_hub(
+        self,
+        commit_message: str | None = "End of training",
+        blocking: bool = True,
+        token: str | None = None,
+        revision: str | None = None,
+        private: bool | None = None,
+        **card: Any,
+    ) -> Any:
+        """Save the model, and upload it with its card. `card` takes the arguments of `create_model_card`."""
+        self._hub.open(token, private, card)
+        self.save_model(_internal_call=True)
+        if not self._ranks.is_main:
+            return None
+        return self._hub.push_model(blocking=blocking, commit_message=commit_message, token=token, revision=revision)
 
     def predict(self, *args: Any, **kwargs: Any) -> NoReturn:
         raise NotImplementedError("GRPO has no labels to predict. Use evaluate, with log_completions to see samples.")
 
-    def _build_pipeline(self, reader: PromptReader) -> None:
-        upstream.scale_fp16_on_cpu(self.accelerator, self.args)
+    def _build(self) -> None:
+        model, args = self.model, self.args
+        hooks.adapt_accelerator(self.accelerator, args, self._ranks)
+        paths = FastPaths(model, args)
+        builder = Builder(
+            model=model,
+            args=args,
+            reader=self._reader,
+            plugins=self._plugins,
+            paths=paths,
+            span=self._span,
+            stop_if_asked=self._stopper.stop_if_asked,
+        )
         with self._ranks.together():
-            self._pipeline = assemble(
-                self.model,
-                reader,
-                self._plugins,
-                self.args,
-                self._span,
-                optimizer=self.optimizer,
-                trains=self.train_dataset is not None,
-                stop_if_asked=self._stop_if_asked,
-            )
-        self._weights = self._pipeline.updater.weights
+            self.algorithm = builder.build(self.optimizer, trains=self.train_dataset is not None)
+        self.fast_paths: Mapping[str, str | None] = MappingProxyType(paths.reasons)
         if self._ranks.index:  # The user's rewards and rollouts may draw from the global generators.
-            set_seed(derive_seed(self.args.seed, 0, self._ranks.index) % 2**32)
-
-    def _add_observers(self, early_warnings: Sequence[str]) -> None:
-        args, names = self.args, self._pipeline.scorer.names
-        self._mirrors = Mirrors(args, self._plugins.rewards, self._pipeline.sampler.config)
-        self._finite = guards.FiniteGradients([weight for weight in self.model.parameters() if weight.requires_grad])
-        self._journal = Journal(args, names, self.profiler)
-        self._runlog = RunLog(args, names, self.profiler, early_warnings)
-        self._hooks = upstream.Hooks(self.accelerator, self._span, self._after_step)
+            set_seed(derive_seed(args.seed, 0, self._ranks.index) % 2**32)
+        self._trl = TrlValues(model, args, self._plugins, self.algorithm)
+        self._gradients = FiniteGradients([weight for weight in model.parameters() if weight.requires_grad])
+        self._hooks = hooks.Hooks(self.accelerator, self._span, self.algorithm.updater, self._stopper)
         self.callback_handler.callbacks.insert(0, self._hooks)
-        if self._ranks.is_main:
-            self.add_callback(self._runlog)
-        self.remove_callback(PrinterCallback if args.disable_tqdm else ProgressCallback)
-        self.add_callback(LogPrinter() if args.disable_tqdm else ProgressBar(self._journal.latest))
 
-    @property
-    def _schedule(self) -> Schedule:
-        if self.train_dataset is None:
-            raise ValueError("There is nothing to train on. Pass train_dataset to GRPOTrainer.")
-        return settings.schedule(self.args, None if is_stream(self.train_dataset) else len(self.train_dataset))
-
-    def _get_ready(self, resume: str | Path | bool | None) -> tuple[Path | None, list[str]]:
-        """The checks and set-up before a run. Returns the checkpoint to resume, and what has changed since it."""
-        rows, schedule, self._pipeline.progress, changes = self.train_dataset, self._schedule, Progress(), []
-        self._train_rows: Rows = Stream(rows, schedule, self._check_rows) if is_stream(rows) else rows
-        check_same_data(schedule.prompts, self._ranks)
-        self._recipe = recipe_of(self.args, self.model, self._plugins, rows)
-        if folder := resuming.find_checkpoint(resume, self.args):
-            resuming.check_same_kind(folder, isinstance(self.model, PeftModel), "Use the first run's LoRA settings.")
-            changes = resuming.load_pipeline(self._pipeline, schedule, self._recipe, folder)
-        self._check_output(folder)
-        if not isinstance(self.optimizer, AcceleratedOptimizer):  # as it is after an earlier run
-            optimizer = self.optimizer or self.create_optimizer()
-            guards.check_optimizer(optimizer, self.model)
-            self.optimizer = keep_master_weights(optimizer) if self.args.master_weights else optimizer
-        return folder, changes
-
-    def _capped(self) -> AbstractContextManager[None]:
-        return self._pipeline.updater.planner.capped(foreign_rollouts=self._plugins.rollout_func is not None)
-
-    def _after_step(self, step: int) -> None:
-        if reference := self._pipeline.updater.reference:
-            reference.after_step(step)
-        self._between_steps = True
-
-    def _save_state(self, folder: Path) -> None:
-        resuming.save_pipeline(self._pipeline, self._schedule, self._recipe, folder, self.state.global_step)
+    def _training_data(self) -> TrainingData:
+        rows, schedule = self.train_dataset, checks.training_schedule(self.train_dataset, self.args)
+        if is_stream(rows):
+            rows = Stream(rows, schedule, partial(checks.check_rows, plugins=self._plugins, args=self.args))
+        return TrainingData(rows, schedule, self._reader)
 
     @contextmanager
     def _span(self, name: str) -> Iterator[None]:
-        with self._stop_point(anywhere=name in ("scoring", "tools", "reset")), profiling_context(self, name):
+        runs_users_code = name in ("scoring", "tools", "reset")
+        with self._stopper.stop_point(anywhere=runs_users_code), profiling_context(self, name):
             yield
 
-    def _check_rows(self, rows: Rows, name: str) -> None:
-        inputs.check_rows(rows, name, self._plugins, self.args)
+
+add_trl_attributes(GRPOTrainer)

@@ -17,9 +17,18 @@ logger = logging.getLogger("grpokit")
 
 FORMAT = 1
 MANIFEST = "grpokit_manifest.json"
-# transformers' uploads leave out names that start with an underscore.
 _STAGING, _TRASH = "_saving", "_removing"
-_RESULTS = ("model.safetensors", "model.safetensors.index.json", "adapter_model.safetensors", "trainer_state.json")
+_RESULTS = (
+    "model.safetensors",
+    "model.safetensors.index.json",
+    "pytorch_model.bin",
+    "adapter_model.safetensors",
+    "trainer_state.json",
+)
+
+
+class SaveError(OSError):
+    """A save has failed. Its message says what was kept."""
 
 
 def listed(run: Path) -> dict[int, Path]:
@@ -32,16 +41,29 @@ def continues(run: Path, checkpoint: Path | None) -> bool:
     return checkpoint is not None and checkpoint.resolve().parent == run.resolve()
 
 
-def check_free(run: Path, checkpoint: Path | None, *, own_model: bool = False, prefix: str = "") -> None:
-    """Raise if a run from this checkpoint, or from none, would overwrite another. `prefix` makes settings flags."""
-    kept, results = list(listed(run).values()), [] if own_model else [run / name for name in _RESULTS]
-    found = next((path for path in (*kept, *results) if path.exists()), None)
-    if found and not continues(run, checkpoint):
+def check_free(
+    run: Path, checkpoint: Path | None, *, overwrite: bool, own_model: bool = False, prefix: str = ""
+) -> None:
+    """Raise if a run from this checkpoint, or from none, would overwrite something. `prefix` makes settings flags."""
+    if (run / "config.json").exists() and not _is_model_config(run / "config.json"):
+        raise ValueError(
+            f"{prefix}output_dir holds a config.json of yours ({run / 'config.json'}), and a saved model needs that "
+            "name. Choose another folder."
+        )
+    if overwrite or continues(run, checkpoint):
+        return
+    kept = list(listed(run).values())
+    results = [] if own_model else [run / name for name in _RESULTS]
+    if found := next((path for path in (*kept, *results) if path.exists()), None):
         resume = f" continue it with {prefix}resume_from_checkpoint=auto," if kept else ""
         raise ValueError(
             f"{prefix}output_dir already holds a run ({found}). Choose another folder,{resume} "
             f"or replace it with {prefix}overwrite_output_dir."
         )
+
+
+def _is_model_config(path: Path) -> bool:
+    return path.is_file() and b'"transformers_version"' in path.read_bytes()
 
 
 @contextmanager
@@ -71,6 +93,11 @@ def remove(folder: Path) -> None:
     trash = folder.with_name(_TRASH)
     shutil.rmtree(trash, ignore_errors=True)
     shutil.rmtree(folder.rename(trash), ignore_errors=True)
+
+
+def remove_all(run: Path) -> None:
+    for folder in listed(run).values():
+        remove(folder)
 
 
 def rotate(run: Path, step: int, limit: int | None, best: int | None) -> None:

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from filelock import BaseFileLock, FileLock, Timeout
 
-_NAME = "_lock"
+LOCK_NAME = "_lock"
 
 
 def lock_folder(run: Path, setting: str = "output_dir") -> BaseFileLock:
@@ -17,7 +17,7 @@ def lock_folder(run: Path, setting: str = "output_dir") -> BaseFileLock:
         with tempfile.TemporaryFile(dir=run, buffering=0) as trial:
             trial.write(b"\0")
         # Trainers of one process share it, as they take turns.
-        lock = FileLock(run.resolve() / _NAME, blocking=False, thread_local=False, is_singleton=True)
+        lock = FileLock(run.resolve() / LOCK_NAME, blocking=False, thread_local=False, is_singleton=True)
         lock.acquire()
     except Timeout:
         raise ValueError(

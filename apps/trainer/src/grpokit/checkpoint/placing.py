@@ -13,7 +13,7 @@ from grpokit.checkpoint.folders import flush
 
 logger = logging.getLogger("grpokit")
 
-_STAGING = "_saving-model"
+STAGING = "_saving-model"
 _WHOLE = re.compile(r"config\.json|(model|pytorch_model)(-\d+-of-\d+|-carried)?\.(safetensors|bin)(\.index\.json)?")
 _ADAPTER = re.compile(r"adapter_(config\.json|model\.(safetensors|bin))")
 
@@ -25,7 +25,7 @@ def holds_model(folder: Path) -> bool:
 @contextmanager
 def placed_in(folder: Path, *, replace: bool) -> Iterator[Path]:
     """Give an empty folder to fill. With `replace`, the new model takes the place of one of the same kind."""
-    staging = folder / _STAGING
+    staging = folder / STAGING
     shutil.rmtree(staging, ignore_errors=True)
     try:
         staging.mkdir(parents=True)

@@ -1,33 +1,83 @@
-"""Find a checkpoint, check that this run can continue it, and carry the pipeline's state through it."""
+"""Find a checkpoint, check that this run can continue it, and carry the run's own state through it."""
 
 import json
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Protocol
 
 from peft import PeftModel
-from safetensors import safe_open
 
-from grpokit.checkpoint import folders
-from grpokit.checkpoint.recipe import differences
-from grpokit.checkpoint.state import load_state, save_state
+from grpokit.checkpoint import folders, text_only
+from grpokit.checkpoint.recipe import Recipe, differences
+from grpokit.checkpoint.state import RunState, load_state, save_state
 from grpokit.config import GRPOConfig
-from grpokit.data.schedule import Schedule
+from grpokit.data.training import TrainingData
 from grpokit.distributed import optimizer_state
 from grpokit.distributed.ranks import ranks_of
 from grpokit.distributed.restarts import is_restart
+from grpokit.model.identity import Identity
 from grpokit.model.places import Model
-from grpokit.step import Pipeline
+from grpokit.records import Progress
+
+_EVALUATION_DUE = "grpokit_evaluation_due"
+
+
+class Stage(Protocol):
+    """The update, which is the one stage with state of its own."""
+
+    def reference_checksum(self, names: Collection[str]) -> int | None: ...
+
+    def save_state(self, folder: Path, step: int) -> None: ...
+
+    def load_state(self, folder: Path, step: int, stored_names: Mapping[str, str]) -> None: ...
+
+
+@dataclass(kw_only=True)
+class Run:
+    """One call of `train`: what it trains on, where it started, and how far it is saved."""
+
+    data: TrainingData
+    recipe: Recipe
+    identity: Identity
+    progress: Progress = field(default_factory=Progress)
+    checkpoint: Path | None = None  # that it resumed from
+    changes: list[str] = field(default_factory=list)  # why it will differ from the run that wrote that
+    saved_step: int = 0
+    evaluation_due: bool = False  # whether the latest finished step has yet to be evaluated
+
+    def resume(self, folder: Path, model: Model, stage: Stage) -> None:
+        """Raises if this run cannot continue the checkpoint's. The Trainer loads weights and optimizer later."""
+        is_adapter = isinstance(model, PeftModel)
+        check_same_kind(folder, is_adapter, "Use the first run's LoRA settings.")
+        names = text_only.stored_names(folder, model)
+        if saved := load_state(folder, self.data.schedule):
+            _check_reference(folder, saved.reference, stage.reference_checksum(names))
+            if saved.identity is not None:
+                _check_model(folder, saved.identity, self.identity, is_adapter)
+                self.identity = saved.identity
+            self.progress = saved.progress
+            self.changes = differences(saved.recipe, self.recipe, text_only.is_text_only(folder, model))
+        if not optimizer_state.exists(folder):
+            self.changes.append("it holds no optimizer state")
+        self.checkpoint = folder
+        self.saved_step = int(json.loads((folder / "trainer_state.json").read_text())["global_step"])
+        self.evaluation_due = (folder / _EVALUATION_DUE).exists()
+        stage.load_state(folder, self.saved_step, names)
+
+    def save(self, folder: Path, model: Model, stage: Stage) -> None:
+        """On the first rank."""
+        reference = stage.reference_checksum(dict(model.named_parameters()))
+        save_state(folder, self.data.schedule, RunState(self.progress, self.recipe, reference, self.identity))
+        if self.evaluation_due:
+            (folder / _EVALUATION_DUE).touch()
 
 
 def find_checkpoint(resume: str | Path | bool | None, args: GRPOConfig) -> Path | None:
     run, ranks = Path(args.output_dir or "."), ranks_of(args)
-    if any(ranks.gather(is_restart(run))):  # It goes on from where it got to, whatever it first started from.
+    if any(ranks.all_gather(is_restart(run))):  # It goes on from where it got to, whatever it first started from.
         return ranks.on_main(lambda: folders.find("auto", run) or folders.find(resume, run))
     return ranks.on_main(lambda: folders.find(resume, run))
-
-
-def step_of(checkpoint: Path) -> int:
-    return int(json.loads((checkpoint / "trainer_state.json").read_text())["global_step"])
 
 
 def check_same_kind(folder: Path, adapter: bool, fix: str) -> None:
@@ -39,41 +89,20 @@ def check_same_kind(folder: Path, adapter: bool, fix: str) -> None:
         raise ValueError(f"{folder} holds an adapter, and this run trains the full model. {fix}")
 
 
-def save_pipeline(pipeline: Pipeline, schedule: Schedule, recipe: dict[str, Any], folder: Path, step: int) -> None:
-    reference, writes = pipeline.updater.reference, pipeline.updater.ranks.is_main
-    if reference:
-        reference.save(folder, step, writes)
-    if writes:
-        pipeline.updater.entropy.save(folder)
-        save_state(folder, schedule, recipe, reference.checksum if reference else None, pipeline.progress)
+def _check_reference(folder: Path, saved: int | None, checksum: int | None) -> None:
+    if None not in (saved, checksum) and saved != checksum:
+        raise ValueError(
+            f"{folder} was trained against another KL reference, which is the model that a trainer is built with. "
+            "Build it with the run's initial model, in the same dtype."
+        )
 
 
-def load_pipeline(pipeline: Pipeline, schedule: Schedule, recipe: dict[str, Any], folder: Path) -> list[str]:
-    """Returns the reasons why the resumed run will differ from an unbroken one."""
-    reference = pipeline.updater.reference
-    pipeline.progress, saved = load_state(folder, schedule, reference.checksum if reference else None)
-    pipeline.updater.entropy.load(folder)
-    if reference:
-        reference.load(folder, step_of(folder))
-    changes = differences(saved, recipe)
-    return changes if optimizer_state.exists(folder) else [*changes, "it holds no optimizer state"]
-
-
-def load_renamed_weights(model: Model, folder: Path) -> bool:
-    """Load the weights if transformers saved them under other names, and say whether it did.
-
-    It does for Mixtral, GPT-NeoX and others. Only `from_pretrained` converts them back; the Trainer would skip them.
-    """
-    if isinstance(model, PeftModel):
-        return False
-    saved: set[str] = set()
-    for file in folder.glob("model*.safetensors"):
-        with safe_open(file, "pt") as tensors:
-            saved.update(tensors.keys())
-    if saved <= model.state_dict().keys():
-        return False
-    loaded, report = type(model).from_pretrained(folder, dtype=model.dtype, output_loading_info=True)
-    if missing := sorted(report["missing_keys"]):
-        raise ValueError(f"{folder} lacks {missing[0]}, so it is another model's. Build the trainer as for its run.")
-    model.load_state_dict(loaded.state_dict())
-    return True
+def _check_model(folder: Path, saved: Identity, given: Identity, is_adapter: bool) -> None:
+    if given.was_saved_by(folder) or not given.differs_from(saved, is_adapter):
+        return
+    first = repr(saved.name) if saved.name else "a model that was built in the program"
+    other = repr(given.name) if given.name not in ("", saved.name) else "one with other weights"
+    raise ValueError(
+        f"{folder} continues the training of {first}, and this run is given another model: {other}. "
+        "Give the first run's model to resume, or start a new run in another output_dir."
+    )

@@ -2,14 +2,15 @@
 
 import json
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
 from grpokit.checkpoint.folders import FORMAT
+from grpokit.checkpoint.recipe import Recipe
 from grpokit.data.schedule import Schedule
-from grpokit.records import Row
+from grpokit.model.identity import Identity
+from grpokit.records import Progress, Rollout, Row
 from grpokit_generation import Completion
 
 FILE_NAME = "grpokit_state.json"
@@ -17,42 +18,39 @@ _GEOMETRY = ("processes", "per_device_train_batch_size", "gradient_accumulation_
 
 
 @dataclass(frozen=True, slots=True)
-class KeptRollout:
-    epoch: int
-    index: int  # counted within the epoch
-    rows: Sequence[Row]
+class RunState:
+    progress: Progress
+    recipe: Recipe
+    reference: int | None  # the checksum of the KL reference, if there is one
+    identity: Identity | None  # of the initial model; grpokit 0.1.0 did not store it
 
 
-@dataclass(frozen=True, slots=True)
-class Progress:
-    """What one step hands to the next."""
-
-    kept: KeptRollout | None = None  # the rollout that later steps still train on
-    ahead: int = 0  # prompts that dynamic sampling has taken beyond the schedule
-
-
-def save_state(
-    folder: Path, schedule: Schedule, recipe: dict[str, Any], reference: int | None, progress: Progress
-) -> None:
-    """`reference` is the checksum of the KL reference, if there is one."""
-    kept = progress.kept
-    rollout = kept and {"epoch": kept.epoch, "index": kept.index, "rows": [_to_json(row) for row in kept.rows]}
-    state = {"format": FORMAT, "schedule": _as_settings(schedule), "reference": reference, "rollout": rollout}
-    (folder / FILE_NAME).write_text(json.dumps(state | {"ahead": progress.ahead, "recipe": recipe}))
+def save_state(folder: Path, schedule: Schedule, state: RunState) -> None:
+    rollout = None
+    if kept := state.progress.kept:
+        rollout = {"epoch": kept.epoch, "index": kept.index, "rows": [_to_json(row) for row in kept.rows]}
+    stored = {
+        "format": FORMAT,
+        "schedule": _as_settings(schedule),
+        "reference": state.reference,
+        "rollout": rollout,
+        "ahead": state.progress.ahead,
+        "recipe": state.recipe,
+        "model": state.identity and asdict(state.identity),
+    }
+    (folder / FILE_NAME).write_text(json.dumps(stored))
 
 
-def load_state(folder: Path, schedule: Schedule, reference: int | None) -> tuple[Progress, dict[str, Any]]:
-    """The progress and the recipe, if this run can continue the saved one. A checkpoint of TRL's has neither."""
+def load_state(folder: Path, schedule: Schedule) -> RunState | None:
+    """Raises unless the run had this schedule. A checkpoint of TRL's has no such file."""
     path = folder / FILE_NAME
     if not path.exists():
-        return Progress(), {}
+        return None
     try:
-        state = json.loads(path.read_text())
-        if (version := state["format"]) == FORMAT:
-            rollout, saved_reference, recipe = state["rollout"], state["reference"], dict(state["recipe"])
-            kept = rollout and KeptRollout(rollout["epoch"], rollout["index"], [*map(_from_json, rollout["rows"])])
-            progress = Progress(kept, int(state.get("ahead", 0)))
-            changes = _changes({"processes": 1, **state["schedule"]}, _as_settings(schedule))
+        stored = json.loads(path.read_text())
+        if (version := stored["format"]) == FORMAT:
+            state = _state_from_json(stored)
+            changes = _changes({"processes": 1, **stored["schedule"]}, _as_settings(schedule))
     except (ValueError, KeyError, TypeError) as error:
         raise ValueError(f"{path} is damaged ({error!r}). Resume from an earlier checkpoint.") from error
     if version != FORMAT:
@@ -62,12 +60,15 @@ def load_state(folder: Path, schedule: Schedule, reference: int | None) -> tuple
             f"{folder} cannot be resumed, because its steps would cover other prompts: {'; '.join(changes)}. "
             "Restore that, or start a new run with the checkpoint as its model."
         )
-    if None not in (reference, saved_reference) and reference != saved_reference:
-        raise ValueError(
-            f"{folder} was trained against another KL reference, which is the model that a trainer is built with. "
-            "Build it with the run's initial model, in the same dtype."
-        )
-    return progress, recipe
+    return state
+
+
+def _state_from_json(stored: dict[str, Any]) -> RunState:
+    kept = None
+    if rollout := stored["rollout"]:
+        kept = Rollout(rollout["epoch"], rollout["index"], [_from_json(row) for row in rollout["rows"]])
+    identity = Identity(**stored["model"]) if stored.get("model") else None
+    return RunState(Progress(kept, int(stored.get("ahead", 0))), dict(stored["recipe"]), stored["reference"], identity)
 
 
 def _changes(saved: dict[str, Any], now: dict[str, Any]) -> list[str]:
@@ -78,9 +79,10 @@ def _changes(saved: dict[str, Any], now: dict[str, Any]) -> list[str]:
 
 def _steps(settings: dict[str, Any]) -> tuple[int, ...]:
     processes, batch, accumulation, generation = (settings[name] for name in _GEOMETRY)
-    slot, rows = processes * batch, (settings["dataset_rows"] or 0) * settings["num_generations"]
-    # Where an epoch ends in a short slot, each pass over its last rollout starts a new one.
-    return slot * accumulation, slot * generation, slot if rows % slot and settings["num_iterations"] > 1 else 0
+    batch *= processes
+    rows = (settings["dataset_rows"] or 0) * settings["num_generations"]
+    # Where an epoch ends in a short batch, each pass over its last rollout starts a new one.
+    return batch * accumulation, batch * generation, batch if rows % batch and settings["num_iterations"] > 1 else 0
 
 
 def _as_settings(schedule: Schedule) -> dict[str, int | None]:
@@ -88,9 +90,9 @@ def _as_settings(schedule: Schedule) -> dict[str, int | None]:
         "dataset_rows": None if schedule.streamed else schedule.prompts,
         "num_generations": schedule.group_size,
         "processes": schedule.processes,
-        "per_device_train_batch_size": schedule.rows_per_slot // schedule.processes,
-        "gradient_accumulation_steps": schedule.slots_per_step,
-        "steps_per_generation": schedule.slots_per_rollout,
+        "per_device_train_batch_size": schedule.rows_per_batch // schedule.processes,
+        "gradient_accumulation_steps": schedule.batches_per_step,
+        "steps_per_generation": schedule.batches_per_rollout,
         "num_iterations": schedule.iterations,
         "seed": schedule.seed,
         "data_seed": schedule.data_seed,

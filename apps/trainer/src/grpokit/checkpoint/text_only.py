@@ -38,14 +38,24 @@ def whole_name(name: str, model: Any) -> str:
     return name
 
 
-def absent_weights(folder: Path, model: Any) -> set[Any]:
-    """Those of the model that the checkpoint's run did not have."""
-    return encoder_weights(model) if is_text_only(folder, model) else set()
+def stored_names(folder: Path, model: Any) -> dict[str, str]:
+    """For each of the model's weights that the checkpoint's run had, its name there."""
+    names = [name for name, _ in model.named_parameters()]
+    if not is_text_only(folder, model):
+        return {name: name for name in names}
+    prefix = _PEFT_PREFIX if isinstance(model, PeftModel) else ""
+    return {
+        name: prefix + part + name.removeprefix(path)
+        for part, path in text_paths(model).items()
+        for name in names
+        if name.startswith(path)
+    }
 
 
 @contextmanager
-def without(optimizer: Any, absent: set[Any]) -> Iterator[None]:
-    """The optimizer as that run had it, for loading its state."""
+def as_stored(optimizer: Any, folder: Path, model: Any) -> Iterator[None]:
+    """The optimizer as the checkpoint's run had it, for loading its state."""
+    absent = encoder_weights(model) if is_text_only(folder, model) else set()
     before = [group["params"] for group in optimizer.param_groups]
     for group in optimizer.param_groups:
         group["params"] = [weight for weight in group["params"] if weight not in absent]

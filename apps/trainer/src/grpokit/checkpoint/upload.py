@@ -11,7 +11,7 @@ from typing import Any
 from huggingface_hub import HfApi
 
 from grpokit.checkpoint import folders
-from grpokit.checkpoint import state as stored
+from grpokit.checkpoint.state import FILE_NAME
 from grpokit.model.adapters import BASE_FOLDER
 
 Files = Mapping[str, Path | bytes]  # by their path in the repository
@@ -33,10 +33,10 @@ def public_files(run: Path, *, base: bool, tensorboard: bool) -> Files:
 def checkpoint_files(folder: Path) -> Files:
     """Without the rollout that later steps train on, which holds prompts. A run resumed from it samples a new one."""
     manifest = json.loads((folder / folders.MANIFEST).read_text())
-    state = json.dumps(json.loads((folder / stored.FILE_NAME).read_text()) | {"rollout": None}).encode()
+    state = json.dumps(json.loads((folder / FILE_NAME).read_text()) | {"rollout": None}).encode()
     files: dict[str, Path | bytes] = {name: folder / name for name in manifest["files"]}
-    manifest["files"][stored.FILE_NAME] = folders.describe_bytes(state)
-    return files | {stored.FILE_NAME: state, folders.MANIFEST: json.dumps(manifest, indent=1).encode()}
+    manifest["files"][FILE_NAME] = folders.describe_bytes(state)
+    return files | {FILE_NAME: state, folders.MANIFEST: json.dumps(manifest, indent=1).encode()}
 
 
 def upload(files: Files, run: Path, *, blocking: bool, **options: Any) -> Any:

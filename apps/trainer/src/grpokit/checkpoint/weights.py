@@ -31,7 +31,8 @@ def _load_adapter(model: Any, folder: Path) -> None:
         saved = {whole_name(key, model): tensor for key, tensor in saved.items()}
     elif len(saved) < len(get_peft_model_state_dict(model, adapter_name=name, save_embedding_layers=False)):
         raise KeyError("its adapter covers fewer layers")
-    if unused := set_peft_model_state_dict(model, saved, name).unexpected_keys:
+    result: Any = set_peft_model_state_dict(model, saved, name)
+    if unused := result.unexpected_keys:
         raise KeyError(f"this model has no {unused[0]}")
 
 
@@ -50,10 +51,10 @@ def _load_whole(model: Any, folder: Path) -> None:
 def _converted(model: Any, folder: Path, text_only: bool) -> dict[str, torch.Tensor]:
     """transformers saves Mixtral, GPT-NeoX and others under other names, which only `from_pretrained` converts."""
     options = {"dtype": model.dtype, "use_kernels": False, "output_loading_info": True}
-    if text_only:
-        loaded, report = AutoModelForCausalLM.from_pretrained(folder, **options)
-    else:
-        loaded, report = type(model).from_pretrained(folder, config=copy.deepcopy(model.config), **options)
+    if not text_only:
+        options["config"] = copy.deepcopy(model.config)
+    loader: Any = AutoModelForCausalLM if text_only else type(model)
+    loaded, report = loader.from_pretrained(folder, **options)
     if report["missing_keys"]:
         raise KeyError(f"it lacks {min(report['missing_keys'])}")
     return {whole_name(name, model) if text_only else name: tensor for name, tensor in loaded.state_dict().items()}

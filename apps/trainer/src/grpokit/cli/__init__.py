@@ -8,6 +8,7 @@ import time
 import traceback
 from collections.abc import Sequence
 
+from grpokit.checkpoint.folders import SaveError
 from grpokit.cli.errors import UsageError
 from grpokit.escaping import notify
 
@@ -37,6 +38,9 @@ def main(argv: Sequence[str] | None = None) -> int:
             time.sleep(_FIRST_RANK_SPEAKS)
         notify(f"grpokit {chosen.command}: error: {error}")
         return 2
+    except SaveError as error:
+        notify(f"grpokit {chosen.command}: error: {error}")
+        return 1
     except KeyboardInterrupt:
         print("\nInterrupted.", file=sys.stderr)
         return INTERRUPTED

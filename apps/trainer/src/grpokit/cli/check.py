@@ -6,19 +6,19 @@ from collections.abc import Iterator, Sequence
 from datetime import timedelta
 from statistics import fmean, pstdev
 
+from grpokit.checkpoint.weights import load_weights
 from grpokit.cli.errors import as_usage_errors
 from grpokit.cli.flags import read_flags
 from grpokit.cli.output import starting_point, with_output_dir
 from grpokit.cli.processes import ran_in_processes
+from grpokit.cli.rehearsal import ENOUGH_SIGNAL, Rehearsal, expected_seconds, rehearse, with_signal
 from grpokit.cli.setup import UNRECORDED, devices, make_config, say, task_and_trainer
 from grpokit.config import GRPOConfig
+from grpokit.data.prompts import PromptReader
 from grpokit.data.schedule import Schedule
 from grpokit.escaping import shortened
 from grpokit.records import ScoredGroup
-from grpokit.rehearsal import Rehearsal, expected_seconds, rehearse
 from grpokit.reporting.console import one_line
-from grpokit.rollout.dynamic import has_signal
-from grpokit.trainer import GRPOTrainer
 
 CANNOT_LEARN = 1
 _PROMPT_CHARACTERS = 2000
@@ -36,20 +36,22 @@ def check(argv: Sequence[str]) -> int:
             checkpoint = starting_point(args)
             vars(args).update(UNRECORDED, output_dir=scratch)
             task, trainer = task_and_trainer(job, args)
-            trainer._get_ready(checkpoint)
+            run = trainer.prepare_run(checkpoint)
             if checkpoint:
-                trainer._load_from_checkpoint(str(checkpoint))
+                with trainer.algorithm.updater.weights.gathered(write_back=True):
+                    load_weights(trainer.model, checkpoint)
         say(f"Checking {checkpoint or job.model_name_or_path} on {task}, on {devices(args)}.")
-        found = rehearse(trainer, trainer._schedule)
-    names, faults = trainer._pipeline.scorer.names, list(_faults(found, args))
-    paths = trainer._pipeline.fast_paths.items()
+        found = rehearse(trainer, run)
+    names = trainer.algorithm.scorer.names
+    faults = list(_faults(found, args))
+    paths = trainer.fast_paths.items()
     sections = {
-        "The first prompt, as the model reads it": _prompt(found.groups[0], trainer),
-        "The best and the worst completion of a group": _completions(max(found.groups, key=has_signal)),
+        "The first prompt, as the model reads it": _prompt(found.groups[0], run.data.reader),
+        "The best and the worst completion of a group": _completions(max(found.groups, key=lambda one: one.has_signal)),
         "Lengths in tokens": _lengths(found.groups, args),
         "Rewards": _rewards(found.groups, names),
         "Fast paths": [f"{name}: {f'off ({reason})' if reason else 'on'}" for name, reason in paths],
-        "Memory and time": [f"Memory plan: {found.memory_plan}.", *_time(found, trainer._schedule, args)],
+        "Memory and time": [f"Memory plan: {found.memory_plan}.", *_time(found, run.data.schedule, args)],
         "Worth a look": _doubts(found.groups, names, args),
     }
     for title, lines in sections.items():
@@ -59,8 +61,8 @@ def check(argv: Sequence[str]) -> int:
     return CANNOT_LEARN if faults else 0
 
 
-def _prompt(scored: ScoredGroup, trainer: GRPOTrainer) -> list[str]:
-    text = str(trainer._pipeline.reader.tokenizer.decode(list(scored.group.members[0].prompt_ids)))
+def _prompt(scored: ScoredGroup, reader: PromptReader) -> list[str]:
+    text = str(reader.tokenizer.decode(list(scored.group.members[0].prompt_ids)))
     return [f"| {line}" for line in shortened(text, _PROMPT_CHARACTERS).split("\n")]
 
 
@@ -88,7 +90,7 @@ def _rewards(groups: Sequence[ScoredGroup], names: Sequence[str]) -> Iterator[st
             f"{_spread(scores)}, deviation {pstdev(scores):.3g}, varies in {varying} groups" if scores else "no score"
         )
         yield f"{name}: {spread}" + f", None for {unscored} completions" * bool(unscored)
-    signal = sum(map(has_signal, groups))
+    signal = with_signal(groups)
     yield f"{signal} of {len(groups)} groups ({signal / len(groups):.0%}) carry signal: their total rewards differ."
 
 
@@ -97,7 +99,7 @@ def _time(found: Rehearsal, schedule: Schedule, args: GRPOConfig) -> Iterator[st
     steps = args.max_steps if args.max_steps > 0 else math.ceil(args.num_train_epochs * schedule.steps_per_epoch)
     yield f"Expected time: {seconds:.3g} s a step, and {timedelta(seconds=round(seconds * steps))} for {steps:,} steps."
     yield "That leaves out the optimizer, evaluation and saving, and changes with the completions' length."
-    if found.timed_groups < len(schedule.span(0, 0)):
+    if found.timed_groups < len(schedule.places(0, 0)):
         yield f"It is scaled up from {found.timed_groups} groups. A GPU does a whole rollout in less."
 
 
@@ -107,7 +109,7 @@ def _doubts(groups: Sequence[ScoredGroup], names: Sequence[str], args: GRPOConfi
             yield f"{name} never differs within a group, so it teaches nothing yet."
     if _truncated(groups) > _MUCH_TRUNCATED:
         yield "Most completions are cut off. Raise --max_completion_length, unless the answers come early."
-    if 0 < fmean(map(has_signal, groups)) <= _LITTLE_SIGNAL and not args.dynamic_sampling:
+    if 0 < with_signal(groups) / len(groups) <= _LITTLE_SIGNAL and not args.dynamic_sampling:
         yield "Few groups carry signal. --dynamic_sampling would replace the others."
 
 
@@ -123,6 +125,11 @@ def _faults(found: Rehearsal, args: GRPOConfig) -> Iterator[str]:
         yield "--mask_truncated_completions leaves nothing to learn from. Raise --max_completion_length, or drop it."
     elif not found.gradient_norm:
         yield "The gradient is zero: the rewards differ, but not with what the model writes. Check the reward."
+    elif (signal := sum(any(scored.advantages) for scored in found.groups)) < ENOUGH_SIGNAL:
+        yield (
+            f"Rewards differ in only {signal} of {len(found.groups)} groups, which may be luck, so nearly every step "
+            "would teach nothing. Try an easier or harder task, partial credit, or a larger --num_generations."
+        )
     if not args.learning_rate:
         yield "--learning_rate is 0. Raise it."
 

@@ -18,6 +18,7 @@ from grpokit.cli.processes import ran_in_processes
 from grpokit.cli.setup import UNRECORDED, Task, devices, load_task, make_config, say, warn, warn_of_plain_text
 from grpokit.config import GRPOConfig, settings
 from grpokit.metrics.evaluation import EvalSamples
+from grpokit.metrics.pass_rule import question
 from grpokit.model.places import is_adapter
 from grpokit.reporting.console import one_line
 from grpokit.trainer import GRPOTrainer
@@ -52,7 +53,7 @@ def evaluate(argv: Sequence[str]) -> None:
         trainer.compute_metrics, trainer.log = keep, lambda *_, **__: None  # type: ignore[method-assign]
         say(f"Evaluating {job.model_name_or_path} on {task}, on {devices(args)}.")
         metrics = trainer.evaluate()
-    say(_examples(kept[0]) + _table(metrics, args, len(kept[0].inputs)))
+    say(_examples(kept[0]) + _table(metrics, trainer, len(kept[0].inputs)))
     if results and args.process_index == 0:
         found = {"model": job.model_name_or_path, "data": task.name, "metrics": metrics, "groups": _groups(kept[0])}
         results.write_text(json.dumps(found, indent=1, default=str))
@@ -107,19 +108,25 @@ def _examples(samples: EvalSamples) -> str:
     )
 
 
-def _table(metrics: Mapping[str, float], args: GRPOConfig, prompts: int) -> str:
-    size, lines = settings.eval_group_size(args), []
+def _table(metrics: Mapping[str, float], trainer: GRPOTrainer, prompts: int) -> str:
+    size, lines = settings.eval_group_size(trainer.args), []
     for name, value in metrics.items():
         if re.fullmatch(r"eval_(pass|maj)@\d+", name):
             low, high = metrics[f"{name}/ci_low"], metrics[f"{name}/ci_high"]
             lines.append(f"{name:<14}{value:7.1%}   95% interval {low:.1%} to {high:.1%}")
     if left_out := prompts - int(metrics["eval_scored_prompts"]):
-        lines.append(f"{left_out} of {prompts} prompts are left out: every reward returned None. Check their answers.")
+        lines.append(f"{left_out} of {prompts} prompts are left out: their reward was None. Check their answers.")
     others = r"eval_(reward|rewards/.*/mean|completions/(mean_length|clipped_ratio))"
     names = [name for name in metrics if re.fullmatch(others, name)]
     lines += ["", *(f"{name:<{max(map(len, names))}}  {metrics[name]:.4g}" for name in names)]
-    rule = f"Of {size} completions a prompt, one passes when its total reward reaches {args.pass_threshold:g}."
-    return "\n".join(["", "", f"{rule} (--pass_threshold)", *lines])
+    rule = trainer.evaluator.rule
+    if rule and "eval_pass@1" in metrics:
+        heading = f"Of {size} completions a prompt, one passes when {rule.name} reaches {rule.threshold:g}."
+    elif metrics["eval_scored_prompts"]:
+        heading = f"There is no pass@k. {question(trainer.algorithm.scorer.names, prefix='--')}"
+    else:
+        heading = "There is no pass@k."
+    return "\n".join(["", "", heading, *lines])
 
 
 def _groups(samples: EvalSamples) -> list[dict[str, Any]]:

@@ -25,7 +25,7 @@ from grpokit.config.settings import data_seed, mapping
 from grpokit.escaping import escaped, notify
 from grpokit.model.places import load_config
 from grpokit.model.tokenizer import load_tokenizer
-from grpokit.scoring.scorer import load_reward_model
+from grpokit.scoring.loading import load_reward_model
 from grpokit.trainer import GRPOTrainer
 
 _BUILT_IN_METRICS = re.compile(
@@ -75,8 +75,6 @@ def make_config(job: Job, values: dict[str, Any]) -> GRPOConfig:
     args.model_init_kwargs = {name: value for name, value in loading.items() if value is not None} | given
 
     # The Trainer would find these faults too, but only once the model is loaded.
-    if Path(args.output_dir or ".").is_file():
-        raise UsageError(f"--output_dir {args.output_dir} is a file. Name a folder.")
     best = (args.metric_for_best_model or "loss").removeprefix("eval_")
     if not job.reward_funcs and not _BUILT_IN_METRICS.fullmatch(best):  # A user's reward may log others.
         raise UsageError(f"--metric_for_best_model {best} is not a metric of evaluation. Use reward or pass@1.")

@@ -85,7 +85,8 @@ class GRPOConfig(CarriedFields):
 
     # Evaluation
     num_generations_eval: int | None = option(None, "Completions per prompt in evaluation. Default: num_generations.")
-    pass_threshold: float = option(1.0, "For pass@k, a completion passes when its total reward reaches this.")
+    pass_reward: str | None = option(None, "")
+    pass_threshold: float | None = option(None, "For pass@k, a completion passes when its total reward reaches this.")
     eval_temperature: float | None = option(None, "0 is greedy. Default: as in training, like the next three.")
     eval_top_p: float | None = option(None, "top_p in evaluation.")
     eval_top_k: int | None = option(None, "top_k in evaluation.")

@@ -13,7 +13,6 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from grpokit.data.schedule import Schedule
-from grpokit.metrics.passing import reported_ks
 from grpokit_generation import SamplingConfig
 from grpokit_loss import Objective, PolicyTokens
 
@@ -44,7 +43,7 @@ _OPTIONAL_COUNTS = {
     "max_tool_calling_iterations": 0,
 }
 _NOT_NEGATIVE = ("learning_rate", "weight_decay", "epsilon", "num_train_epochs", "entropy_coef_delta")
-_FINITE = ("entropy_coef", "entropy_coef_min", "entropy_coef_max", "entropy_target", "pass_threshold")
+_FINITE = ("entropy_coef", "entropy_coef_min", "entropy_coef_max", "entropy_target")
 _SHARES = ("ref_model_mixup_alpha", "top_entropy_quantile")
 _CHOICES = {
     "scale_rewards": ("group", "batch", "none"),
@@ -219,10 +218,10 @@ def schedule(args: GRPOConfig, prompts: int | None) -> Schedule:
     return Schedule(
         prompts=prompts,
         group_size=args.num_generations,
-        rows_per_slot=slot,
+        rows_per_batch=slot,
         processes=args.world_size,
-        slots_per_rollout=args.steps_per_generation,
-        slots_per_step=args.gradient_accumulation_steps,
+        batches_per_rollout=args.steps_per_generation,
+        batches_per_step=args.gradient_accumulation_steps,
         iterations=args.num_iterations,
         seed=args.seed,
         data_seed=data_seed(args),
@@ -237,6 +236,10 @@ def data_seed(args: GRPOConfig) -> int:
 
 def eval_group_size(args: GRPOConfig) -> int:
     return args.num_generations_eval or args.num_generations
+
+
+def reported_ks(size: int) -> list[int]:
+    return sorted({size, *(2**power for power in range(size.bit_length()))})
 
 
 def autocast_dtype(args: GRPOConfig) -> torch.dtype | None:

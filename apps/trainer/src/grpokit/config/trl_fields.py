@@ -119,6 +119,10 @@ _WAITING: dict[str, tuple[Callable[[GRPOConfig], object], str]] = {
 }
 
 
+def names() -> list[str]:
+    return " ".join([*SUPPORTED.values(), *HARMLESS.values(), *REFUSED.values()]).split()
+
+
 def defaults(args: GRPOConfig) -> dict[str, Any]:
     """Of the fields that may be refused or have no effect."""
     watched = " ".join([*HARMLESS.values(), *REFUSED.values(), *(names for _, names in _WAITING.values())]).split()

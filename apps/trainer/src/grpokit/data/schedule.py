@@ -18,58 +18,60 @@ class Share:
 
     epoch: int
     rollout: int  # counted within the epoch
+    places: range  # of its prompts in the run, as scheduled
     rows: tuple[int, ...]  # positions in the rollout, in group order; repeated when a step holds several iterations
     outlives_step: bool  # whether a later step also trains on this rollout
 
 
 @dataclass(frozen=True, kw_only=True)
 class Schedule:
-    """A slot is `rows_per_slot` completions: what TRL runs as one micro-batch, and the Trainer counts as one batch.
+    """A batch is `rows_per_batch` completions, as the Trainer counts them. The update cuts its own micro-batches.
 
-    A rollout fills `slots_per_rollout` slots, `iterations` times over, and a step takes `slots_per_step` of them.
+    A rollout fills `batches_per_rollout` batches, `iterations` times over, and a step takes `batches_per_step` of them.
     An epoch's last rollout and last step may be short, so that no prompt is dropped.
     """
 
     prompts: int
     group_size: int
-    rows_per_slot: int
-    slots_per_rollout: int
-    slots_per_step: int
+    rows_per_batch: int
+    batches_per_rollout: int
+    batches_per_step: int
     iterations: int
     seed: int
     data_seed: int
     shuffle: bool
-    processes: int = 1  # A slot's rows are those of all processes.
+    processes: int = 1  # A batch's rows are those of all processes.
     streamed: bool = False  # A stream is read in order, and shuffles itself.
 
     @property
     def prompts_per_rollout(self) -> int:
-        return self.rows_per_slot * self.slots_per_rollout // self.group_size
+        return self.rows_per_batch * self.batches_per_rollout // self.group_size
 
     @property
-    def slots_per_epoch(self) -> int:
-        return _ceil_div(self.prompts * self.group_size, self.rows_per_slot) * self.iterations
+    def batches_per_epoch(self) -> int:
+        return _ceil_div(self.prompts * self.group_size, self.rows_per_batch) * self.iterations
 
     @property
     def steps_per_epoch(self) -> int:
-        return _ceil_div(self.slots_per_epoch, self.slots_per_step)
+        return _ceil_div(self.batches_per_epoch, self.batches_per_step)
 
     def shares(self, step: int) -> list[Share]:
         epoch, step_in_epoch = divmod(step, self.steps_per_epoch)
-        first = step_in_epoch * self.slots_per_step
-        end = min(first + self.slots_per_step, self.slots_per_epoch)
-        span = self.slots_per_rollout * self.iterations
+        first = step_in_epoch * self.batches_per_step
+        end = min(first + self.batches_per_step, self.batches_per_epoch)
+        stride = self.batches_per_rollout * self.iterations
         return [
             Share(
                 epoch,
                 rollout,
-                rows=tuple(row for slot in slots for row in self._rows(rollout, slot - rollout * span)),
-                outlives_step=min((rollout + 1) * span, self.slots_per_epoch) > end,
+                places=self.places(epoch, rollout),
+                rows=tuple(row for batch in batches for row in self._rows(rollout, batch - rollout * stride)),
+                outlives_step=min((rollout + 1) * stride, self.batches_per_epoch) > end,
             )
-            for rollout, slots in groupby(range(first, end), key=lambda slot: slot // span)
+            for rollout, batches in groupby(range(first, end), key=lambda batch: batch // stride)
         ]
 
-    def span(self, epoch: int, rollout: int) -> range:
+    def places(self, epoch: int, rollout: int) -> range:
         """A rollout's places in the run's sequence of prompts, which is all epochs end to end."""
         positions, before = self._positions(rollout), epoch * self.prompts
         return range(before + positions.start, before + positions.stop)
@@ -86,10 +88,10 @@ class Schedule:
     def _positions(self, rollout: int) -> range:
         return range(rollout * self.prompts_per_rollout, min((rollout + 1) * self.prompts_per_rollout, self.prompts))
 
-    def _rows(self, rollout: int, slot: int) -> range:
+    def _rows(self, rollout: int, batch: int) -> range:
         total = len(self._positions(rollout)) * self.group_size
-        first = slot % _ceil_div(total, self.rows_per_slot) * self.rows_per_slot
-        return range(first, min(first + self.rows_per_slot, total))
+        first = batch % _ceil_div(total, self.rows_per_batch) * self.rows_per_batch
+        return range(first, min(first + self.rows_per_batch, total))
 
 
 def derive_seed(seed: int, stream: int, position: int) -> int:

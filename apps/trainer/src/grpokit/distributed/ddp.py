@@ -55,7 +55,7 @@ def start_alike(model: nn.Module, ranks: Ranks) -> None:
     if ranks.group is None:
         return
     tensors = [tensor.data for tensor in (*model.parameters(), *model.buffers())]
-    shapes = ranks.gather([(tuple(tensor.shape), tensor.dtype) for tensor in tensors])
+    shapes = ranks.all_gather([(tuple(tensor.shape), tensor.dtype) for tensor in tensors])
     if odd := [rank for rank, theirs in enumerate(shapes) if theirs != shapes[0]]:
         raise ValueError(f"Ranks 0 and {odd[0]} have different models. Build the same one, in the same dtype, on each.")
     with ranks.lockstep():

@@ -31,12 +31,13 @@ class Shards(Replicas):
             raise ValueError("The optimizer has state for the unsharded weights. Pass a new one, or set optim instead.")
         self._classes = {module: type(module) for module in model.modules()}
         hooks, before = _hook_ids(model), dict(model.named_parameters())
-        ranks.meet()
+        ranks.barrier()
         with ranks.lockstep():
             mesh = init_device_mesh(model.device.type, (ranks.size,))
         layers = _separable_layers(model)
         self._units = [fully_shard(layer, mesh=mesh, reshard_after_forward=reshard_after_forward) for layer in layers]
-        self._units.append(fully_shard(model, mesh=mesh))
+        # The fused head runs after the forward pass, and reads weights of this unit.
+        self._units.append(fully_shard(model, mesh=mesh, reshard_after_forward=False))
         if hasattr(model, "set_reduce_scatter_unused_params"):  # The ranks' tokens may reach different experts.
             model.set_reduce_scatter_unused_params(True)
         self._hooks = _hook_ids(model) - hooks
@@ -53,7 +54,7 @@ class Shards(Replicas):
         if self._is_gathered:
             yield
             return
-        self._ranks.meet()
+        self._ranks.barrier()
         for unit in self._units:  # A forward pass of the user's leaves the root gathered.
             unit.reshard()
         with self._ranks.lockstep():
@@ -70,7 +71,7 @@ class Shards(Replicas):
 
     @contextmanager
     def training(self, passes: int, backward: Backward) -> Iterator[tuple[int, Backward]]:
-        idle, anchors = max(self._ranks.gather(passes)) - passes, []
+        idle, anchors = max(self._ranks.all_gather(passes)) - passes, []
 
         def anchor(_: Any, __: Any, output: Any) -> None:
             # FSDP learns of a backward pass through the model's output, and the fused head's loss is not part of that.

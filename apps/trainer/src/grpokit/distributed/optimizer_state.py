@@ -26,7 +26,7 @@ def save_shards(optimizer: Any, checkpoint: Path, ranks: Ranks) -> None:
     tensors = {key: value for key, value in entries.items() if torch.is_tensor(value) and value.ndim}
     scalars = {key: value for key, value in entries.items() if key not in tensors}
     text = json.dumps({"param_groups": saved["param_groups"], "state": scalars}, default=_describe)
-    ranks.meet()
+    ranks.barrier()
     try:
         # The default writer's index is a pickle, which would run code on loading.
         writer = dcp.HuggingFaceStorageWriter(str(folder), save_distributed=True)

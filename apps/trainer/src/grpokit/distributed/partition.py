@@ -4,12 +4,23 @@ import math
 from collections.abc import Sequence
 from typing import TypeVar
 
+from grpokit.distributed.ranks import Ranks
 from grpokit.records import Row
 
 Item = TypeVar("Item")
 
+OTHER_DATA = (
+    "The ranks have different datasets. Give each the whole of it in the same order, as the trainer partitions it: "
+    "pass a seed to shuffle and train_test_split, and do not shard it by rank."
+)
 
-def portion(items: Sequence[Item], rank: int, ranks: int) -> Sequence[Item]:
+
+def check_same_data(rows: int, ranks: Ranks) -> None:
+    if len(set(ranks.all_gather(rows))) > 1:
+        raise ValueError(OTHER_DATA)
+
+
+def shard_of(items: Sequence[Item], rank: int, ranks: int) -> Sequence[Item]:
     """One of `ranks` consecutive parts, which differ by one item at most. The first ranks get the larger ones."""
     size, larger = divmod(len(items), ranks)
     first = rank * size + min(rank, larger)

@@ -1,7 +1,8 @@
-"""The ranks of a run, and their meetings.
+"""The ranks of a run, and how they wait for each other.
 
-Every meeting is the same collective on the host. A rank that fails goes to one more and brings its error, so the others
-learn of it wherever they meet next. A collective on the device therefore always comes straight after a meeting.
+Every barrier and all-gather here is the same collective on the host. A rank that fails joins one more and brings its
+error, so the others learn of it at their next one. A collective on the device cannot carry an error, and a failed rank
+would leave the others hanging in it. So each is preceded by a barrier.
 """
 
 import functools
@@ -20,7 +21,6 @@ from transformers.training_args import ParallelMode
 from grpokit.distributed.watch import Watch
 
 Value = TypeVar("Value")
-Gather = Callable[[Any], list[Any]]
 
 
 @dataclass(frozen=True)
@@ -46,7 +46,7 @@ class _Failure:
 
 class Ranks:
     def __init__(self, timeout: timedelta | None = None) -> None:
-        """With a `timeout` for meetings, the ranks of torch's default group. Without one, this process alone."""
+        """With a `timeout` for barriers, the ranks of torch's default group. Without one, this process alone."""
         self.group: Any = None if timeout is None else dist.new_group(backend="gloo", timeout=timeout)
         self.index, self.size = (0, 1) if timeout is None else (dist.get_rank(), dist.get_world_size())
         self._watch = None if timeout is None else Watch()
@@ -58,43 +58,33 @@ class Ranks:
     def is_main(self) -> bool:
         return self.index == 0
 
-    def gather(self, value: Value) -> list[Value]:
-        """Meet, and return each rank's value. Raises the error of a rank that has failed."""
+    def all_gather(self, value: Value) -> list[Value]:
+        """Each rank's value. Raises the error of a rank that has failed."""
         values = self._exchange(value)
-        for failure in (found for found in values if isinstance(found, _Failure)):
-            self._shared = self._told = failure.as_error()
-            raise self._shared
+        for found in values:
+            if isinstance(found, _Failure):
+                self._shared = self._told = found.as_error()
+                raise self._shared
         return values
 
-    def meet(self) -> None:
-        self.gather(None)
+    def barrier(self) -> None:
+        self.all_gather(None)
 
     def on_main(self, work: Callable[[], Value]) -> Value:
         """Run it on the first rank alone, and give its result to all."""
         with self._sharing():
-            return self.gather(work() if self.is_main else None)[0]  # type: ignore[return-value]
-
-    def remembering(self) -> Callable[[str], Gather]:
-        """Named gathers that happen once, for work that one rank may have to do again while the others go on."""
-        known: dict[str, list[Any]] = {}
-
-        def gather(name: str, value: Any) -> list[Any]:
-            if name not in known or self.size == 1:
-                known[name] = self.gather(value)
-            return known[name]
-
-        return lambda name: functools.partial(gather, name)
+            return self.all_gather(work() if self.is_main else None)[0]  # type: ignore[return-value]
 
     @contextmanager
     def together(self) -> Iterator[None]:
         """An error on any rank in this block ends it on all, and so does a rank's death."""
         with self._watch.running() if self._watch else nullcontext(), self._sharing():
             yield
-            self.meet()
+            self.barrier()
 
     @contextmanager
     def lockstep(self) -> Iterator[None]:
-        """Around a series of collectives. No meeting can interrupt it, so an error in it ends every process."""
+        """Around a series of collectives. No barrier can interrupt it, so an error in it ends every process."""
         self.in_lockstep = True
         try:
             yield
@@ -132,6 +122,19 @@ class Ranks:
 
     def _report(self, failure: _Failure) -> str:
         return f"Rank {failure.rank} failed:\n{failure.trace}"
+
+
+class GatherOnce:
+    """Named all-gathers that happen once, for work that one rank may have to do again while the others go on."""
+
+    def __init__(self, ranks: Ranks) -> None:
+        self._ranks = ranks
+        self._known: dict[str, list[Any]] = {}
+
+    def all_gather(self, name: str, value: Value) -> list[Value]:
+        if name not in self._known or self._ranks.size == 1:
+            self._known[name] = self._ranks.all_gather(value)
+        return self._known[name]
 
 
 def ranks_of(args: TrainingArguments) -> Ranks:

@@ -27,7 +27,7 @@ def is_restart(run: Path) -> bool:
 def claim(run: Path, ranks: Ranks) -> None:
     if ranks.group is None:
         return
-    claims = ranks.gather(_identity())
+    claims = ranks.all_gather(_identity())
 
     def write() -> None:
         run.mkdir(parents=True, exist_ok=True)

@@ -1,51 +1,89 @@
-"""The settings that TRL's trainer repeats as attributes. They can be read here, and changing one is an error."""
+"""The attributes of TRL's trainer that scripts and callbacks read. Changing one is an error, as it would do nothing."""
 
+from dataclasses import fields
 from functools import cached_property
-from typing import Any, TypeVar
+from typing import Any
 
-from transformers import GenerationConfig
+from peft import PeftModel
+from transformers import GenerationConfig, TrainingArguments
 
-from grpokit.config import GRPOConfig
-from grpokit.config.trl_fields import OBJECTIVE, SUPPORTED
-from grpokit_generation import SamplingConfig
-from grpokit_rewards import Rewards
+from grpokit.config import GRPOConfig, trl_fields
+from grpokit.model.places import Model
+from grpokit.plugins import Plugins
+from grpokit.step import Algorithm
 
-Class = TypeVar("Class", bound=type)
-
-_NAMES = f"""
-    {SUPPORTED[OBJECTIVE]} epsilon_low reward_funcs reward_func_names ref_model generation_config generation_kwargs
-    num_generations num_generations_eval num_iterations max_completion_length max_tool_calling_iterations temperature
-    top_p top_k min_p repetition_penalty chat_template_kwargs shuffle_dataset router_aux_loss_coef"""
 _FIXED = "is fixed once the trainer is built. Set it in GRPOConfig, or vary a reward by its trainer_state."
 
 
-class Mirrors:
-    def __init__(self, args: GRPOConfig, rewards: Rewards, sampling: SamplingConfig) -> None:
-        self._args, self._sampling = args, sampling
-        self.reward_funcs, self.reward_func_names = rewards.funcs, tuple(rewards.names)
-        self.reward_weights = tuple(rewards.weights)
-        self.epsilon_low, self.ref_model = args.epsilon, None  # The reference is a set of weights, not a model.
+class TrlValues:
+    """Those that are not simply the setting of the same name."""
+
+    def __init__(self, model: Model, args: GRPOConfig, plugins: Plugins, algorithm: Algorithm) -> None:
+        self._model, self._plugins, self._algorithm = model, plugins, algorithm
+        self.aux_loss_enabled = bool(algorithm.updater.policy.router_coefficient)
+        self.eos_token_ids = list(algorithm.sampler.engine.config.stop_token_ids)
+        self.epsilon_low = args.epsilon
+        self.reward_funcs = list(plugins.rewards.funcs)
+        self.reward_func_names = list(plugins.rewards.names)
+        self.reward_processing_classes = [getattr(func, "tokenizer", None) for func in plugins.rewards.funcs]
+        self.reward_weights = tuple(plugins.rewards.weights)
+
+    @property
+    def entropy_coef(self) -> float:
+        return self._algorithm.updater.entropy.coefficient
 
     @cached_property
     def generation_config(self) -> GenerationConfig:
-        return self._sampling.to_generation_config()
+        return self._algorithm.sampler.engine.config.to_generation_config()
 
-    def read(self, name: str) -> Any:
-        return getattr(self if hasattr(self, name) else self._args, name)
+    @cached_property
+    def ref_model(self) -> Model | None:
+        """None without a KL term, under an adapter as in TRL, and for sharded weights."""
+        updater = self._algorithm.updater
+        if updater.reference is None or isinstance(self._model, PeftModel) or updater.weights.sharded:
+            return None
+        return updater.reference.as_model(self._model)
 
-    def check(self) -> None:
-        if "generation_config" in vars(self) and self.generation_config != self._sampling.to_generation_config():
-            raise ValueError(f"trainer.generation_config has been edited, but it {_FIXED}")
+    def check_unchanged(self) -> None:
+        rewards = self._plugins.rewards
+        originals: dict[str, object] = {"reward_funcs": list(rewards.funcs), "reward_func_names": rewards.names}
+        if "generation_config" in vars(self):
+            originals["generation_config"] = self._algorithm.sampler.engine.config.to_generation_config()
+        for name, original in originals.items():
+            if getattr(self, name) != original:
+                raise ValueError(f"trainer.{name} has been edited, but it {_FIXED}")
 
 
-def with_mirrors(trainer_class: Class) -> Class:
-    for name in _NAMES.split():
-        setattr(trainer_class, name, _mirror(name))
-    return trainer_class
+class _Attribute:
+    def __init__(self, name: str) -> None:
+        self._name = name
+
+    def __get__(self, trainer: Any, owner: type) -> Any:
+        if trainer is None:
+            return self
+        return getattr(trainer._trl if self._name in _COMPUTED else trainer.args, self._name)
+
+    def __set__(self, trainer: Any, value: object) -> None:
+        raise AttributeError(f"{self._name} {_FIXED}")
 
 
-def _mirror(name: str) -> property:
-    def refuse(trainer: Any, value: object) -> None:
-        raise AttributeError(f"{name} {_FIXED}")
+_COMPUTED = (
+    "aux_loss_enabled",
+    "entropy_coef",
+    "eos_token_ids",
+    "epsilon_low",
+    "generation_config",
+    "ref_model",
+    "reward_func_names",
+    "reward_funcs",
+    "reward_processing_classes",
+    "reward_weights",
+)
 
-    return property(lambda trainer: trainer._mirrors.read(name), refuse)
+
+def add_trl_attributes(trainer_class: type) -> None:
+    """Also each setting that TRL's config adds to transformers'."""
+    inherited = {field.name for field in fields(TrainingArguments)}
+    settings = [name for name in trl_fields.names() if name not in inherited]
+    for name in (*settings, *_COMPUTED):
+        setattr(trainer_class, name, _Attribute(name))

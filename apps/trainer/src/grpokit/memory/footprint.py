@@ -6,17 +6,18 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from grpokit.model.forward import at_head, completion_logits
+from grpokit.model.forward import completion_hidden, completion_logits
+from grpokit.model.padding import pad
 from grpokit.model.places import Model
 from grpokit.model.policy import Policy
-from grpokit.update.batching import Batcher
 from grpokit_checkpointing import autocast, checkpointable_layers
+from grpokit_packing import pack
 
 # While one layer runs backward it holds its activations, recomputed if need be, and about as much again in gradients.
 _WORKING_LAYERS = 2
 # The fused head holds the logits of about this many tokens at once, but no more logits than this, or twice if wide.
 _HEAD_CHUNK, _HEAD_LOGITS = 4096, 2048 * 160_000
-# Tokens times a layer's weights that keep one of a GPU's processors busy for as long as the host takes to launch it.
+# Tokens times a layer's weights that keep one of a GPU's SMs busy for as long as the host takes to launch it.
 _BUSY_WORK, _FEW_TOKENS = 3e9, 4096
 
 
@@ -53,10 +54,10 @@ class Footprint:
         return peaks
 
 
-def measure_footprint(policy: Policy, batcher: Batcher, shards: int) -> Footprint:
+def measure_footprint(policy: Policy, shards: int) -> Footprint:
     """Count what two short forward passes save for backward. Checkpointing must be off."""
     model = policy.model
-    short, long = (_saved_bytes(policy, batcher, tokens) for tokens in (16, 32))
+    short, long = (_saved_bytes(policy, tokens) for tokens in (16, 32))
     per_token = max(long - short, 16) / 16
     embedding = model.get_input_embeddings().weight
     vocabulary, width = embedding.shape
@@ -87,8 +88,8 @@ def _efficient_tokens(model: Model) -> int:
         return _FEW_TOKENS
     layers = checkpointable_layers(model) or [model]
     weights = sum(parameter.numel() for layer in layers for parameter in layer.parameters()) / len(layers)
-    processors = torch.cuda.get_device_properties(model.device).multi_processor_count
-    return max(_FEW_TOKENS, int(_BUSY_WORK * processors / weights))
+    sms = torch.cuda.get_device_properties(model.device).multi_processor_count
+    return max(_FEW_TOKENS, int(_BUSY_WORK * sms / weights))
 
 
 def _gradient_bytes(model: torch.nn.Module, shards: int) -> int:
@@ -101,9 +102,10 @@ def _gradient_bytes(model: torch.nn.Module, shards: int) -> int:
     return gradients // shards + 2 * (outside + _WORKING_LAYERS * max(layers, default=0))
 
 
-def _saved_bytes(policy: Policy, batcher: Batcher, tokens: int) -> int:
+def _saved_bytes(policy: Policy, tokens: int) -> int:
     model, half = policy.model, (0,) * (tokens // 2)
-    micro = batcher.single(half, half)
+    inputs = pack([half], [[half]], token_budget=tokens)[0] if policy.packed else pad([half], [half])
+    inputs = inputs.to(model.device)
     seen = weakref.WeakSet(tensor.untyped_storage() for tensor in (*model.parameters(), *model.buffers()))
     total = 0
 
@@ -117,7 +119,7 @@ def _saved_bytes(policy: Policy, batcher: Batcher, tokens: int) -> int:
     counting = torch.autograd.graph.saved_tensors_hooks(count, lambda _: torch.empty(0))
     with torch.enable_grad(), policy.active(), autocast(model.device, policy.autocast_dtype), counting:
         if policy.head is None:
-            completion_logits(model, micro.inputs)
+            completion_logits(model, inputs)
         else:
-            at_head(model, micro.inputs, lambda hidden: None)
+            completion_hidden(model, inputs)
     return total

@@ -4,15 +4,13 @@ No choice made here changes a completion or a gradient.
 """
 
 import copy
-import functools
 import gc
 import logging
 import os
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
-from typing import TypeVar
 
 import psutil
 import torch
@@ -21,6 +19,7 @@ from tqdm.auto import tqdm
 from grpokit.config import GRPOConfig, settings
 from grpokit.distributed.launch import ON_ANY_RANK
 from grpokit.memory import allocator
+from grpokit.memory.attempts import Attempt
 from grpokit.memory.footprint import Footprint
 from grpokit.model.places import Model
 from grpokit.records import Row
@@ -28,8 +27,6 @@ from grpokit_checkpointing import enable_checkpointing
 from grpokit_generation import Sampler
 
 logger = logging.getLogger("grpokit")
-Choice = TypeVar("Choice")
-Result = TypeVar("Result")
 
 GIB = 2**30
 _AMPLE_TOKENS, _AMPLE_CPU_TOKENS = 16384, 4096  # A larger pass is no faster.
@@ -37,6 +34,7 @@ _USABLE = 0.9  # of the free memory; the rest goes to fragmentation and short-li
 _BACK_OFF = 0.6
 _TIGHT = 0.5  # of the memory, in weights, gradients and optimizer state
 _CPU_SHARE = 0.6  # of the machine's memory
+_RUNS_AGAIN = "The %s ran out of memory, and runs again with a smaller plan and the same result."
 
 
 @dataclass(frozen=True, slots=True)
@@ -64,10 +62,12 @@ class Planner:
         args: GRPOConfig,
         rows_per_pass: int | None,
         shards: int | None,
+        foreign_rollouts: bool,
     ) -> None:
         """With `rows_per_pass`, every pass holds that many rows, whatever the memory. `shards` is None without FSDP."""
         self._model, self._sampler, self._footprint, self._args = model, sampler, footprint, args
         self._rows_per_pass = rows_per_pass
+        self._foreign_rollouts = foreign_rollouts
         self._on_gpu = model.device.type == "cuda"
         self._sharded = shards is not None
         self._lasting = _lasting_bytes(model, args, shards or 1)
@@ -110,14 +110,14 @@ class Planner:
             )
 
     @contextmanager
-    def capped(self, foreign_rollouts: bool) -> Iterator[None]:
+    def capped(self) -> Iterator[None]:
         """Hold torch's allocator to `max_memory_gib`, and keep it from fragmenting.
 
         Foreign rollouts may share tensors with other processes, which not every system allows in expandable segments.
         """
         cap = self._args.max_memory_gib
         tight = self._lasting + self._footprint.gradients > _TIGHT * self._capacity()
-        expands = self._on_gpu and (tight or not foreign_rollouts)
+        expands = self._on_gpu and (tight or not self._foreign_rollouts)
         with ExitStack() as stack:
             if self._on_gpu and cap is not None:
                 stack.enter_context(allocator.held_to(cap * GIB - allocator.OVERSHOOT * expands, self._model.device))
@@ -125,62 +125,63 @@ class Planner:
                 stack.enter_context(allocator.expandable_segments())
             yield
 
-    def rollout(self, longest_prompt: int, work: Callable[[], Result]) -> Result:
+    def rollout_attempts(self, longest_prompt: int) -> Iterator[Attempt]:
+        """Each gives the sampler a smaller cache than the last."""
         least = (longest_prompt + self._args.max_completion_length) * self._sampler.cache_bytes_per_token
+        while True:
+            self._sampler.max_cache_bytes = size = self._cache_bytes(least)
+            yield (attempt := Attempt())
+            if attempt.failure is None:
+                return
+            for _ in self._backing_off("rollout", attempt.failure):
+                if self._cache_bytes(least) != size:
+                    break
+            logger.warning(_RUNS_AGAIN, "rollout", extra=ON_ANY_RANK)
 
-        def cache_bytes() -> int:
-            asked = self._args.max_cache_gib
-            return max(least, int(asked * GIB if asked else 0.8 * self._room("rollout")))
-
-        def attempt(size: int) -> Result:
-            self._sampler.max_cache_bytes = size
-            return work()
-
-        return self._retrying("rollout", cache_bytes, attempt)
-
-    def update(self, rows: Sequence[Row], work: Callable[[int], Result]) -> Result:
-        """Run `work(token_budget)`, which must start from no gradients and is run again if memory runs out."""
-        plan = functools.partial(self._plan, rows)
-
-        def attempt(plan: Plan) -> Result:
+    def update_attempts(self, rows: Sequence[Row]) -> Iterator[Attempt]:
+        """Each starts from no gradients, with fewer tokens a pass or more layers checkpointed than the last."""
+        while True:
+            plan = self._plan(rows)
             self._checkpoint(plan.checkpointed_layers)
             if torch.is_grad_enabled():
                 self._announce(plan)
                 self._model.zero_grad()
-            return work(1 if self._rows_per_pass else plan.token_budget)
+            budget = 1 if self._rows_per_pass else plan.token_budget
+            # Sharded passes run in step with the other ranks', so one rank cannot start again.
+            yield (attempt := Attempt(budget, is_last=self._sharded))
+            if attempt.failure is None:
+                return
+            for _ in self._backing_off("update", attempt.failure):
+                if self._plan(rows) != plan:
+                    break
+            logger.warning(_RUNS_AGAIN, "update", extra=ON_ANY_RANK)
 
-        # Sharded passes run in step with the other ranks', so one rank cannot start again.
-        return attempt(plan()) if self._sharded else self._retrying("update", plan, attempt)
+    def _cache_bytes(self, least: int) -> int:
+        if asked := self._args.max_cache_gib:
+            return max(least, int(asked * GIB))
+        return max(least, int(0.8 * self._room("rollout")))
 
     def _plan(self, rows: Sequence[Row]) -> Plan:
         lengths = [len(row.prompt_ids) + len(row.completion.token_ids) for row in rows]
-        least, ample = max(lengths) * (self._rows_per_pass or 1), _AMPLE_TOKENS if self._on_gpu else _AMPLE_CPU_TOKENS
+        least = max(lengths) * (self._rows_per_pass or 1)
+        ample = _AMPLE_TOKENS if self._on_gpu else _AMPLE_CPU_TOKENS
         return choose_plan(self._footprint, self._room("update"), least, sum(lengths), ample, self._args)
 
-    def _retrying(self, stage: str, choose: Callable[[], Choice], attempt: Callable[[Choice], Result]) -> Result:
-        choice = choose()
-        while True:
-            try:
-                return attempt(choice)
-            except torch.OutOfMemoryError as error:
-                cause = str(error)
-            # Only now has the traceback let go of the failed attempt's tensors.
-            self._model.zero_grad()
-            gc.collect()
-            torch.cuda.empty_cache()
-            failed, trust = choice, self._trust[stage]
-            while choice == failed and self._trust[stage] > 1e-6:
-                self._trust[stage] *= _BACK_OFF
-                choice = choose()
-            if choice == failed:
-                self._trust[stage] = trust
-                raise torch.OutOfMemoryError(
-                    f"The {stage} ran out of memory on its smallest plan. Unset token_budget, checkpointed_layers and "
-                    f"max_cache_gib and leave checkpointing on, shorten the rows, or use LoRA. {cause}"
-                )
-            message = "The %s ran out of memory, and runs again with a smaller plan and the same result."
-            logger.warning(message, stage, extra=ON_ANY_RANK)
-            self.announced = False
+    def _backing_off(self, stage: str, cause: str) -> Iterator[None]:
+        """Plan for less memory at each turn, until the caller finds its plan changed. Raises if it never does."""
+        self._model.zero_grad()
+        gc.collect()
+        torch.cuda.empty_cache()
+        self.announced = False
+        trust = self._trust[stage]
+        while self._trust[stage] > 1e-6:
+            self._trust[stage] *= _BACK_OFF
+            yield
+        self._trust[stage] = trust
+        raise torch.OutOfMemoryError(
+            f"The {stage} ran out of memory on its smallest plan. Unset token_budget, checkpointed_layers and "
+            f"max_cache_gib and leave checkpointing on, shorten the rows, or use LoRA. {cause}"
+        )
 
     def _capacity(self) -> float:
         if self._on_gpu:

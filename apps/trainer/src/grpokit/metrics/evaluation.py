@@ -1,14 +1,21 @@
 """The metrics of an evaluation, and what `compute_metrics` is given."""
 
+import logging
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 from transformers import EvalPrediction
 
+from grpokit.config import GRPOConfig
+from grpokit.metrics.averages import Averages
+from grpokit.metrics.pass_rule import pass_rule, question
 from grpokit.metrics.passing import passing_metrics
-from grpokit.metrics.rollout import Averages, rollout_metrics
+from grpokit.metrics.rollout import rollout_metrics
 from grpokit.records import Metrics, ScoredGroup, StepReport
+from grpokit_rewards import Rewards
+
+logger = logging.getLogger("grpokit")
 
 
 class EvalSamples(EvalPrediction):
@@ -30,18 +37,31 @@ class EvalSamples(EvalPrediction):
 ComputeMetrics = Callable[[EvalSamples], Mapping[str, float]]
 
 
-def evaluation_metrics(
-    reports: Sequence[StepReport], reward_names: Sequence[str], threshold: float, compute_metrics: ComputeMetrics | None
-) -> Metrics:
-    """Reward and length statistics over all groups, and the other metrics as means weighted by batch size."""
-    groups, means = [scored for report in reports for scored in report.groups], Averages()
-    for report in reports:
-        means.update({**report.metrics, "loss": report.loss}, len(report.groups))
-    metrics = rollout_metrics(groups, reward_names) | passing_metrics(groups, threshold)
-    metrics |= {name: value for name, value in means.take().items() if name not in metrics}
-    if compute_metrics is not None:
-        metrics |= _checked(compute_metrics(EvalSamples(groups, reward_names)))
-    return {name: value for name, value in metrics.items() if not np.isnan(value)}
+class Evaluator:
+    def __init__(self, args: GRPOConfig, rewards: Rewards) -> None:
+        self.rule = pass_rule(args, rewards)
+        self._names = rewards.names
+        self._has_asked = False
+
+    def metrics(self, reports: Sequence[StepReport], compute_metrics: ComputeMetrics | None) -> Metrics:
+        """Reward and length statistics over all groups, and the other metrics as means weighted by batch size."""
+        groups = [scored for report in reports for scored in report.groups]
+        means = Averages()
+        for report in reports:
+            means.update({**report.metrics, "loss": report.loss}, len(report.groups))
+        metrics = rollout_metrics(groups, self._names) | self._passing(groups)
+        metrics |= {name: value for name, value in means.take().items() if name not in metrics}
+        if compute_metrics is not None:
+            metrics |= _checked(compute_metrics(EvalSamples(groups, self._names)))
+        return {name: value for name, value in metrics.items() if not np.isnan(value)}
+
+    def _passing(self, groups: Sequence[ScoredGroup]) -> Metrics:
+        if self.rule and self.rule.fits(groups):
+            return passing_metrics(groups, self.rule)
+        if not self._has_asked:
+            self._has_asked = True
+            logger.warning("No pass@k is reported. %s", question(self._names))
+        return {"scored_prompts": sum(not np.isnan(scored.rewards).all() for scored in groups)}
 
 
 def _checked(computed: Any) -> Metrics:

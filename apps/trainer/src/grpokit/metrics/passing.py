@@ -5,6 +5,8 @@ from collections import defaultdict
 from collections.abc import Sequence
 from statistics import fmean, variance
 
+from grpokit.config.settings import reported_ks
+from grpokit.metrics.pass_rule import PassRule
 from grpokit.records import Metrics, ScoredGroup
 
 ANSWERS = "answer_parsed"  # the `log_extra` column in which a reward gives the answers that it read
@@ -13,13 +15,13 @@ _ROUNDING = 1e-9  # so that weights of 0.6, 0.3 and 0.1 reach 1
 _Z = 1.959964
 
 
-def passing_metrics(groups: Sequence[ScoredGroup], threshold: float) -> Metrics:
-    """A group that no reward applied to is left out. In other groups, an unscored completion fails."""
-    groups = [scored for scored in groups if not all(map(math.isnan, scored.rewards))]
+def passing_metrics(groups: Sequence[ScoredGroup], rule: PassRule) -> Metrics:
+    """A group that the rule's reward did not apply to is left out. In other groups, an unscored completion fails."""
+    groups = [scored for scored in groups if not all(map(math.isnan, rule.scores(scored)))]
     metrics: Metrics = {"scored_prompts": len(groups)}
     if not groups:
         return metrics
-    marks = [[reward >= threshold - _ROUNDING for reward in scored.rewards] for scored in groups]
+    marks = [[score >= rule.threshold - _ROUNDING for score in rule.scores(scored)] for scored in groups]
     size = len(marks[0])
     for k in reported_ks(size):
         metrics |= _with_interval(f"pass@{k}", [pass_at(k, size, sum(group)) for group in marks], size / k)
@@ -27,10 +29,6 @@ def passing_metrics(groups: Sequence[ScoredGroup], threshold: float) -> Metrics:
         votes = [majority(scored.extras.get(ANSWERS, ()), group) for scored, group in zip(groups, marks, strict=True)]
         metrics |= _with_interval(f"maj@{size}", votes, 1)
     return metrics
-
-
-def reported_ks(size: int) -> list[int]:
-    return sorted({size, *(2**power for power in range(size.bit_length()))})
 
 
 def pass_at(k: int, size: int, passed: int) -> float:

@@ -4,7 +4,7 @@ import functools
 import logging
 import math
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 
@@ -18,39 +18,6 @@ _BUILT_IN = re.compile(
     r"|completions/((mean|min|max)_(terminated_)?length|clipped_ratio)|tools/(call|failure)_frequency"
     r"|(clip_ratio|sampling|ranks)/.+|profiling/Time taken: .+"
 )
-
-
-class Averages:
-    """Weighted means of the values added since the last `take`, skipping NaN."""
-
-    def __init__(self) -> None:
-        self._sums: dict[str, tuple[float, float]] = {}
-
-    def add(self, name: str, value: float, weight: float = 1) -> None:
-        if weight and not math.isnan(value):
-            total, weights = self._sums.get(name, (0.0, 0.0))
-            self._sums[name] = total + float(value) * weight, weights + weight
-
-    def update(self, metrics: Mapping[str, float], weight: float = 1) -> None:
-        for name, value in metrics.items():
-            self.add(name, value, weight)
-
-    def take(self) -> Metrics:
-        means = {name: total / weights for name, (total, weights) in self._sums.items()}
-        self._sums = {}
-        return means
-
-    @staticmethod
-    def merged(parts: Sequence["Averages"], *, extremes: bool = False) -> Metrics:
-        """The means over several ranks. With `extremes`, a name that ends in min or max gets that instead."""
-        metrics = {}
-        for name in dict.fromkeys(name for part in parts for name in part._sums):
-            totals, weights = np.array([part._sums[name] for part in parts if name in part._sums]).T
-            is_extreme = extremes and name.endswith(("min", "max"))
-            metrics[name] = float(
-                getattr(totals / weights, name[-3:])() if is_extreme else totals.sum() / weights.sum()
-            )
-        return metrics
 
 
 @functools.lru_cache(maxsize=1024)  # so that it warns once

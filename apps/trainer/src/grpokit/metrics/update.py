@@ -8,7 +8,7 @@ from collections.abc import Sequence
 import numpy as np
 import torch
 
-from grpokit.metrics.rollout import Averages
+from grpokit.metrics.averages import Averages
 from grpokit.records import Row, StepBatch
 from grpokit_loss import LossOutput, Objective
 

@@ -24,7 +24,7 @@ def is_multimodal(config: PretrainedConfig) -> bool:
 def auto_class(config: PretrainedConfig) -> Any:
     """The class that loads all of a checkpoint, or None. `AutoModelForCausalLM` may take only its language model."""
     kind, remote = type(config), getattr(config, "auto_map", None) or {}
-    causal = transformers.MODEL_FOR_CAUSAL_LM_MAPPING.get(kind, None)
+    causal: Any = transformers.MODEL_FOR_CAUSAL_LM_MAPPING.get(kind, None)
     if causal is not None and causal.__name__ in (config.architectures or ()):
         return transformers.AutoModelForCausalLM
     if kind in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING or "AutoModelForImageTextToText" in remote:

@@ -1,29 +1,11 @@
 """Padded micro-batches, for models that cannot be packed."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
 
 import torch
-from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-
-@dataclass(frozen=True, slots=True)
-class Padded:
-    """B rows of width L with N completion tokens in all.
-
-    Padding goes on the right, where no causal model can see it, whatever its positions or recurrent state.
-    """
-
-    input_ids: Tensor  # [B, L]
-    attention_mask: Tensor  # [B, L]
-    row_index: Tensor  # [N]
-    predictors: Tensor  # [N] the position that predicts each token, counted from the end, so negative
-    tail: int  # how many of the last positions hold all predictors
-
-    def to(self, device: torch.device) -> "Padded":
-        names = ("input_ids", "attention_mask", "row_index", "predictors")
-        return replace(self, **{name: getattr(self, name).to(device) for name in names})
+from grpokit.records import Padded
 
 
 def pad(prompts: Sequence[Sequence[int]], completions: Sequence[Sequence[int]], seen: Sequence[int] = ()) -> Padded:

@@ -1,6 +1,6 @@
 """The model as a policy: log-probs and the loss of a micro-batch, on whichever paths are on."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from typing import Any
@@ -9,7 +9,7 @@ import torch
 from peft.helpers import disable_input_dtype_casting
 from torch import Tensor
 
-from grpokit.model.forward import Result, at_head, completion_logits
+from grpokit.model.forward import completion_hidden, completion_logits
 from grpokit.model.layer_kernels import LayerKernels
 from grpokit.model.places import Model
 from grpokit.model.routing import balancing_losses
@@ -71,7 +71,7 @@ class Policy:
     def scores(self, micro: MicroBatch) -> TokenLogprobs:
         return self._scores(micro)
 
-    def idle_loss(self, micro: MicroBatch) -> Tensor:
+    def zero_loss(self, micro: MicroBatch) -> Tensor:
         """Zero, with a gradient of zero for the same weights as the loss."""
         return self._scores(micro).logprobs.sum() * 0
 
@@ -81,32 +81,35 @@ class Policy:
             if self.head is None:
                 logits = completion_logits(self.model, micro.inputs)
                 return logprobs_from_logits(logits, token_ids, temperature=self.temperature)
-            return self._through_head(micro, lambda h, head: token_logprobs(h, head, token_ids, **self._options))
+            with self._at_head(micro) as (hidden, head):
+                return token_logprobs(hidden, head, token_ids, temperature=self.temperature, backend=self._backend)
 
     def _grpo_loss(self, micro: MicroBatch) -> LossOutput:
-        head, targets, objective, temperature = self.head, micro.targets, self.objective, self.temperature
+        targets, objective, temperature = micro.targets, self.objective, self.temperature
         with autocast(self.model.device, self.autocast_dtype):
             if self.backend == "liger":
                 logits = completion_logits(self.model, micro.inputs)
                 # Behind a plain head no backward pass reads the logits again, so their gradient may replace them.
-                spare = head is not None and head.softcap is None
+                spare = self.head is not None and self.head.softcap is None
                 return liger_grpo_loss(logits, targets, objective, temperature=temperature, overwrite_logits=spare)
-            if head is None:
+            if self.head is None:
                 logits = completion_logits(self.model, micro.inputs)
                 return loss_from_logits(logits, targets, objective, temperature=temperature)
-            return self._through_head(micro, lambda h, head: grpo_loss(h, head, targets, objective, **self._options))
+            with self._at_head(micro) as (hidden, head):
+                return grpo_loss(hidden, head, targets, objective, temperature=temperature, backend=self._backend)
 
-    def _through_head(self, micro: MicroBatch, operator: Callable[[Tensor, Head], Result]) -> Result:
-        def apply(hidden: Tensor) -> Result:
-            assert self.head is not None
-            head = replace(self.head, weight=self.head_module.weight, bias=self.head_module.bias)
-            if not self.fp32_head:
-                return operator(hidden, head)
-            with torch.autocast(hidden.device.type, enabled=False):
-                return operator(hidden.float(), replace(head, weight=head.weight.float()))
-
-        return at_head(self.model, micro.inputs, apply)
+    @contextmanager
+    def _at_head(self, micro: MicroBatch) -> Iterator[tuple[Tensor, Head]]:
+        """Run the model up to its head, and give the fused head's inputs, in their precision."""
+        assert self.head is not None
+        hidden = completion_hidden(self.model, micro.inputs)
+        head = replace(self.head, weight=self.head_module.weight, bias=self.head_module.bias)
+        if not self.fp32_head:
+            yield hidden, head
+            return
+        with torch.autocast(hidden.device.type, enabled=False):
+            yield hidden.float(), replace(head, weight=head.weight.float())
 
     @property
-    def _options(self) -> dict[str, Any]:
-        return {"temperature": self.temperature, "backend": "auto" if self.backend == "liger" else self.backend}
+    def _backend(self) -> Any:
+        return "auto" if self.backend == "liger" else self.backend

@@ -8,10 +8,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from grpokit.model.forward import at_head, completion_logits, unwrapped
+from grpokit.model.forward import completion_hidden, completion_logits, unwrapped
 from grpokit.model.layer_kernels import LayerKernels, liger_gap, record_liger
-from grpokit.model.padding import Padded, pad
+from grpokit.model.padding import pad
 from grpokit.model.places import Model
+from grpokit.records import Padded
 from grpokit_loss import Head, UnsupportedError, head_of, token_logprobs
 
 # Far past any soft-cap in use, so that a cap which the head's description lacks cannot hide in its linear range.
@@ -24,7 +25,7 @@ def proven_head(model: Model, backend: str) -> Head:
     head = head_of(model)
     inputs = _sample_inputs(model)
     try:
-        hidden = at_head(model, inputs, lambda hidden: hidden)
+        hidden = completion_hidden(model, inputs)
     except (RuntimeError, IndexError, ValueError) as error:
         raise UnsupportedError(f"its hidden states cannot be intercepted ({error})") from error
     reach = float(torch.nn.functional.linear(hidden.to(head.weight.dtype), head.weight).abs().max()) * head.logit_scale

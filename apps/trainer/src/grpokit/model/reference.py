@@ -1,6 +1,7 @@
 """The reference policy of the KL penalty."""
 
-from collections.abc import Iterable, Iterator
+import copy
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
@@ -10,6 +11,7 @@ from safetensors.torch import save_file
 from torch import nn
 
 from grpokit.distributed.tensors import is_sharded, local, split_like, whole
+from grpokit_checkpointing import disable_checkpointing, suspend_checkpointing
 
 FILE_NAME = "grpokit_reference.safetensors"
 _CHECKED = 65536  # entries of each weight
@@ -34,11 +36,25 @@ class Reference:
         self._parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]
         self._weights = [parameter.detach().clone() for parameter in self._parameters]
         # A fresh LoRA's random half has no effect, and may differ by run.
-        self.checksum = checksum_of(
-            parameter
-            for name, parameter in model.named_parameters()
-            if parameter.requires_grad and "lora_A" not in name and "lora_embedding_B" not in name
-        )
+        self._checksums = {
+            name: checksum_of([parameter])
+            for name, parameter in zip(self._names, self._parameters, strict=True)
+            if "lora_A" not in name and "lora_embedding_B" not in name
+        }
+
+    def checksum(self, names: Collection[str]) -> int:
+        """Of these initial weights."""
+        return sum(checksum for name, checksum in self._checksums.items() if name in names)
+
+    def as_model(self, model: nn.Module) -> nn.Module:
+        """A frozen twin of the model. It shares the reference's memory, and so follows each sync."""
+        shared: dict[int, object] = {id(tensor): tensor for tensor in (*model.parameters(), *model.buffers())}
+        for parameter, weight in zip(self._parameters, self._weights, strict=True):
+            shared[id(parameter)] = nn.Parameter(weight, requires_grad=False)
+        with suspend_checkpointing(model):
+            twin = copy.deepcopy(model, shared)
+        disable_checkpointing(twin)
+        return twin.eval()
 
     @contextmanager
     def active(self) -> Iterator[None]:
@@ -64,7 +80,8 @@ class Reference:
             if kept := {name: weight.cpu().contiguous() for name, weight in weights if writes}:
                 save_file(kept, folder / FILE_NAME)
 
-    def load(self, folder: Path, step: int) -> None:
+    def load(self, folder: Path, step: int, stored_names: Mapping[str, str]) -> None:
+        """`stored_names` gives the name in the checkpoint of each weight that its run had."""
         path = folder / FILE_NAME
         if not path.exists() and not (self._sync_steps and step >= self._sync_steps):
             return
@@ -73,7 +90,8 @@ class Reference:
         try:
             with safe_open(path, "pt") as saved:
                 for name, weight in zip(self._names, self._weights, strict=True):
-                    weight.copy_(split_like(saved.get_tensor(name), weight))
+                    if name in stored_names:
+                        weight.copy_(split_like(saved.get_tensor(stored_names[name]), weight))
         except (OSError, SafetensorError) as error:
             raise ValueError(
                 f"sync_ref_model needs {path}, which is missing or damaged ({error}). "

@@ -7,7 +7,8 @@ from contextlib import contextmanager
 from transformers import TrainerState
 
 from grpokit.config import GRPOConfig
-from grpokit.metrics.rollout import Averages, token_count
+from grpokit.metrics.averages import Averages
+from grpokit.metrics.rollout import token_count
 from grpokit.records import Metrics, ScoredGroup, StepReport
 from grpokit.reporting.completions import log_completions
 from grpokit_profiling import Profiler

@@ -1,17 +1,21 @@
 """The README.md beside a trained model."""
 
 import os
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
-from huggingface_hub import ModelCard, ModelCardData
+from huggingface_hub import ModelCardData
 from peft import PeftModel
 from transformers import Trainer
 
+from grpokit.model.adapters import BASE_FOLDER
+from grpokit.model.multimodal import auto_class
+
+NAME = "README.md"
 _SETTINGS = (
     "loss_type",
     "importance_sampling_level",
@@ -34,37 +38,26 @@ class Card:
     def updated(self, **given: Any) -> "Card":
         return replace(self, **{name: value for name, value in given.items() if value is not None})
 
-    @contextmanager
-    def refreshed(self, trainer: Trainer, folder: str | None) -> Iterator[None]:
-        """Write it after a save, in which PEFT writes its own, unless the folder had a README.md of the user's."""
-        folder = folder or trainer.args.output_dir
-        path = Path(folder or ".") / "README.md"
-        header = path.read_text(errors="replace").partition("\n---")[0] if path.exists() else None
-        yield
-        if header is None or (header.startswith("---") and "generated_from_trainer" in header):
-            self.write(trainer, folder)
+    def refresh(self, trainer: Trainer, folder: Path) -> None:
+        """Write it, unless the folder has a README.md of the user's."""
+        if not is_users(folder / NAME):
+            with suppress(OSError):  # The model is saved by now, and that is what counts.
+                (folder / NAME).write_bytes(self.text(trainer).encode())
 
-    def write(self, trainer: Trainer, folder: str | None) -> None:
-        if not trainer.args.should_save:
-            return
+    def text(self, trainer: Trainer) -> str:
         model: Any = trainer.model
-        name = (
-            self.model_name
-            or (trainer.args.hub_model_id or Path(trainer.args.output_dir or ".").resolve().name).rpartition("/")[2]
-        )
+        repository = trainer.args.hub_model_id or Path(trainer.args.output_dir or ".").resolve().name
+        name = self.model_name or repository.rpartition("/")[2]
         base = model.config.name_or_path
-        base = base if base and not os.path.isdir(base) else None  # A local path means nothing to a reader.
+        if not base or os.path.isdir(base):  # A local path means nothing to a reader.
+            base = None
+        tags = [self.tags] if isinstance(self.tags, str) else self.tags or []
         data = ModelCardData(
             base_model=base,
             datasets=self.dataset_name,
             library_name="peft" if isinstance(model, PeftModel) else "transformers",
             pipeline_tag="text-generation",
-            tags=[
-                "generated_from_trainer",
-                "grpo",
-                "grpokit",
-                *([self.tags] if isinstance(self.tags, str) else self.tags or ()),
-            ],
+            tags=["generated_from_trainer", "grpo", "grpokit", *tags, *(getattr(model, "model_tags", None) or ())],
         )
         rows = {"steps": trainer.state.global_step, **{name: getattr(trainer.args, name) for name in _SETTINGS}}
         for entry in trainer.state.log_history:
@@ -74,6 +67,27 @@ class Card:
         libraries = ", ".join(f"{library} {version(library)}" for library in ("transformers", "torch"))
         text = (
             f"# {name}\n\nTrained{origin} with grpokit, by [GRPO](https://arxiv.org/abs/2402.03300), on {libraries}.\n"
-            f"`AutoModelForCausalLM.from_pretrained` loads it.\n\n| Training | |\n| --- | --- |\n{table}\n"
+            f"{_how_to_load(model)}\n\n| Training | |\n| --- | --- |\n{table}\n"
         )
-        ModelCard(f"---\n{data.to_yaml()}\n---\n\n{text}").save(Path(folder or ".") / "README.md")
+        return f"---\n{data.to_yaml()}\n---\n\n{text}"
+
+
+def is_users(readme: Path) -> bool:
+    if not readme.exists():
+        return False
+    header = readme.read_bytes().partition(b"\n---")[0]
+    return not (header.startswith(b"---") and b"generated_from_trainer" in header)
+
+
+def _how_to_load(model: Any) -> str:
+    if not isinstance(model, PeftModel):
+        return f"`{_loader(model)}.from_pretrained` loads it."
+    return (
+        f"It is an adapter. Load the base model that `adapter_config.json` names with "
+        f"`{_loader(model)}.from_pretrained`, and the adapter onto it with `PeftModel.from_pretrained`. "
+        f"If a folder `{BASE_FOLDER}` comes with it, that is the base model."
+    )
+
+
+def _loader(model: Any) -> str:
+    return str(getattr(auto_class(model.config), "__name__", "AutoModelForCausalLM"))

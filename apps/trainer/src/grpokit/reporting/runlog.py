@@ -61,11 +61,6 @@ class RunLog(TrainerCallback):
     def report_path(self) -> Path:
         return self._folder / (page.PRIVATE_NAME if self._args.push_to_hub else page.NAME)
 
-    def keep_report_private(self) -> None:
-        """Call it before an upload of the folder."""
-        if page.is_report(report := self._folder / page.NAME):
-            report.replace(self._folder / page.PRIVATE_NAME)
-
     def add_step(self, report: StepReport, state: TrainerState, metrics: Mapping[str, float]) -> None:
         """Call it before `state.global_step` counts the step."""
         if self._path is None:

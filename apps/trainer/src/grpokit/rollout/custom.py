@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from grpokit.metrics.rollout import Averages
+from grpokit.metrics.averages import Averages
 from grpokit.model.places import Model
 from grpokit.records import Group, Member, Messages, Prompt
 from grpokit_checkpointing import autocast

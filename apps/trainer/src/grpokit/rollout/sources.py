@@ -1,17 +1,20 @@
 """Where a rollout's completions come from."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
-from grpokit.distributed.partition import pieces_per_group, portion
+from grpokit.distributed.partition import pieces_per_group, shard_of
 from grpokit.distributed.ranks import Ranks
 from grpokit.memory.planner import Planner
-from grpokit.metrics.rollout import Averages
+from grpokit.metrics.averages import Averages
 from grpokit.records import Group, Member, Prompt
 from grpokit_generation import Completion, Sampler
 
-OnGroup = Callable[[Group], None]
+
+class GroupQueue(Protocol):
+    def submit(self, group: Group) -> None:
+        """Take a group that has ended while others are still being sampled."""
 
 
 class Source(Protocol):
@@ -20,47 +23,51 @@ class Source(Protocol):
 
 
 class RankSource(Protocol):
-    def __call__(
-        self, prompts: Sequence[Prompt], group_size: int, metrics: Averages, on_group: OnGroup | None
+    def sample(
+        self, prompts: Sequence[Prompt], group_size: int, metrics: Averages, queue: GroupQueue | None
     ) -> list[Group]:
-        """Of all ranks' prompts, the groups of this rank's portion. `on_group` may be shown some of them early."""
+        """Of all ranks' prompts, the groups of this rank's shard."""
 
 
 @dataclass(frozen=True)
 class SingleTurn:
-    sampler: Sampler
+    engine: Sampler
     planner: Planner
     ranks: Ranks
 
-    def __call__(
-        self, prompts: Sequence[Prompt], group_size: int, metrics: Averages, on_group: OnGroup | None
+    def sample(
+        self, prompts: Sequence[Prompt], group_size: int, metrics: Averages, queue: GroupQueue | None
     ) -> list[Group]:
         rank, ranks = self.ranks.index, self.ranks.size
         size = group_size // pieces_per_group(len(prompts), group_size, ranks)
         pieces = [(prompt, first) for prompt in prompts for first in range(0, group_size, size)]
-        sampled = self._sample(portion(pieces, rank, ranks), size, on_group if size == group_size else None)
-        if size < group_size:  # Rewards get whole groups, on any number of ranks.
-            rows = [row for theirs in self.ranks.gather(sampled) for piece in theirs for row in piece]
-            groups = [rows[first : first + group_size] for first in range(0, len(rows), group_size)]
-            sampled = list(portion(groups, rank, ranks))
-        return list(map(_group, portion(prompts, rank, ranks), sampled))
+        own = shard_of(pieces, rank, ranks)
+        if size == group_size:
+            sampled = self._decode(own, size, queue)
+        else:  # Rewards get whole groups, on any number of ranks.
+            gathered = self.ranks.all_gather(self._decode(own, size, queue=None))
+            completions = [completion for theirs in gathered for piece in theirs for completion in piece]
+            groups = [completions[first : first + group_size] for first in range(0, len(completions), group_size)]
+            sampled = list(shard_of(groups, rank, ranks))
+        return list(map(_group, shard_of(prompts, rank, ranks), sampled))
 
-    def _sample(
-        self, pieces: Sequence[tuple[Prompt, int]], size: int, on_group: OnGroup | None
+    def _decode(
+        self, pieces: Sequence[tuple[Prompt, int]], size: int, queue: GroupQueue | None
     ) -> list[list[Completion]]:
-        token_ids, seeds = [prompt.token_ids for prompt, _ in pieces], [prompt.seed for prompt, _ in pieces]
+        """Each piece is a prompt, and the number of its first member."""
+        token_ids = [prompt.token_ids for prompt, _ in pieces]
+        seeds = [prompt.seed for prompt, _ in pieces]
         firsts = [first for _, first in pieces]
 
-        def ended(index: int, completions: Sequence[Completion]) -> None:
-            assert on_group is not None
-            on_group(_group(pieces[index][0], completions))
+        def submit(index: int, completions: Sequence[Completion]) -> None:
+            assert queue is not None
+            queue.submit(_group(pieces[index][0], completions))
 
-        return self.planner.rollout(
-            max(map(len, token_ids), default=0),
-            lambda: self.sampler.sample(
-                token_ids, size, seeds=seeds, first_members=firsts, on_group=on_group and ended
-            ),
-        )
+        on_group = None if queue is None else submit
+        for attempt in self.planner.rollout_attempts(max(map(len, token_ids), default=0)):
+            with attempt:
+                sampled = self.engine.sample(token_ids, size, seeds=seeds, first_members=firsts, on_group=on_group)
+        return sampled
 
 
 @dataclass(frozen=True)
@@ -70,11 +77,13 @@ class WholeGroups:
     source: Source
     ranks: Ranks
 
-    def __call__(
-        self, prompts: Sequence[Prompt], group_size: int, metrics: Averages, on_group: OnGroup | None
+    def sample(
+        self, prompts: Sequence[Prompt], group_size: int, metrics: Averages, queue: GroupQueue | None
     ) -> list[Group]:
-        own = portion(prompts, self.ranks.index, self.ranks.size)
-        return self.source(own, group_size, metrics) if own else []
+        own = shard_of(prompts, self.ranks.index, self.ranks.size)
+        if not own:
+            return []
+        return self.source(own, group_size, metrics)
 
 
 def _group(prompt: Prompt, completions: Sequence[Completion]) -> Group:

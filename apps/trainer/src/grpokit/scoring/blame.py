@@ -25,11 +25,11 @@ def blaming_last(rewards: Rewards, ranks: Ranks, weights: Replicas, timeout: flo
 
 
 def _blame(error: BaseException, search: Callable[[], str] | None, ranks: Ranks, weights: Replicas) -> None:
-    if not any(ranks.gather(search is not None)):
+    if not any(ranks.all_gather(search is not None)):
         return
     if search:
         notify(f"A reward raised {error!r:.200}. It is called again to find the row, and Ctrl-C skips that.")
     with weights.gathered():  # for a reward that runs the model
         own = search and search()
-    found = [note for note in ranks.gather(own) if note]
+    found = [note for note in ranks.all_gather(own) if note]
     error.add_note(own or found[0])

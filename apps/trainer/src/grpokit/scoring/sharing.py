@@ -6,35 +6,28 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
+from grpokit.distributed.partition import OTHER_DATA
 from grpokit.distributed.ranks import Ranks
-from grpokit.metrics.rollout import Averages
+from grpokit.metrics.averages import Averages
 from grpokit.records import Group, JudgedGroup, Metrics, Prompt
-
-_OTHER_DATA = (
-    "The ranks have different datasets. Give each the whole of it in the same order, as the trainer deals it out: "
-    "pass a seed to shuffle and train_test_split, and do not shard it by rank."
-)
 
 
 def share_groups(
     prompts: Sequence[Prompt], own: Sequence[JudgedGroup], logged: Averages, ranks: Ranks
 ) -> tuple[list[JudgedGroup], Metrics]:
     """Dataset columns and environments may be any object, so they do not travel. Each rank has read every prompt."""
-    checksum = zlib.crc32(ascii([prompt.content for prompt in prompts]).encode()) if ranks.size > 1 else 0
-    parts = ranks.gather((list(map(_portable, own)) if ranks.size > 1 else own, logged, checksum))
+    if ranks.size == 1:
+        return list(own), Averages.merged([logged])
+    checksum = zlib.crc32(ascii([prompt.content for prompt in prompts]).encode())
+    parts = ranks.all_gather((list(map(_portable, own)), logged, checksum))
     if any(theirs != checksum for *_, theirs in parts):
-        raise ValueError(_OTHER_DATA)
+        raise ValueError(OTHER_DATA)
     groups = [judged for theirs, *_ in parts for judged in theirs]
     whole = [
         replace(judged, group=Group(prompt, judged.group.members))
         for prompt, judged in zip(prompts, groups, strict=True)
     ]
     return whole, Averages.merged([theirs for _, theirs, _ in parts])
-
-
-def check_same_data(rows: int, ranks: Ranks) -> None:
-    if len(set(ranks.gather(rows))) > 1:
-        raise ValueError(_OTHER_DATA)
 
 
 def _portable(judged: JudgedGroup) -> JudgedGroup:

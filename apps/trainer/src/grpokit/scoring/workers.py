@@ -9,7 +9,7 @@ from queue import SimpleQueue
 
 import torch
 
-from grpokit.metrics.rollout import Averages
+from grpokit.metrics.averages import Averages
 from grpokit.records import Group, JudgedGroup
 
 Judge = Callable[[Group, Callable[[str, float], None]], JudgedGroup]  # of a chunk and `log_metric`

@@ -8,9 +8,9 @@ from itertools import chain, groupby
 import numpy as np
 import torch
 
-from grpokit.distributed.partition import balanced, portion
-from grpokit.model.padding import Padded, pad, split_by_length
-from grpokit.records import MicroBatch, Row, StepBatch
+from grpokit.distributed.partition import balanced, shard_of
+from grpokit.model.padding import pad, split_by_length
+from grpokit.records import MicroBatch, Padded, Row, StepBatch
 from grpokit_generation import Completion
 from grpokit_loss import LossBatch, Objective, row_weights
 from grpokit_packing import Pack, pack
@@ -22,7 +22,7 @@ class Batcher:
     mask_truncated: bool
     packed: bool
     device: torch.device
-    skips_idle: bool  # whether a row with no advantage may be left out, as nothing else needs it
+    skips_zero_advantage: bool  # whether such rows may be left out, as nothing else needs them
     reads_sampler: bool  # whether the loss compares with the sampler's log-probs
     fixed_rows: int | None  # set where the loss depends on the split: every row is computed, this many at a time
     rank: int = 0
@@ -31,18 +31,22 @@ class Batcher:
     def step_batch(self, rows: Sequence[Row], token_budget: int, *, keep_all: bool = False) -> StepBatch:
         """Weigh the tokens over the whole step first, so that each micro-batch's loss is a plain weighted sum.
 
-        Idle rows still count in the weights, and with `keep_all` they are computed too. Each rank gets a part.
+        Zero-advantage rows still count in the weights, and with `keep_all` they are computed too. Each rank gets a part.
         """
         counts = [self._trained_tokens(row) for row in rows]
         weights = row_weights(torch.tensor(counts), self.objective)
-        needed = [i for i, row in enumerate(rows) if counts[i] and (keep_all or not self.skips_idle or row.advantage)]
+        needed = [
+            i
+            for i, row in enumerate(rows)
+            if counts[i] and (keep_all or not self.skips_zero_advantage or row.advantage)
+        ]
         # With one row the gradients are zero instead of missing, so momentum and weight decay still take their step.
         needed = needed or [min(range(len(rows)), key=lambda i: _length(rows[i]))]
         cut: Iterable[tuple[tuple[int, ...], Pack | Padded]]
         if size := self.fixed_rows:
             kinds = _by_policy(rows, range(len(rows)))
             passes = [kind[first : first + size] for kind in kinds for first in range(0, len(kind), size)]
-            cut = [(tuple(batch), self._fixed(rows, batch)) for batch in portion(passes, self.rank, self.ranks)]
+            cut = [(tuple(batch), self._fixed(rows, batch)) for batch in shard_of(passes, self.rank, self.ranks)]
             own = [i for members, _ in cut for i in members]
         else:
             passes = []

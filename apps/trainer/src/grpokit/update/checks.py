@@ -1,4 +1,4 @@
-"""Stop a run that would go on without training as the user meant."""
+"""Stop an update that would not train the model, or would ruin it."""
 
 import logging
 import math
@@ -6,36 +6,12 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-from transformers import Trainer
 
-from grpokit.config import GRPOConfig, settings
 from grpokit.distributed.tensors import is_sharded, whole
 
 logger = logging.getLogger("grpokit")
 
-# Hooks of TRL's trainer and of transformers' that nothing here calls.
-_UNUSED_HOOKS = (
-    "compute_loss",
-    "prediction_step",
-    "_calculate_rewards",
-    "_compute_loss",
-    "_generate",
-    "_generate_and_score_completions",
-    "_generate_single_turn",
-    "_get_per_token_logps_and_entropies",
-    "_get_train_sampler",
-    "_prepare_inputs",
-)
 _MOST_SKIPS = 5
-
-
-def check_overrides(trainer_class: type) -> None:
-    for name in _UNUSED_HOOKS:
-        if getattr(trainer_class, name, None) is not getattr(Trainer, name, None):
-            raise TypeError(
-                f"{trainer_class.__name__} overrides {name}, which grpokit never calls. "
-                "Move that logic into policy_loss_func, advantage_func, rollout_func, a reward or a callback."
-            )
 
 
 def check_optimizer(optimizer: torch.optim.Optimizer, model: torch.nn.Module) -> None:
@@ -79,25 +55,3 @@ class FiniteGradients:
             )
         logger.warning("Step %d is skipped: its gradient is NaN or infinite.", step)
         return False
-
-
-def check_function(name: str, given: object, takes: str) -> None:
-    if given is not None and not callable(given):
-        raise TypeError(f"{name} is a {type(given).__name__}. Pass a function of {takes}.")
-
-
-def check_combination(args: GRPOConfig, adapter: bool, has_agent: bool, rollout_func: object) -> None:
-    if args.sync_ref_model and adapter:
-        raise ValueError(
-            "sync_ref_model cannot mix adapters, whose factors multiply. Drop it, or train the full model."
-        )
-    check_function("rollout_func", rollout_func, "the prompts and the trainer")
-    if rollout_func is not None and settings.for_evaluation(args):
-        raise ValueError(
-            "eval_temperature and its like cannot change how rollout_func samples. Drop them, and choose inside it."
-        )
-    if rollout_func is not None and has_agent:
-        raise ValueError(
-            "rollout_func replaces the rollout in which tools and environments run. "
-            "Call them inside it, and mark their tokens in env_mask."
-        )

@@ -2,7 +2,7 @@
 
 import json
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from grpokit.config import GRPOConfig
-from grpokit.distributed.ranks import Gather
+from grpokit.distributed.ranks import GatherOnce
 from grpokit.records import Metrics, MicroBatch
 from grpokit_loss import LossOutput
 
@@ -22,35 +22,39 @@ class EntropyTerms:
     def __init__(self, args: GRPOConfig) -> None:
         self._args = args
         self.has_bonus = bool(args.entropy_coef) or args.use_adaptive_entropy
-        self.needs_all_rows = self.has_bonus or args.top_entropy_quantile < 1
-        self._coefficient, self._last_entropy = args.entropy_coef, math.inf
+        self.has_mask = args.top_entropy_quantile < 1
+        self.needs_all_rows = self.has_bonus or self.has_mask
+        self.coefficient = args.entropy_coef
+        self._last_entropy = math.inf
 
-    def apply(
-        self,
-        batches: Sequence[MicroBatch],
-        entropies_of: Callable[[Sequence[MicroBatch]], list[Tensor]],
-        gather: Callable[[str], Gather],
+    def with_mask(
+        self, batches: Sequence[MicroBatch], entropies: Sequence[Tensor], gathers: GatherOnce
     ) -> Sequence[MicroBatch]:
-        """Give this rank's micro-batches their mask and their share of the bonus."""
-        if self._args.top_entropy_quantile < 1:
-            entropies = [values.cpu().double() for values in entropies_of(batches)]
-            own = [values[_acted_on(micro)].numpy() for micro, values in zip(batches, entropies, strict=True)]
-            known = np.concatenate([values for theirs in gather("entropies")(own) for values in theirs])
-            threshold = np.quantile(known, 1 - self._args.top_entropy_quantile) if len(known) else math.inf
-            batches = [
-                replace(micro, targets=replace(micro.targets, policy_mask=values >= threshold))
-                for micro, values in zip(batches, entropies, strict=True)
-            ]
-        if not self._coefficient or (self._args.use_adaptive_entropy and not self._is_low(self._last_entropy)):
+        """Keep the tokens of highest entropy, among those of all ranks."""
+        entropies = [values.cpu().double() for values in entropies]
+        own = [values[_acted_on(micro)].numpy() for micro, values in zip(batches, entropies, strict=True)]
+        known = np.concatenate([values for theirs in gathers.all_gather("entropies", own) for values in theirs])
+        threshold = np.quantile(known, 1 - self._args.top_entropy_quantile) if len(known) else math.inf
+        return [
+            replace(micro, targets=replace(micro.targets, policy_mask=values >= threshold))
+            for micro, values in zip(batches, entropies, strict=True)
+        ]
+
+    def with_bonus(self, batches: Sequence[MicroBatch], gathers: GatherOnce) -> Sequence[MicroBatch]:
+        """Spread the bonus over the tokens of all ranks."""
+        if not self.coefficient or (self._args.use_adaptive_entropy and not self._is_low(self._last_entropy)):
             return batches
-        tokens = sum(gather("bonus tokens")(sum(int(_acted_on(micro).sum()) for micro in batches)))
-        bonus = self._coefficient / max(1, tokens)
+        own = sum(int(_acted_on(micro).sum()) for micro in batches)
+        tokens = sum(gathers.all_gather("bonus tokens", own))
+        bonus = self.coefficient / max(1, tokens)
         return [replace(micro, targets=replace(micro.targets, entropy_bonus=bonus)) for micro in batches]
 
     def totals(self, batches: Sequence[MicroBatch], outputs: Sequence[LossOutput]) -> np.ndarray:
         """This rank's part of the loss before the bonus, of the entropy, and of the tokens that the bonus acts on."""
         totals = np.zeros(3)
-        for micro, output in zip(batches, outputs, strict=True) if self.has_bonus else ():
+        if not self.has_bonus:
+            return totals
+        for micro, output in zip(batches, outputs, strict=True):
             entropy = output.entropy.cpu()[_acted_on(micro)].double()
             total = float(entropy.sum())
             totals += float(output.loss) + micro.targets.entropy_bonus * total, total, len(entropy)
@@ -65,15 +69,17 @@ class EntropyTerms:
         if training and self._args.use_adaptive_entropy and tokens and math.isfinite(mean := entropy / tokens):
             args, self._last_entropy = self._args, mean
             if self._is_low(mean):
-                self._coefficient = min(self._coefficient + args.entropy_coef_delta, args.entropy_coef_max)
+                self.coefficient = min(self.coefficient + args.entropy_coef_delta, args.entropy_coef_max)
             else:
-                self._coefficient = max(self._coefficient - args.entropy_coef_delta, args.entropy_coef_min)
-        return metrics | {"entropy_coef": self._coefficient} if training else metrics
+                self.coefficient = max(self.coefficient - args.entropy_coef_delta, args.entropy_coef_min)
+        if training:
+            metrics["entropy_coef"] = self.coefficient
+        return metrics
 
     def save(self, folder: Path) -> None:
         if self._args.use_adaptive_entropy:
             last = self._last_entropy if math.isfinite(self._last_entropy) else None
-            (folder / FILE_NAME).write_text(json.dumps({"entropy_coef": self._coefficient, "last_world_entropy": last}))
+            (folder / FILE_NAME).write_text(json.dumps({"entropy_coef": self.coefficient, "last_world_entropy": last}))
 
     def load(self, folder: Path) -> None:
         if not self._args.use_adaptive_entropy:
@@ -81,10 +87,8 @@ class EntropyTerms:
         try:
             state = json.loads((folder / FILE_NAME).read_text())
             last = state["last_world_entropy"]
-            self._coefficient, self._last_entropy = (
-                float(state["entropy_coef"]),
-                math.inf if last is None else float(last),
-            )
+            self.coefficient = float(state["entropy_coef"])
+            self._last_entropy = math.inf if last is None else float(last)
         except (OSError, ValueError, KeyError, TypeError) as error:
             raise ValueError(
                 f"use_adaptive_entropy needs {folder / FILE_NAME}, which is missing or damaged ({error!r}). "

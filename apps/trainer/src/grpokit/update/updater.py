@@ -1,22 +1,22 @@
 """The passes over a step's rows: this rank's forward and backward, and the sums over all ranks."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from pathlib import Path
 
 import numpy as np
 import torch
 
 from grpokit.distributed.ddp import Backward, Replicas
 from grpokit.distributed.partition import tokens_of
-from grpokit.distributed.ranks import Gather, Ranks
+from grpokit.distributed.ranks import GatherOnce, Ranks
 from grpokit.memory.planner import Planner
-from grpokit.metrics.rollout import Averages
+from grpokit.metrics.averages import Averages
 from grpokit.metrics.update import update_metrics
 from grpokit.model.policy import Policy
 from grpokit.model.reference import Reference
-from grpokit.records import MicroBatch, Row, StepBatch
-from grpokit.spans import Span
+from grpokit.records import MicroBatch, Row, Span, StepBatch
 from grpokit.update.batching import Batcher
 from grpokit.update.entropy import EntropyTerms
 from grpokit_loss import LossOutput
@@ -46,39 +46,67 @@ class Updater:
     ranks: Ranks
     span: Span
 
-    def run(self, rows: Sequence[Row], metrics: Averages, backward: Backward | None) -> float:
+    def update(self, rows: Sequence[Row], metrics: Averages, backward: Backward | None) -> float:
         """The loss of these rows. With `backward`, every rank is left with its gradient."""
-        gather = self.ranks.remembering()
-        parts = self.ranks.gather(self.planner.update(rows, lambda budget: self._part(rows, budget, gather, backward)))
+        gathers = GatherOnce(self.ranks)
+        for attempt in self.planner.update_attempts(rows):
+            with attempt:
+                own = self._passes(self.batcher.step_batch(rows, attempt.token_budget), gathers, backward)
+        parts = self.ranks.all_gather(own)
         if backward is not None and self.ranks.group is not None:
             with self.span("reduce"):
                 self.weights.reduce([part.with_gradient for part in parts])
-            metrics.add(
-                "ranks/imbalance", max(part.tokens for part in parts) / np.mean([part.tokens for part in parts])
-            )
+            tokens = [part.tokens for part in parts]
+            metrics.add("ranks/imbalance", float(max(tokens) / np.mean(tokens)))
         metrics.update(Averages.merged([part.metrics for part in parts], extremes=True))
         metrics.update(self.entropy.close_step([part.entropy for part in parts], training=backward is not None))
         return sum(part.loss for part in parts)
 
     @torch.no_grad()
-    def pin(self, rows: Sequence[Row]) -> list[Row]:
-        """Record each row's log-probs under the weights that sampled it and their reference, before either moves."""
-        pinned = list(rows)
-        for theirs in self.ranks.gather(self.planner.update(rows, lambda budget: self._logprobs(rows, budget))):
-            for i, old_logprobs, ref_logprobs in theirs:
-                pinned[i] = replace(rows[i], old_logprobs=old_logprobs, ref_logprobs=ref_logprobs)
-        return pinned
+    def evaluate(self, rows: Sequence[Row], metrics: Averages) -> float:
+        return self.update(rows, metrics, backward=None)
 
-    def _part(
-        self, rows: Sequence[Row], budget: int, gather: Callable[[str], Gather], backward: Backward | None
-    ) -> _Part:
-        batch = self.batcher.step_batch(rows, budget)
+    @torch.no_grad()
+    def with_old_logprobs(self, rows: Sequence[Row]) -> list[Row]:
+        """Record each row's log-probs under the weights that sampled it and their reference, before either moves."""
+        for attempt in self.planner.update_attempts(rows):
+            with attempt:
+                own = self._logprobs(self.batcher.step_batch(rows, attempt.token_budget, keep_all=True))
+        recorded = list(rows)
+        for theirs in self.ranks.all_gather(own):
+            for i, old_logprobs, ref_logprobs in theirs:
+                recorded[i] = replace(rows[i], old_logprobs=old_logprobs, ref_logprobs=ref_logprobs)
+        return recorded
+
+    def after_step(self, step: int) -> None:
+        if self.reference:
+            self.reference.after_step(step)
+
+    def reference_checksum(self, names: Collection[str]) -> int | None:
+        return self.reference.checksum(names) if self.reference else None
+
+    def save_state(self, folder: Path, step: int) -> None:
+        """Every rank takes part."""
+        if self.reference:
+            self.reference.save(folder, step, writes=self.ranks.is_main)
+        if self.ranks.is_main:
+            self.entropy.save(folder)
+
+    def load_state(self, folder: Path, step: int, stored_names: Mapping[str, str]) -> None:
+        self.entropy.load(folder)
+        if self.reference:
+            self.reference.load(folder, step, stored_names)
+
+    def _passes(self, batch: StepBatch, gathers: GatherOnce, backward: Backward | None) -> _Part:
         outputs: list[LossOutput] = []
         losses: list[torch.Tensor] = []
         balances: list[torch.Tensor] = []
         with self.policy.active():
-            micro_batches = self.entropy.apply(self._with_reference(batch), self._entropies, gather)
-            with self._passes(batch, backward) as backward:
+            micro_batches = self._with_reference(batch)
+            if self.entropy.has_mask:
+                micro_batches = self.entropy.with_mask(micro_batches, self._entropies(micro_batches), gathers)
+            micro_batches = self.entropy.with_bonus(micro_batches, gathers)
+            with self._in_step_with_ranks(batch, backward) as backward:
                 for micro in micro_batches:
                     with self.span("forward"):
                         output, balance = self.policy.loss(micro)
@@ -93,26 +121,27 @@ class Updater:
                     losses.append(loss.detach())
         with_gradient = self.weights.with_gradient()  # while the device is still busy
         metrics = update_metrics(batch, outputs, self.policy.objective)
-        metrics.update({"aux_loss": float(torch.stack(balances).mean())} if balances else {}, len(balances))
+        if balances:
+            metrics.add("aux_loss", float(torch.stack(balances).mean()), len(balances))
         return _Part(
             loss=float(torch.stack(losses).sum()) if losses else 0.0,
-            tokens=sum(tokens_of([rows[i] for i in micro.rows], self.policy.packed) for micro in micro_batches),
+            tokens=sum(tokens_of([batch.rows[i] for i in micro.rows], self.policy.packed) for micro in micro_batches),
             metrics=metrics,
             entropy=self.entropy.totals(micro_batches, outputs),
             with_gradient=with_gradient,
         )
 
     @contextmanager
-    def _passes(self, batch: StepBatch, backward: Backward | None) -> Iterator[Backward | None]:
+    def _in_step_with_ranks(self, batch: StepBatch, backward: Backward | None) -> Iterator[Backward | None]:
         if backward is None:
             with self.weights.gathered():
                 yield None
             return
-        with self.weights.training(len(batch.micro_batches), backward) as (idle, backward):
+        with self.weights.training(len(batch.micro_batches), backward) as (lacking, backward):
             yield backward
-            for _ in range(idle):
+            for _ in range(lacking):
                 micro = self.batcher.single(batch.rows[0].prompt_ids[:1], batch.rows[0].completion.token_ids[:1])
-                backward(self.policy.idle_loss(micro))
+                backward(self.policy.zero_loss(micro))
 
     def _entropies(self, micro_batches: Sequence[MicroBatch]) -> list[torch.Tensor]:
         with self.span("entropy_quantile"), self.weights.gathered():
@@ -129,10 +158,10 @@ class Updater:
                 for micro in batch.micro_batches
             ]
 
-    def _logprobs(self, rows: Sequence[Row], budget: int) -> list[tuple[int, Logprobs, Logprobs]]:
+    def _logprobs(self, batch: StepBatch) -> list[tuple[int, Logprobs, Logprobs]]:
         found: list[tuple[int, Logprobs, Logprobs]] = []
         with self.policy.active():
-            micro_batches = self._with_reference(self.batcher.step_batch(rows, budget, keep_all=True))
+            micro_batches = self._with_reference(batch)
             with self.span("old_logprobs"), self.weights.gathered():
                 for micro in micro_batches:
                     old = _by_row(self.policy.scores(micro).logprobs, micro)

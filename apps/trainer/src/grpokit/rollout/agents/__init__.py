@@ -6,13 +6,13 @@ from typing import Any
 from grpokit.config import GRPOConfig
 from grpokit.data.prompts import PromptReader, Rows, check_dataset, prompt_contents
 from grpokit.memory.planner import Planner
+from grpokit.records import Span
 from grpokit.rollout.agents.chat import ToolChat, ToolTemplate
 from grpokit.rollout.agents.environments import EMPTY_PROMPT, Environments, methods_of
 from grpokit.rollout.agents.episodes import Episodes
 from grpokit.rollout.agents.reader import AgentReader, check_is_chat
 from grpokit.rollout.agents.tools import Tool, describe
 from grpokit.rollout.sources import Source
-from grpokit.spans import Span
 from grpokit_generation import Sampler
 
 

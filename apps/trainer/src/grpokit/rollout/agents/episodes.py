@@ -7,13 +7,12 @@ from typing import Any
 
 from grpokit.data.schedule import derive_seed
 from grpokit.memory.planner import Planner
-from grpokit.metrics.rollout import Averages
-from grpokit.records import Group, Member, Messages, Prompt
+from grpokit.metrics.averages import Averages
+from grpokit.records import Group, Member, Messages, Prompt, Span
 from grpokit.rollout.agents.chat import ToolChat
 from grpokit.rollout.agents.environments import Environments, methods_of
 from grpokit.rollout.agents.reader import AgentReader
 from grpokit.rollout.agents.tools import Call, Schema, Tool, as_content, run_calls
-from grpokit.spans import Span
 from grpokit_generation import Completion, Sampler
 
 logger = logging.getLogger("grpokit")
@@ -101,10 +100,11 @@ class Episodes:
             responses = self._respond({episodes[key]: completion for key, completion in rows.items()})
             return {key: responses[episode] for key, episode in episodes.items() if episode in responses}
 
-        def sample() -> list[list[Completion]]:
-            return self.sampler.sample(prompts, len(groups[0]), seeds=seeds, respond=respond if self.chat else None)
-
-        for group, completions in zip(groups, self.planner.rollout(max(map(len, prompts)), sample), strict=True):
+        responder = respond if self.chat else None
+        for attempt in self.planner.rollout_attempts(max(map(len, prompts))):
+            with attempt:
+                sampled = self.sampler.sample(prompts, len(groups[0]), seeds=seeds, respond=responder)
+        for group, completions in zip(groups, sampled, strict=True):
             for episode, completion in zip(group, completions, strict=True):
                 episode.final = episode.final or completion
 

@@ -8,15 +8,16 @@ from itertools import cycle, islice
 
 import torch
 
+from grpokit.checkpoint.resume import Run
 from grpokit.data.schedule import Schedule
 from grpokit.distributed.tensors import whole
-from grpokit.metrics.rollout import Averages
+from grpokit.metrics.averages import Averages
 from grpokit.records import ScoredGroup
-from grpokit.rollout.dynamic import has_signal
 from grpokit.trainer import GRPOTrainer
 
 _COMPLETIONS, _FEWEST_GROUPS = 64, 4
-_MOST_GROUPS = 32  # while none has signal
+_MOST_GROUPS = 32  # while too few have signal
+ENOUGH_SIGNAL = 3  # groups; one or two may be luck
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -29,29 +30,31 @@ class Rehearsal:
     memory_plan: str
 
 
-def rehearse(trainer: GRPOTrainer, schedule: Schedule) -> Rehearsal:
-    pipeline, on_gpu = trainer._pipeline, trainer.args.device.type == "cuda"
+def rehearse(trainer: GRPOTrainer, run: Run) -> Rehearsal:
+    algorithm, schedule = trainer.algorithm, run.data.schedule
+    planner = algorithm.updater.planner
+    on_gpu = trainer.args.device.type == "cuda"
     batch = max(_FEWEST_GROUPS, _COMPLETIONS // schedule.group_size)
-    timed = min(batch, len(schedule.span(0, 0)))
-    pipeline.updater.planner.announced = True
+    timed = min(batch, len(schedule.places(0, 0)))
+    planner.announced = True
 
     def sample(first: int, end: int) -> list[ScoredGroup]:
-        prompts = pipeline.reader.read(trainer._train_rows, schedule.draw(range(first, end)))
-        return pipeline.rollout(prompts, schedule.group_size, trainer.state, Averages(), pipeline.source)
+        prompts = run.data.prompts(first, end - first)
+        return algorithm.sample_and_score(prompts, algorithm.sampler, trainer.state, Averages())
 
     def update() -> float:
-        pipeline.updater.run(rows, Averages(), lambda loss: loss.backward())
+        algorithm.updater.update(rows, Averages(), torch.Tensor.backward)
         gradients = [weight.grad for weight in trainer.model.parameters() if weight.grad is not None]
         return float(whole(torch.nn.utils.get_total_norm(gradients)))
 
-    with trainer._ranks.together(), trainer._capped():
+    with algorithm.updater.ranks.together(), planner.capped():
         later = sample(timed, batch) if timed < batch else []
         if on_gpu:  # The first time, kernels are compiled and graphs are captured.
             sample(0, timed)
         started = time.perf_counter()
         groups = sample(0, timed) + later
         rollout_seconds = time.perf_counter() - started
-        while len(groups) < _MOST_GROUPS and not any(map(has_signal, groups)):
+        while len(groups) < _MOST_GROUPS and with_signal(groups) < ENOUGH_SIGNAL:
             groups += sample(len(groups), min(len(groups) + batch, _MOST_GROUPS))
 
         # Groups that teach first: the others may be skipped, which would flatter the time.
@@ -62,23 +65,27 @@ def rehearse(trainer: GRPOTrainer, schedule: Schedule) -> Rehearsal:
         started, norm = time.perf_counter(), update()
         update_seconds = time.perf_counter() - started
         trainer.model.zero_grad()
-    step = list(islice(cycle(rows), schedule.rows_per_slot * schedule.slots_per_step))
+    step = list(islice(cycle(rows), schedule.rows_per_batch * schedule.batches_per_step))
     return Rehearsal(
         groups=groups,
         timed_groups=timed,
         rollout_seconds=rollout_seconds,
         update_seconds=update_seconds,
         gradient_norm=norm,
-        memory_plan=pipeline.updater.planner.describe(step),
+        memory_plan=planner.describe(step),
     )
 
 
 def expected_seconds(rehearsal: Rehearsal, schedule: Schedule, max_rounds: int) -> float:
     """Of a step, in proportion to its groups. With dynamic sampling, `max_rounds` is above 1."""
     groups = sum(len(share.rows) for share in schedule.shares(0)) / schedule.group_size
-    kept = sum(map(has_signal, rehearsal.groups)) / len(rehearsal.groups)
+    kept = with_signal(rehearsal.groups) / len(rehearsal.groups)
     sampled = min(1 / kept if kept else math.inf, max_rounds) / schedule.iterations
     return groups / rehearsal.timed_groups * (sampled * rehearsal.rollout_seconds + rehearsal.update_seconds)
+
+
+def with_signal(groups: Sequence[ScoredGroup]) -> int:
+    return sum(scored.has_signal for scored in groups)
 
 
 def _teaches(scored: ScoredGroup, masks_truncated: bool) -> bool:

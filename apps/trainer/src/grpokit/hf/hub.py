@@ -1,0 +1,78 @@
+"""What a trainer sends to the Hub: its model and its card, and never the rest of its folder."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from transformers import Trainer
+from transformers.utils import PushInProgress
+
+from grpokit.checkpoint.model_files import ModelWriter
+from grpokit.checkpoint.upload import Files, checkpoint_files, public_files, upload
+from grpokit.reporting import model_card
+from grpokit.reporting.model_card import Card
+
+
+class Hub:
+    def __init__(self, trainer: Trainer, writer: ModelWriter) -> None:
+        self.card = Card()
+        self._trainer: Any = trainer
+        self._writer = writer
+
+    def open(self, token: str | None, private: bool | None, card: Mapping[str, Any]) -> None:
+        """Create the repository, if the trainer has not."""
+        trainer = self._trainer
+        self.card = self.card.updated(**card)
+        trainer.callback_handler.on_push_begin(trainer.args, trainer.state, trainer.control)
+        if trainer.hub_model_id is None:
+            if private is not None:
+                trainer.args.hub_private_repo = private
+            trainer.init_hf_repo(token=token)
+
+    def push_model(self, *, blocking: bool, **options: Any) -> Any:
+        """On the first rank, once the model is saved in the run's folder."""
+        if running := getattr(self._trainer, "push_in_progress", None):
+            running.wait_until_done()
+        return self._upload(self._model_files(self._run), blocking, **options)
+
+    def push_checkpoint(self, folder: Path) -> None:
+        """In the background, as far as `hub_strategy` asks for it."""
+        trainer, args = self._trainer, self._trainer.args
+        running = trainer.push_in_progress if trainer.is_world_process_zero() else None
+        is_busy = running is not None and not running.is_done()
+        if not trainer.is_world_process_zero() or args.hub_strategy == "end" or (is_busy and not args.hub_always_push):
+            return
+        trainer.callback_handler.on_push_begin(args, trainer.state, trainer.control)
+        message = f"Step {trainer.state.global_step}"
+        jobs = [self._upload(self._model_files(folder), False, commit_message=message)]
+        if args.hub_strategy != "every_save":
+            place = folder.name if args.hub_strategy == "all_checkpoints" else "last-checkpoint"
+            options = {"commit_message": f"{message}, checkpoint", "path_in_repo": place}
+            jobs.append(self._upload(checkpoint_files(folder), False, **options))
+        trainer.push_in_progress = running or PushInProgress()
+        trainer.push_in_progress.jobs.extend(jobs)
+
+    @property
+    def _run(self) -> Path:
+        return Path(self._trainer.args.output_dir or ".")
+
+    def _model_files(self, folder: Path) -> Files:
+        tensorboard = "tensorboard" in (self._trainer.args.report_to or ())
+        return {
+            **public_files(self._run, base=self._writer.keeps_base, tensorboard=tensorboard),
+            **{name: folder / name for name in self._writer.names},
+            model_card.NAME: self._card(),
+        }
+
+    def _card(self) -> bytes:
+        """A README.md without a card's front matter may be a private project's."""
+        readme = self._run / model_card.NAME
+        if readme.is_file() and (text := readme.read_bytes()).startswith(b"---"):
+            return text
+        return self.card.text(self._trainer).encode()
+
+    def _upload(self, files: Files, blocking: bool, **options: Any) -> Any:
+        args = self._trainer.args
+        defaults = {"repo_id": self._trainer.hub_model_id, "token": args.hub_token, "revision": args.hub_revision}
+        given = {name: value for name, value in options.items() if value is not None}
+        return upload(files, self._run, blocking=blocking, **defaults | given)
