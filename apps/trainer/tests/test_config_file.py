@@ -26,10 +26,16 @@ def test_an_exponent_is_a_number_wherever_a_number_belongs(read):
     assert (job.model_revision, json.loads(job.datasets)) == ("12e4567", [{"path": "1e3", "fraction": 0.1}])
 
 
-@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "cp1252"])
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
 def test_a_config_may_be_saved_on_windows(read, encoding):
     job, values = read("system_prompt: Café\r\nbeta: 0.1\r\n", encoding)
     assert (job.system_prompt, values) == ("Café", {"beta": 0.1})
+
+
+def test_a_config_is_unicode_whatever_the_datas_encoding(read):
+    assert read("dataset_encoding: cp1251")[0].dataset_encoding == "cp1251"
+    with pytest.raises(UsageError, match=r"run.yaml, line 2: the text is not valid utf-8. Save it as UTF-8.$"):
+        read("dataset_encoding: cp1252\nsystem_prompt: Café\n", "cp1252")
 
 
 def test_aliases_and_merges_work(read):

@@ -50,6 +50,14 @@ def test_every_row_has_every_column_in_one_order(data):
     ]
 
 
+def test_a_folders_split_is_printed_in_its_encoding(data):
+    Path("folder").mkdir()
+    Path("folder/train.csv").write_text("prompt\nraw\n")
+    Path("folder/test.csv").write_text("prompt\nЩи\n", encoding="cp1251")
+    rows = data("folder --dataset_train_split test --dataset_encoding cp1251")
+    assert rows == data("folder/test.csv --dataset-encoding=windows-1251") == [{"prompt": "Щи"}]
+
+
 def test_values_that_json_lacks_are_printed_as_text(data):
     pq.write_table(pa.table({"prompt": ["a"], "day": [datetime.date(2020, 1, 2)], "x": [[1, math.inf]]}), "a.parquet")
     assert data("a.parquet") == [{"prompt": "a", "day": "2020-01-02", "x": [1, "inf"]}]
@@ -60,7 +68,9 @@ def test_values_that_json_lacks_are_printed_as_text(data):
     [
         ("", "required: FILE"),
         ("absent.csv", "'absent.csv' is not a file"),
-        (".", "'.' is not a file"),
+        ("a.csv --dataset_encoding russian", "--dataset_encoding is 'russian', which is not a text encoding"),
+        ("a.csv --dataset_encoding base64", "--dataset_encoding is 'base64', which is not a text encoding"),
+        ("a.csv --dataset_encoding ascii", "a.csv, line 2: the text is not valid ascii"),
         ("a.csv b.csv", "Name one file"),
         ("a.csv --promt_column question", "Did you mean --prompt_column?"),
         ("a.csv", "a.csv, line 1: no header has a column 'prompt'"),
@@ -84,9 +94,12 @@ import sys
 from grpokit.cli import main
 assert [main(["data", f"a.{kind}", "--prompt_column=question"]) for kind in ("csv", "jsonl", "parquet")] == [0] * 3
 print(sorted({"torch", "transformers", "datasets"} & set(sys.modules)))
+assert main(["data", ".", "--prompt_column=question"]) == 0
+print(sorted({"torch", "transformers"} & set(sys.modules)))
 """
     result = subprocess.run([sys.executable, "-c", script], capture_output=True, check=True)
-    assert result.stdout.splitlines()[3:] == [b"[]"]
+    lines = result.stdout.splitlines()
+    assert lines[3] == lines[7] == b"[]"
 
 
 @pytest.mark.parametrize("encoding", ["ascii", "cp1252", "utf-8"])

@@ -6,6 +6,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from grpokit import limits
+from grpokit.cli import decoding
 from grpokit.cli.errors import UsageError
 from grpokit.cli.files import read_file
 from grpokit.prompt_shape import prompt_fault
@@ -19,12 +20,12 @@ LINES = ['{"prompt": "Café, 1;2\\nor 3?", "answer": "007"}', '{"prompt": "NA", 
 
 @pytest.fixture
 def read(tmp_path):
-    def write_and_read(name, content):
+    def write_and_read(name, content, encoding=None):
         if isinstance(content, pa.Table):
             pq.write_table(content, tmp_path / name, row_group_size=2)
         else:
             (tmp_path / name).write_bytes(content.encode() if isinstance(content, str) else content)
-        return read_file(tmp_path / name, "prompt")
+        return read_file(tmp_path / name, "prompt", encoding)
 
     return write_and_read
 
@@ -52,9 +53,32 @@ def read(tmp_path):
         ("list.json", "[\n" + ",\nnull, {},\n".join(LINES) + "\n]"),
     ],
 )
-def test_every_way_of_saving_gives_the_same_rows(read, name, text):
-    for encoding in ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252"):
-        assert read(name, text.encode(encoding)) == ROWS, encoding
+def test_every_way_of_saving_gives_the_same_rows(read, monkeypatch, name, text):
+    for size in (decoding.CHUNK_BYTES, 4, 5, 7):
+        monkeypatch.setattr(decoding, "CHUNK_BYTES", size)
+        for encoding in ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"):
+            assert read(name, text.encode(encoding)) == ROWS, encoding
+        assert read(name, text.encode("cp1252"), "cp1252") == read(name, text.encode("utf-8-sig"), "utf-8") == ROWS
+
+
+@pytest.mark.parametrize(("text", "encoding"), [("Сколько?", "cp1251"), ("Café", "cp1252"), ("いくつ", "shift_jis")])
+def test_an_encoding_other_than_unicode_is_never_guessed(read, text, encoding):
+    content = f"prompt\nplain\n{text}\n".encode(encoding)
+    with pytest.raises(UsageError, match=r"line 3: the text is not valid utf-8.*--dataset_encoding"):
+        read("a.csv", content)
+    assert read("a.csv", content, encoding) == [{"prompt": "plain"}, {"prompt": text}]
+
+
+@pytest.mark.parametrize("size", [4, 5, 7, 64])
+def test_a_chunk_may_end_anywhere(read, monkeypatch, size):
+    monkeypatch.setattr(decoding, "CHUNK_BYTES", size)
+    rows = [{"prompt": "😀" * i + "a", "x": [-1.5e-7, True, None, {"k": 10**i}]} for i in range(20)]
+    assert read("a.json", json.dumps(rows)) == read("a.json", json.dumps(rows, indent=1)) == rows
+    with pytest.raises(UsageError, match=r"line 1: .* at line 1, column 163\)"):
+        read("a.json", "[" + '{"prompt": "a"}, ' * 9 + '{"prompt"}]'.replace('"prompt"', '"promp"'))
+    for ending in ("\r\n", "\r"):
+        with pytest.raises(UsageError, match="line 42: the text is not valid"):
+            read("a.csv", ("prompt" + f"{ending}é" * 40 + ending).encode() + b"\xe9!")
 
 
 def test_parquet_gives_the_same_rows(read):
@@ -80,9 +104,8 @@ def test_cells_keep_their_spaces_and_may_hold_the_word_prompt(read):
 def test_each_guess_is_announced(read, capsys):
     assert read("a.csv", CSV) == read("a.csv", f"sep=,\n\nPrompt,Answer\n{BODY}") == ROWS
     assert capsys.readouterr().err == ""
-    assert read("a.csv", "Title\nprompt,Level\nCafé,1\n".encode("cp1252")) == [{"prompt": "Café", "level": "1"}]
-    encoding, title, case = capsys.readouterr().err.splitlines()
-    assert "read as Windows-1252: line 3 has 'Café,1'" in encoding
+    assert read("a.csv", "Title\nprompt,Level\nCafé,1\n") == [{"prompt": "Café", "level": "1"}]
+    title, case = capsys.readouterr().err.splitlines()
     assert "line 2 is the header" in title
     assert "lower case: Level" in case
 
@@ -134,8 +157,7 @@ BAD_UTF8 = pa.array([b"a", b"b", b"c", b"\xff"]).view(pa.string())
         ("a.csv", "prompt\né\n".encode() + b"\xe9\n", "line 3: the text is not valid utf-8"),
         ("a.csv", b"\xef\xbb\xbfprompt\r\na\r\n\xe9", "line 3: the text is not valid utf-8"),
         ("a.csv", "prompt\n\u010a\nb".encode("utf-16")[:-1], "line 3: the text is not valid utf-16"),
-        ("a.csv", b"prompt\n\xe9\n\x81\n", "line 3: the byte 0x81 is neither UTF-8 nor Windows-1252"),
-        ("a.csv", b"PK\x03\x04\x14\x00\x00\xe9", "line 1: a zero byte shows that this is not text"),
+        ("a.csv", b"PK\x03\x04\x14\x00\x00", "line 1: a zero byte shows that this is not text"),
         ("a.parquet", "text", "not a readable Parquet file"),
         ("a.parquet", pa.table({"prompt": ["a", "b", None], "n": [1, 2, 3]}), "row 3: the prompt is empty"),
         ("a.parquet", pa.table({"prompt": [b"a"]}), "row 1: the prompt is b'a', where text"),
@@ -188,7 +210,7 @@ def test_the_size_limit_is_on_a_row_and_not_on_the_file(read, monkeypatch, suffi
 def test_an_oversized_row_is_refused_without_reading_to_its_end(read, monkeypatch):
     monkeypatch.setattr(limits, "ROW_CHARACTERS", 1000)
     with pytest.raises(UsageError, match="line 1: the row is over the limit"):
-        read("a.jsonl", '{"prompt": "a", "x": [' + "1," * 2000 + "NaN]}")
+        read("a.jsonl", '{"prompt": "a", "x": [' + "1," * decoding.CHUNK_BYTES + "NaN]}")
     monkeypatch.setattr(pq.ParquetFile, "iter_batches", lambda *_, **__: pytest.fail("unpacked the rows"))
     with pytest.raises(UsageError, match="row 1: the row is over the limit"):
         read("a.parquet", pa.table({"prompt": ["a"], "x": [[0] * 2000]}))

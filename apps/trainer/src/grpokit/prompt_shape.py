@@ -3,6 +3,8 @@
 from collections.abc import Mapping
 from typing import Any
 
+from grpokit.limits import DEPTH
+
 
 def prompt_fault(prompt: Any) -> str | None:
     if prompt is None or prompt == [] or (isinstance(prompt, str) and not prompt.strip()):
@@ -17,3 +19,26 @@ def prompt_fault(prompt: Any) -> str | None:
         if not isinstance(message.get("content"), str | list) and not message.get("tool_calls"):
             return "has a message with no text as its 'content'"
     return None
+
+
+def unfilled(prompt: Any) -> Any:
+    """A chat without its nulls if a user's message has one, which shows that Arrow once held it and added them.
+
+    `Dataset.to_json`, `to_list` and `map` write them out as if they were the author's.
+    """
+    if isinstance(prompt, list) and any(map(_is_filled_in, prompt)):
+        return without_nulls(prompt)
+    return prompt
+
+
+def _is_filled_in(message: Any) -> bool:
+    return isinstance(message, dict) and message.get("role") == "user" and None in message.values()
+
+
+def without_nulls(value: Any, levels: int = DEPTH) -> Any:
+    """Deeper nesting is left for the check of limits to name."""
+    if levels and isinstance(value, dict):
+        return {key: without_nulls(item, levels - 1) for key, item in value.items() if item is not None}
+    if levels and isinstance(value, list):
+        return [without_nulls(item, levels - 1) for item in value]
+    return value

@@ -7,12 +7,15 @@ from typing import Any, Protocol
 from jinja2 import TemplateError
 from transformers import PretrainedConfig, PreTrainedTokenizerBase
 
+from grpokit.arrow_nulls import row_cleaner
 from grpokit.limits import size_or_text_fault
 from grpokit.prompt_shape import prompt_fault
 from grpokit.records import Messages, Prompt
 
 # A row is tokenized ahead of time only if its bytes, plus this allowance for a chat template, could fill the context.
 _TEMPLATE_TOKENS = 512
+_ROLES = ("system", "user", "assistant", "tool")
+_MARKER = "grpokit-marker"
 
 
 class Rows(Protocol):
@@ -46,6 +49,49 @@ def check_dataset(dataset: Any, name: str, *, needs_prompt: bool = True) -> None
             raise ValueError(f"The prompt in row {index} of {name} (counted from 0) {fault}. Fix or remove that row.")
 
 
+class ChatTemplate:
+    """A tokenizer's template. Some multimodal ones read only a list of parts, and drop a string without a word."""
+
+    def __init__(self, tokenizer: PreTrainedTokenizerBase, options: Mapping[str, Any]) -> None:
+        self._tokenizer, self._options = tokenizer, options
+        self._parts_by_role: dict[str, bool] = {}
+
+    def apply(self, messages: Messages, **options: Any) -> Any:
+        """`apply_chat_template`, with each text in the form that the template reads for its role."""
+        if self._tokenizer.chat_template is None and "chat_template" not in self._options:
+            raise ValueError(
+                "The prompts are chat messages, but the tokenizer has no chat template. "
+                "Use text prompts or an instruct model, or set tokenizer.chat_template."
+            )
+        chat = [self._readable(message) for message in messages]
+        return self._tokenizer.apply_chat_template(chat, **{**self._options, **options})
+
+    def _readable(self, message: dict[str, Any]) -> dict[str, Any]:
+        if isinstance(message.get("content"), str) and self._needs_parts(message["role"]):
+            return {**message, "content": _as_parts(message["content"])}
+        return message
+
+    def _needs_parts(self, role: str) -> bool:
+        if role not in self._parts_by_role:
+            self._parts_by_role[role] = not self._shows(role, _MARKER) and self._shows(role, _as_parts(_MARKER))
+        return self._parts_by_role[role]
+
+    def _shows(self, role: str, content: str | list[dict[str, str]]) -> bool:
+        chat: Messages = [{"role": role, "content": content}]
+        if role != "user":
+            question = self._readable({"role": "user", "content": "?"})
+            chat = [*chat, question] if role == "system" else [question, *chat]
+        plain = {"tokenize": False, "add_generation_prompt": False, "continue_final_message": False}
+        try:
+            return _MARKER in str(self._tokenizer.apply_chat_template(chat, **{**self._options, **plain}))
+        except (TemplateError, TypeError, ValueError):
+            return False
+
+
+def _as_parts(text: str) -> list[dict[str, str]]:
+    return [{"type": "text", "text": text}]
+
+
 @dataclass(frozen=True, kw_only=True)
 class PromptReader:
     tokenizer: PreTrainedTokenizerBase
@@ -55,7 +101,8 @@ class PromptReader:
 
     def read(self, dataset: Rows, draws: Iterable[tuple[int, int]]) -> list[Prompt]:
         """The prompts for (row, seed) pairs."""
-        rows = [(index, seed, dict(dataset[index])) for index, seed in draws]
+        clean = row_cleaner(dataset)
+        rows = [(index, seed, clean(dataset[index])) for index, seed in draws]
         contents = [(index, columns.pop("prompt")) for index, _, columns in rows]
         return [
             Prompt(index, content, ids, columns if self.keep_columns else {}, seed)
@@ -83,8 +130,9 @@ class PromptReader:
         """Of (row, prompt) pairs. Texts go to the tokenizer together, which spreads them over the cores."""
         texts = [content for _, content in contents if isinstance(content, str)]
         encoded = iter(self.tokenizer(texts, return_attention_mask=False)["input_ids"] if texts else ())
+        chat = ChatTemplate(self.tokenizer, {"add_generation_prompt": True, **self.template_kwargs})
         return [
-            self._checked(next(encoded) if isinstance(content, str) else self._encode_chat(content, index), index)
+            self._checked(next(encoded) if isinstance(content, str) else _encode_chat(chat, content, index), index)
             for index, content in contents
         ]
 
@@ -98,20 +146,27 @@ class PromptReader:
             )
         return tuple(ids)
 
-    def _encode_chat(self, messages: Messages, index: int) -> list[int]:
-        if self.tokenizer.chat_template is None and "chat_template" not in self.template_kwargs:
+
+def _encode_chat(template: ChatTemplate, messages: Messages, index: int) -> list[int]:
+    """Many templates skip a message whose role they do not know, such as `User` or `human`, without a word."""
+    ids = _chat_ids(template, messages, index)
+    for place, message in enumerate(messages):
+        if message["role"] in _ROLES or not isinstance(message.get("content"), str):
+            continue
+        changed = [*messages[:place], {**message, "content": f"{message['content']} 1"}, *messages[place + 1 :]]
+        if _chat_ids(template, changed, index) == ids:
             raise ValueError(
-                "The prompts are chat messages, but the tokenizer has no chat template. "
-                "Use text prompts or an instruct model, or set tokenizer.chat_template."
+                f"The chat template leaves out the message with the role {message['role']!r:.60} in row {index} "
+                f"(counted from 0). Give it one of the roles {', '.join(_ROLES)}."
             )
-        options = {"add_generation_prompt": True, **self.template_kwargs, "tokenize": True, "return_dict": False}
-        try:
-            ids: Any = self.tokenizer.apply_chat_template(messages, **options)
-        except TemplateError as error:
-            raise ValueError(
-                f"The chat template rejects the prompt in row {index} (counted from 0): {error}"
-            ) from error
-        return ids
+    return ids
+
+
+def _chat_ids(template: ChatTemplate, messages: Messages, index: int) -> list[int]:
+    try:
+        return template.apply(messages, tokenize=True, return_dict=False)
+    except TemplateError as error:
+        raise ValueError(f"The chat template rejects the prompt in row {index} (counted from 0): {error}") from error
 
 
 class UntokenizedReader(PromptReader):
@@ -139,8 +194,9 @@ def prompt_limit(config: PretrainedConfig, max_completion_length: int) -> int | 
 
 
 def prompt_contents(dataset: Any) -> Iterator[Any]:
+    clean = row_cleaner(dataset)
     if hasattr(dataset, "select_columns") and "prompt" in dataset.column_names and dataset.format["type"] is None:
         for batch in dataset.select_columns("prompt").iter(batch_size=4096):
-            yield from batch["prompt"]
+            yield from (clean({"prompt": content})["prompt"] for content in batch["prompt"])
     else:
-        yield from (dataset[index].get("prompt") for index in range(len(dataset)))
+        yield from (clean(dataset[index]).get("prompt") for index in range(len(dataset)))

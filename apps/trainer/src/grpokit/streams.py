@@ -1,6 +1,6 @@
 """Streaming datasets, read as rows by position, so that a step's prompts follow from its number."""
 
-import copy
+import inspect
 import logging
 import sys
 from collections.abc import Callable, Iterator, Mapping
@@ -9,6 +9,7 @@ from typing import Any
 
 from torch.utils.data import IterableDataset
 
+from grpokit.arrow_nulls import row_cleaner
 from grpokit.prompts import Rows
 from grpokit.schedule import Schedule
 
@@ -21,7 +22,22 @@ def is_stream(dataset: object) -> bool:
 
 def preview(dataset: Any) -> Rows:
     """As much as can be checked before training: all rows, or a stream's first."""
-    return list(islice(dataset, 1)) if is_stream(dataset) else dataset
+    return list(islice(_rows_of(dataset), 1)) if is_stream(dataset) else dataset
+
+
+def whole(dataset: Any) -> Rows:
+    """All rows by position, for which a stream is read to its end."""
+    return list(_rows_of(dataset)) if is_stream(dataset) else dataset
+
+
+def _rows_of(stream: Any) -> Iterator[Any]:
+    """Copies, as a stream may fill one dict again. What is no dict is left for the checks to name."""
+    clean = row_cleaner(stream)
+    return (clean(row) if isinstance(row, Mapping) else row for row in stream)
+
+
+def _takes_a_seed(shuffle: object) -> bool:
+    return callable(shuffle) and "seed" in inspect.signature(shuffle).parameters
 
 
 class Stream:
@@ -29,7 +45,7 @@ class Stream:
 
     def __init__(self, dataset: Any, schedule: Schedule, check: Callable[[Rows, str], None]) -> None:
         self._dataset, self._schedule, self._check = dataset, schedule, check
-        self._shuffles = schedule.shuffle and hasattr(dataset, "set_epoch") and hasattr(dataset, "shuffle")
+        self._shuffles = schedule.shuffle and _takes_a_seed(getattr(dataset, "shuffle", None))
         if schedule.shuffle and not self._shuffles:
             logger.warning("A %s cannot be shuffled, so it is read in order.", type(dataset).__name__)
         self._rows, self._next = self._passes(), 0
@@ -51,8 +67,8 @@ class Stream:
             dataset, empty = self._dataset, True
             if self._shuffles:
                 dataset = dataset.shuffle(seed=self._schedule.data_seed + number)
-            for row in dataset:
+            for row in _rows_of(dataset):
                 empty = False
-                yield copy.copy(row)
+                yield row
             if empty:
                 raise ValueError(f"train_dataset gave no rows on pass {number + 1}. Make it start again when iterated.")

@@ -7,6 +7,7 @@ from typing import Any
 from grpokit.agents.chat import ToolTemplate
 from grpokit.agents.environments import EMPTY_PROMPT, Environments
 from grpokit.agents.tools import Schema
+from grpokit.arrow_nulls import row_cleaner
 from grpokit.prompts import PromptReader, Rows, prompt_contents
 from grpokit.records import Prompt
 
@@ -29,9 +30,9 @@ class AgentReader(PromptReader):
 
     def read(self, dataset: Rows, draws: Iterable[tuple[int, int]]) -> list[Prompt]:
         """With environments a prompt has no tokens yet, as `reset` adds to it. A row without one gets no messages."""
-        prompts = []
+        prompts, clean = [], row_cleaner(dataset)
         for index, seed in draws:
-            row = dict(dataset[index])
+            row = clean(dataset[index])
             content = row.pop("prompt", None) or []
             check_is_chat(content, index)
             columns = {name: value for name, value in row.items() if self.keep_columns or name == "environment"}

@@ -1,5 +1,6 @@
 """Load a YAML config, within the limits."""
 
+import io
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -7,7 +8,7 @@ from typing import Any
 import yaml
 
 from grpokit import limits
-from grpokit.cli.decoding import decode
+from grpokit.cli.decoding import text_chunks
 from grpokit.cli.errors import FileError, UsageError
 
 _TOO_LARGE = f"over the limit of {limits.CONFIG_CHARACTERS:,} characters"
@@ -30,7 +31,8 @@ def read_config(path: Path) -> tuple[dict[str, Any], dict[str, int]]:
             data = file.read(most + 1)
     except OSError as error:
         raise UsageError(f"Cannot read --config {path}: {error.strerror}. Check the path.") from error
-    if len(data) > most or len(text := decode(data, path)) > limits.CONFIG_CHARACTERS:
+    chunks = text_chunks(io.BytesIO(data), path, None, "Save it as UTF-8.")
+    if len(data) > most or len(text := "".join(chunks)) > limits.CONFIG_CHARACTERS:
         raise UsageError(f"{path} is {_TOO_LARGE} for a config. Data goes in a file named by dataset_name.")
     try:
         lines = _survey(text, path)

@@ -1,52 +1,53 @@
-"""The text of a file, in any encoding and with any line ending that editors and spreadsheets write."""
+"""The text of a file, a chunk at a time, with `\\n` for every line ending."""
 
+import codecs
+import io
 import json
-import re
+from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
+from typing import BinaryIO
 
-from grpokit.cli.errors import FileError
-from grpokit.inert import notify
+from grpokit.cli.errors import FileError, UsageError
+
+CHUNK_BYTES = 2**16
 
 
-def decode(data: bytes, path: Path) -> str:
-    encoding = json.detect_encoding(data)  # by the byte-order mark, or else by where the zero bytes are
+def check_encoding(encoding: str, setting: str) -> None:
     try:
-        text = data.decode(encoding)
-    except UnicodeDecodeError as error:
-        # Windows-1252 accepts almost any bytes, so it is right only for a file with no UTF-8 characters at all.
-        if encoding != "utf-8" or not data.decode("utf-8", errors="ignore").isascii():
-            before = error.object[: error.start].decode(encoding, errors="replace")
-            cause = f"the text is not valid {encoding.removesuffix('-sig')}. Save it as UTF-8."
-            raise FileError(path, _line_after(before), cause) from error
-        _refuse_binary(data.decode("latin-1"), path)
-        text = _windows_1252(data, error.start, path)
-    _refuse_binary(text, path)
-    return _unix_lines(text).removesuffix("\x1a")  # DOS programs end a file with Ctrl-Z.
+        "a".encode(encoding)
+    except (LookupError, ValueError, TypeError):
+        raise UsageError(
+            f"{setting} is {encoding!r}, which is not a text encoding. "
+            "Use one of Python's names, such as cp1252, cp1251, shift_jis or gb18030."
+        ) from None
 
 
-def _windows_1252(data: bytes, first: int, path: Path) -> str:
-    try:
-        text = data.decode("cp1252")
-    except UnicodeDecodeError as error:
-        cause = f"the byte {data[error.start]:#x} is neither UTF-8 nor Windows-1252. Save the file as UTF-8."
-        raise FileError(path, _line_after(data[: error.start].decode("cp1252")), cause) from error
-    # Other one-byte encodings look the same, and only the user can tell.
-    sample = re.split("[\r\n]", text[max(first - 15, 0) : first])[-1] + re.split("[\r\n]", text[first : first + 15])[0]
-    notify(
-        f"{path} is read as Windows-1252: line {_line_after(text[:first])} has {sample!r}. "
-        "If that is wrong, save it as UTF-8."
-    )
-    return text
+def text_chunks(file: BinaryIO, path: Path, encoding: str | None, advice: str) -> Iterator[str]:
+    """With no encoding, the file is Unicode. `advice` ends the message about bytes that do not decode."""
+    data, line = file.read(CHUNK_BYTES), 1
+    encoding = encoding or json.detect_encoding(data)
+    decoder = codecs.getincrementaldecoder(encoding)()
+    newlines = io.IncrementalNewlineDecoder(None, translate=True)
+    while data:
+        following, state = file.read(CHUNK_BYTES), decoder.getstate()
+        try:
+            text = newlines.decode(decoder.decode(data, not following), not following)
+        except UnicodeError as error:
+            decoder.setstate(state)
+            line += newlines.decode(_sound_start(data, decoder), True).count("\n")
+            raise FileError(path, line, f"the text is not valid {encoding.removesuffix('-sig')}. {advice}") from error
+        if (at := text.find("\0")) >= 0:
+            line += text.count("\n", 0, at)
+            raise FileError(path, line, "a zero byte shows that this is not text. Save it as UTF-8 text.")
+        yield text if following else text.removesuffix("\x1a")  # DOS programs end a file with Ctrl-Z.
+        data, line = following, line + text.count("\n")
 
 
-def _refuse_binary(text: str, path: Path) -> None:
-    if (at := text.find("\0")) >= 0:
-        raise FileError(path, _line_after(text[:at]), "a zero byte shows that this is not text. Save it as UTF-8 text.")
-
-
-def _unix_lines(text: str) -> str:
-    return text.replace("\r\n", "\n").replace("\r", "\n")
-
-
-def _line_after(text: str) -> int:
-    return _unix_lines(text).count("\n") + 1
+def _sound_start(data: bytes, decoder: codecs.IncrementalDecoder) -> str:
+    """The text before the first byte that does not decode."""
+    characters = []
+    with suppress(UnicodeError):
+        for byte in data:
+            characters.append(decoder.decode(bytes([byte])))
+    return "".join(characters)

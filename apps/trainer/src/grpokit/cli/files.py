@@ -1,12 +1,16 @@
 """Read a file of prompts as people save it. Nothing here imports torch."""
 
-from collections.abc import Generator
+from collections.abc import Callable, Generator, Iterator
 from contextlib import closing
+from dataclasses import dataclass, field
+from functools import partial
+from itertools import chain
 from pathlib import Path
+from typing import BinaryIO
 
 from grpokit import limits
 from grpokit.cli.columns import Record, listing, plain_name, plain_names, require_column
-from grpokit.cli.decoding import decode
+from grpokit.cli.decoding import text_chunks
 from grpokit.cli.errors import FileError, UsageError
 from grpokit.cli.json_rows import read_json
 from grpokit.cli.table_rows import read_table
@@ -15,13 +19,45 @@ from grpokit.prompt_shape import prompt_fault
 
 SUFFIXES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet")
 
+ENCODING_ADVICE = "Name the file's encoding with --dataset_encoding, such as cp1252 or cp1251, or save it as UTF-8."
+_SEARCHED_LINES = 1000  # for a first row with a prompt, as a streamed file may be too long to search to its end
 
-def read_file(path: Path, prompt_column: str) -> list[Record]:
-    """The rows that are not blank, under trimmed, lower-case column names. Each has a sound prompt."""
-    prompt = plain_name(prompt_column)
-    rows: list[Record] = []
+
+@dataclass(frozen=True)
+class DataFile:
+    path: Path  # for messages
+    suffix: str  # of its format
+    open: Callable[[], BinaryIO]
+
+
+@dataclass(frozen=True)
+class Reading:
+    """How one dataset's files are read."""
+
+    prompt_column: str
+    encoding: str | None = None
+    published: bool = False  # Others' code knows such a dataset's column names, and the user cannot edit it.
+    _noticed: set[str] = field(default_factory=set)
+
+    def notice(self, path: Path, sentence: str) -> None:
+        """Once, however many files and passes it holds for."""
+        if sentence not in self._noticed:
+            self._noticed.add(sentence)
+            notify(f"{path}: {sentence}")
+
+
+def read_file(path: Path, prompt_column: str, encoding: str | None = None) -> list[Record]:
+    file = DataFile(path, path.suffix.lower(), lambda: path.open("rb"))
+    if rows := list(file_rows(file, Reading(prompt_column, encoding))):
+        return rows
+    raise UsageError(f"{path} has no rows. Add at least one prompt.")
+
+
+def file_rows(file: DataFile, reading: Reading) -> Iterator[Record]:
+    """The rows that are not blank, each with a sound prompt. Names are trimmed and in lower case, unless published."""
+    path, prompt = file.path, plain_name(reading.prompt_column)
     columns, lacking = _Columns(path), None
-    with closing(_numbered_rows(path, prompt_column)) as numbered:
+    with closing(_numbered_rows(file, reading)) as numbered:
         for line, found in numbered:
             if all(value is None or (isinstance(value, str) and not value.strip()) for value in found.values()):
                 continue
@@ -32,34 +68,46 @@ def read_file(path: Path, prompt_column: str) -> list[Record]:
                 lacking = lacking or line
             elif fault := prompt_fault(row[prompt]):
                 raise FileError(path, line, f"the prompt {fault}. Fix or remove that row.")
-            if lacking and prompt in columns.spellings:
-                raise FileError(path, lacking, f"the row has no {prompt_column!r}. Add it, or remove that row.")
-            rows.append(row)
-    if not rows:
-        raise UsageError(f"{path} has no rows. Add at least one prompt.")
-    require_column(prompt, "--prompt_column", columns.spellings, str(path))
+            if lacking is None:
+                yield found if reading.published else row
+            elif prompt in columns.spellings:
+                raise FileError(path, lacking, f"the row has no {reading.prompt_column!r}. Add it, or remove that row.")
+            elif line > lacking + _SEARCHED_LINES:
+                break
+    if lacking:
+        require_column(prompt, "--prompt_column", columns.spellings, str(path))
     others = (name for plain, name in columns.spellings.items() if plain not in (prompt, "answer", "solution"))
-    if lowered := [name.strip() for name in others if name != name.lower()]:
-        notify(f"{path}: these column names are read in lower case: {listing(lowered)}.")
-    return rows
+    if not reading.published and (lowered := [name.strip() for name in others if name != name.lower()]):
+        reading.notice(path, f"these column names are read in lower case: {listing(lowered)}.")
 
 
-def _numbered_rows(path: Path, prompt_column: str) -> Generator[tuple[int, Record], None, None]:
-    suffix = path.suffix.lower()
-    if suffix not in SUFFIXES:
+def _numbered_rows(file: DataFile, reading: Reading) -> Generator[tuple[int, Record], None, None]:
+    path = file.path
+    if file.suffix not in SUFFIXES:
         raise UsageError(f"{path} is not a kind of file that grpokit reads. Save it as one of: {', '.join(SUFFIXES)}.")
-    if suffix == ".parquet":
-        from grpokit.cli.parquet_rows import read_parquet  # Only this format waits for pyarrow to load.
-
-        yield from read_parquet(path)
-        return
     try:
-        text = decode(path.read_bytes(), path)
-    except OSError as error:
-        raise UsageError(f"Cannot read {path}: {error.strerror}. Check the path and its permissions.") from error
-    if text.startswith("```"):
+        with file.open() as opened:
+            if file.suffix == ".parquet":
+                from grpokit.cli.parquet_rows import read_parquet  # Only this format waits for pyarrow to load.
+
+                yield from read_parquet(opened, path, reading.prompt_column)
+            else:
+                yield from _text_rows(opened, file, reading)
+    except (OSError, EOFError) as error:
+        cause = getattr(error, "strerror", None) or error
+        raise UsageError(f"Cannot read {path}: {cause}. Check the file and its permissions.") from error
+
+
+def _text_rows(opened: BinaryIO, file: DataFile, reading: Reading) -> Iterator[tuple[int, Record]]:
+    path = file.path
+    chunks = text_chunks(opened, path, reading.encoding, ENCODING_ADVICE)
+    start = next(chunks, "").removeprefix("\ufeff")  # A named encoding may leave the byte-order mark in.
+    if start.startswith("```"):
         raise FileError(path, 1, "this is a Markdown fence, as copied from a chat. Remove it, and the one at the end.")
-    yield from read_table(text, path, prompt_column) if suffix in (".csv", ".tsv") else read_json(text, path)
+    text = chain([start], chunks)
+    if file.suffix in (".csv", ".tsv"):
+        return read_table(text, path, reading.prompt_column, partial(reading.notice, path))
+    return read_json(text, path, only_finite=not reading.published)
 
 
 class _Columns:

@@ -5,6 +5,8 @@ from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import Any
 
+from grpokit.cli.decoding import check_encoding
+
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
@@ -31,13 +33,16 @@ class Job:
         None, "A Hub id, a folder, or a JSONL, JSON, CSV, TSV or Parquet file. Default: a generated arithmetic task."
     )
     dataset_config: str | None = option(None, "The configuration of a Hub dataset.")
+    dataset_encoding: str | None = option(
+        None, "The encoding of every CSV, TSV and JSON file, such as cp1252. Default: UTF-8, UTF-16 or UTF-32."
+    )
     dataset_train_split: str = option("train", "The split to train on. Default: train.")
     dataset_test_split: str = option("test", "The split to evaluate on, if eval_strategy is set. Default: test.")
     dataset_streaming: bool = option(False, "Read a folder or a Hub dataset as training goes. Needs --max_steps.")
     datasets: str | None = option(
         None,
         "A mixture in place of dataset_name: a JSON list of objects with path, and optionally name, data_dir, "
-        "data_files, split, columns and fraction.",
+        "data_files, split, columns, fraction and encoding.",
     )
     streaming: bool = option(False, "Read the mixture as training goes. Needs --max_steps.")
     test_split_size: float | None = option(None, "The share, or the number, of the mixture's rows to hold out.")
@@ -76,6 +81,10 @@ class Job:
 
     ignore_bias_buffers: bool = option(False, "No effect, as in `trl grpo`.")
 
+    def __post_init__(self) -> None:
+        if self.dataset_encoding is not None:
+            check_encoding(self.dataset_encoding, "--dataset_encoding")
+
     @property
     def is_demo(self) -> bool:
         return self.dataset_name is None and self.datasets is None
@@ -84,13 +93,14 @@ class Job:
         """A sentence for each group of settings that were changed in vain."""
         from_file = self.dataset_name is not None and Path(self.dataset_name).expanduser().is_file()
         single = ["dataset_config", "dataset_streaming"]
+        splits = ["dataset_train_split", "dataset_test_split"]
         groups = [
             (not self.use_peft, "use_peft is off", LORA_SETTINGS),
             (not self.load_in_4bit, "load_in_4bit is off", [name for name in NAMES if "bnb_" in name]),
             (self.datasets is None, "only a `datasets` mixture reads it", ["streaming", "test_split_size"]),
             (self.datasets is not None, "`datasets` names the data", ["dataset_name", *single]),
             (self.datasets is None and from_file, "a file is read whole", [*single, "dataset_train_split"]),
-            (self.is_demo, "there is no dataset_name", [*single, "dataset_train_split", "dataset_test_split"]),
+            (self.is_demo, "there is no dataset_name", [*single, *splits, "dataset_encoding"]),
             (True, "GRPO does not read it", ["ignore_bias_buffers"]),
         ]
         for idle, reason, names in groups:
@@ -99,5 +109,12 @@ class Job:
 
 
 NAMES = [item.name for item in fields(Job)]
-COLUMN_SETTINGS = ["prompt_column", "answer_column", "as_chat", "system_prompt"]
+DATA_SETTINGS = [
+    "dataset_encoding",
+    "dataset_train_split",
+    "prompt_column",
+    "answer_column",
+    "as_chat",
+    "system_prompt",
+]
 LORA_SETTINGS = [name for name in NAMES if "lora" in name or name == "use_dora"]

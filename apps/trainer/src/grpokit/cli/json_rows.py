@@ -13,10 +13,11 @@ from grpokit.cli.columns import Record
 from grpokit.cli.errors import FileError
 
 _TOKEN = re.compile(r"[^\s\ufeff]")  # Joined files have a byte-order mark at each joint.
+_CUT_CHARACTERS = 16  # A word or an escape that a chunk's end cuts is reported this near that end.
 
 
-def read_json(text: str, path: Path) -> Iterator[tuple[int, Record]]:
-    cursor = _Cursor(text, path)
+def read_json(chunks: Iterator[str], path: Path, only_finite: bool) -> Iterator[tuple[int, Record]]:
+    cursor = _Cursor(chunks, path, only_finite)
     while cursor.peek():
         for line, row in _items(cursor) if cursor.take("[") else [cursor.value()]:
             if isinstance(row, dict):
@@ -36,17 +37,20 @@ def _items(cursor: "_Cursor") -> Iterator[tuple[int, Any]]:
 
 
 class _Cursor:
-    def __init__(self, text: str, path: Path) -> None:
+    def __init__(self, chunks: Iterator[str], path: Path, only_finite: bool) -> None:
         self.path, self.line = path, 1
-        self._text, self._at = text, 0
-        # The parser sees a window of the text, so that it gives up on an oversized row soon after the limit.
-        self._window, self._offset = "", 0
-        self._decoder = json.JSONDecoder(object_pairs_hook=_object, parse_float=_finite, parse_constant=_finite)
+        self._chunks, self._text, self._at = chunks, "", 0
+        self._dropped = 0  # characters of the text's first line that came before it
+        number = _finite if only_finite else float
+        self._decoder = json.JSONDecoder(object_pairs_hook=_object, parse_float=number, parse_constant=number)
 
     def peek(self) -> str:
-        token = _TOKEN.search(self._text, self._at)
-        self._move(token.start() if token else len(self._text))
-        return token.group() if token else ""
+        while not (token := _TOKEN.search(self._text, self._at)):
+            self._move(len(self._text))
+            if not self._read_more():
+                return ""
+        self._move(token.start())
+        return token.group()
 
     def take(self, mark: str) -> bool:
         if found := self.peek() == mark:
@@ -54,34 +58,55 @@ class _Cursor:
         return found
 
     def value(self) -> tuple[int, Any]:
-        line, limit = self.line, limits.ROW_CHARACTERS
-        if self._offset + len(self._window) < min(self._at + limit + limit // 8, len(self._text)):
-            self._window, self._offset = self._text[self._at : self._at + limit + limit // 2], self._at
-        start = self._at - self._offset
+        line = self.line
         try:
-            value, end = self._decoder.raw_decode(self._window, start)
+            value, end = self._parse()
         except json.JSONDecodeError as error:
-            stop = len(self._window) if error.msg.startswith("Unterminated") else error.pos
-            cause = limits.ROW_TOO_LARGE if stop - start > limit else self._describe(error)
-            raise FileError(self.path, line, cause) from error
+            raise FileError(self.path, line, self._describe(error)) from error
         except RecursionError:
             raise FileError(self.path, line, limits.TOO_DEEP) from None
         except _Refused as error:
             raise FileError(self.path, line, str(error)) from error
         except ValueError as error:
             raise FileError(self.path, line, "a number has too many digits. Put it in double quotes.") from error
-        if end - start > limit:
+        if end - self._at > limits.ROW_CHARACTERS:
             raise FileError(self.path, line, limits.ROW_TOO_LARGE)
-        self._move(self._offset + end)
+        self._move(end)
         return line, value
+
+    def _parse(self) -> tuple[Any, int]:
+        """The next value and its end. It gives up on an oversized row soon after the limit."""
+        while True:
+            try:
+                return self._decoder.raw_decode(self._text, self._at)
+            except json.JSONDecodeError as error:
+                stop = len(self._text) if error.msg.startswith("Unterminated") else error.pos
+                if stop - self._at > limits.ROW_CHARACTERS:
+                    raise FileError(self.path, self.line, limits.ROW_TOO_LARGE) from error
+                if stop + _CUT_CHARACTERS < len(self._text) or not self._read_more():
+                    raise
+
+    def _read_more(self) -> bool:
+        """Doubles the text that is ahead, so that a long row is parsed only a few times."""
+        ahead, added, size = self._text[self._at :], [], 0
+        while size <= len(ahead) and (chunk := next(self._chunks, None)) is not None:
+            added.append(chunk)
+            size += len(chunk)
+        if size:
+            self._dropped = self._column(self._at) - 1
+            self._text, self._at = "".join([ahead, *added]), 0
+        return size > 0
 
     def _move(self, to: int) -> None:
         self.line += self._text.count("\n", self._at, to)
         self._at = to
 
+    def _column(self, at: int) -> int:
+        newline = self._text.rfind("\n", 0, at)
+        return at - newline + (self._dropped if newline < 0 else 0)
+
     def _describe(self, error: json.JSONDecodeError) -> str:
-        at = self._offset + error.pos
-        line, column = self.line + self._text.count("\n", self._at, at), at - self._text.rfind("\n", 0, at)
+        line, column = self.line + self._text.count("\n", self._at, error.pos), self._column(error.pos)
         return f"this is not valid JSON ({error.msg.removesuffix(' at')} at line {line}, column {column}). Fix it."
 
 

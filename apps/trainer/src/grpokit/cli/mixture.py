@@ -4,15 +4,19 @@ import json
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, fields
+from functools import partial
+from pathlib import Path
 from typing import Any
 
 import datasets
-import pyarrow
 
-from grpokit.cli.columns import find_column
-from grpokit.cli.data import Named, columns_of, load_split, name_columns
+from grpokit.cli.columns import Record, find_column
+from grpokit.cli.data import Named, load_split, name_columns
+from grpokit.cli.decoding import check_encoding
 from grpokit.cli.errors import UsageError, did_you_mean
 from grpokit.cli.job import Job
+from grpokit.cli.row_stream import RowStream
+from grpokit.cli.rows import Table
 
 
 @dataclass(frozen=True)
@@ -24,6 +28,7 @@ class Part:
     split: str = "train"
     columns: list[str] | None = None
     fraction: float | None = None
+    encoding: str | None = None
 
 
 def load_mixture(job: Job, splits: Sequence[str], seed: int, wanted: Sequence[str] = ()) -> list[Named]:
@@ -31,18 +36,19 @@ def load_mixture(job: Job, splits: Sequence[str], seed: int, wanted: Sequence[st
     parts = _read_parts(str(job.datasets))
     _check(parts, splits, job)
     loaded = _in_proportion(_spelt_alike([_load(part, job) for part in parts]), [part.fraction for part in parts])
-    try:
-        whole = datasets.concatenate_datasets(loaded)
-    except ValueError as error:
-        raise UsageError(
-            f"The mixture's datasets disagree on a column's type. Keep matching ones with `columns`. Cause: {error}"
-        ) from error
-    found = {"train": whole}
-    if size := job.test_split_size:
-        if not 0 < size < len(whole) or (size > 1 and size % 1):
-            raise UsageError(f"test_split_size is {size:g}. Give a share below 1, or a count below {len(whole)} rows.")
-        found = whole.train_test_split(test_size=size if size < 1 else int(size), seed=seed)
+    if job.streaming:
+        return [name_columns(RowStream.joined(loaded), "The mixture", job, wanted) for _ in splits]
+    whole = Table.joined(loaded)
+    found = _divided(whole, job.test_split_size, seed) if job.test_split_size else {"train": whole}
     return [name_columns(found[split], "The mixture", job, wanted) for split in splits]
+
+
+def _divided(whole: Table, size: float, seed: int) -> dict[str, Table]:
+    if not 0 < size < len(whole) or (size > 1 and size % 1):
+        raise UsageError(f"test_split_size is {size:g}. Give a share below 1, or a count below {len(whole)} rows.")
+    numbers = datasets.Dataset.from_dict({"row": range(len(whole))})
+    splits = numbers.train_test_split(test_size=size if size < 1 else int(size), seed=seed)
+    return {name: whole.select(chosen[:]["row"]) for name, chosen in splits.items()}
 
 
 def _read_parts(text: str) -> list[Part]:
@@ -62,6 +68,8 @@ def _read_parts(text: str) -> list[Part]:
             raise UsageError(f"{where} has no path. Give a file, a folder or a Hub id.")
         if not isinstance(entry.get("columns"), list | None):
             raise UsageError(f"{where} has columns: {entry['columns']}. Give a list, such as [prompt, solution].")
+        if entry.get("encoding") is not None:
+            check_encoding(entry["encoding"], f"The encoding of entry {number} of datasets")
         fraction = entry.get("fraction")
         if fraction is not None and not (isinstance(fraction, int | float) and 0 <= fraction < math.inf):
             raise UsageError(f"{where} has fraction: {fraction}. Give a number, 0 or more.")
@@ -85,8 +93,12 @@ def _check(parts: Sequence[Part], splits: Sequence[str], job: Job) -> None:
 
 def _load(part: Part, job: Job) -> Any:
     options = {"name": part.name, "data_dir": part.data_dir, "data_files": part.data_files}
-    rows = load_split(part.path, part.split, job.prompt_column, job.streaming, **options)
-    columns = columns_of(rows, part.path)
+    given = [key for key in (*options, "split") if getattr(part, key) != getattr(Part, key)]
+    if given and Path(part.path).expanduser().is_file():
+        raise UsageError(f"{part.path} is a single file, so `{given[0]}` cannot apply. Remove it from that entry.")
+    encoding = part.encoding or job.dataset_encoding
+    rows = load_split(part.path, part.split, job.prompt_column, encoding, job.streaming, **options)
+    columns = rows.columns
     if missing := [column for column in part.columns or () if not find_column(str(column), columns, part.path)]:
         raise UsageError(f"{part.path} has no column {missing[0]!r}. Choose `columns` among: {', '.join(columns)}.")
     kept = [find_column(str(column), columns, part.path) or column for column in part.columns or columns]
@@ -95,15 +107,17 @@ def _load(part: Part, job: Job) -> Any:
             f"{part.path} gives the mixture no column {job.prompt_column!r}. "
             f"Set --prompt_column to one of: {', '.join(kept)}."
         )
-    if not isinstance(rows, list):
-        return rows.select_columns(kept) if part.columns else rows
-    if given := [key for key in (*options, "split") if getattr(part, key) != getattr(Part, key)]:
-        raise UsageError(f"{part.path} is a single file, so `{given[0]}` cannot apply. Remove it from that entry.")
-    try:
-        table = datasets.Dataset.from_dict({column: [row.get(column) for row in rows] for column in kept})
-    except (pyarrow.ArrowException, OverflowError) as error:
-        raise UsageError(f"{part.path}: in a mixture, a column's values need one type. Cause: {error}") from error
-    return table.to_iterable_dataset() if job.streaming else table
+    if job.streaming and isinstance(rows, Table):
+        rows = RowStream.of([partial(map, rows.__getitem__, range(len(rows)))])
+    return rows.map(partial(_only, kept), kept) if part.columns else rows
+
+
+def _only(columns: Sequence[str], row: Record) -> Record:
+    return {column: row[column] for column in columns if column in row}
+
+
+def _renamed(names: dict[str, str], row: Record) -> Record:
+    return {names.get(name, name): value for name, value in row.items()}
 
 
 def _spelt_alike(loaded: list[Any]) -> list[Any]:
@@ -111,10 +125,10 @@ def _spelt_alike(loaded: list[Any]) -> list[Any]:
     known: list[str] = []
     alike = []
     for rows in loaded:
-        own = columns_of(rows, "The mixture")
+        own = rows.columns
         names = {name: first for name in own if (first := find_column(name, known, "The mixture")) and first not in own}
         known += [name for name in own if name not in names and name not in known]
-        alike.append(rows.rename_columns(names) if names else rows)
+        alike.append(rows.map(partial(_renamed, names), [names.get(name, name) for name in own]))
     return alike
 
 
@@ -124,4 +138,4 @@ def _in_proportion(loaded: list[Any], fractions: Sequence[float | None]) -> list
         return loaded
     pairs = [(rows, fraction) for rows, fraction in zip(loaded, fractions, strict=True) if fraction]
     scale = min(len(rows) / fraction for rows, fraction in pairs)
-    return [rows.take(round(scale * fraction)) for rows, fraction in pairs]
+    return [rows.select(range(round(scale * fraction))) for rows, fraction in pairs]

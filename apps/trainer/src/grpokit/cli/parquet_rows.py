@@ -1,33 +1,35 @@
 """Rows of a Parquet file, each with its number."""
 
+import json
 import math
 import re
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import pyarrow
 import pyarrow.parquet
 
 from grpokit import limits
-from grpokit.cli.columns import Record, plain_names
+from grpokit.arrow_nulls import without_added_nulls
+from grpokit.cli.columns import Record, plain_name, plain_names
 from grpokit.cli.errors import FileError, UsageError
 
 _PANDAS_INDEX = re.compile(r"__index_level_\d+__")
 _BATCH_ROWS, _BATCH_BYTES = 1024, 2**31
 
 
-def read_parquet(path: Path) -> Iterator[tuple[int, Record]]:
+def read_parquet(opened: BinaryIO, path: Path, prompt_column: str) -> Iterator[tuple[int, Record]]:
     number = 0
     try:
-        with pyarrow.parquet.ParquetFile(path) as file:
+        with pyarrow.parquet.ParquetFile(opened) as file:
             _check_depth(file.schema_arrow, path)
             columns = [name for name in file.schema_arrow.names if not _PANDAS_INDEX.fullmatch(name)]
             plain_names(columns, path, 1)
             for group in range(file.num_row_groups):
                 size = _batch_size(file.metadata.row_group(group), path, number + 1)
                 for batch in file.iter_batches(size, [group], use_threads=False):
-                    for row in _rows(batch.select(columns), path, number + 1):
+                    for row in _rows(batch.select(columns), path, number + 1, prompt_column):
                         number += 1
                         yield number, {name: None if _is_nan(value) else value for name, value in row.items()}
     except (pyarrow.ArrowException, OSError) as error:
@@ -53,13 +55,42 @@ def _batch_size(group: Any, path: Path, first: int) -> int:
     return max(1, min(_BATCH_ROWS, _BATCH_BYTES // max(group.total_byte_size, values, 1)))
 
 
-def _rows(batch: Any, path: Path, first: int) -> list[Record]:
+def _rows(batch: Any, path: Path, first: int, prompt_column: str) -> list[Record]:
     try:
-        return batch.to_pylist()
-    except (ValueError, OverflowError) as error:
+        return _values(batch, prompt_column)
+    except (ValueError, OverflowError, KeyError) as error:
         if len(batch) > 1:
-            return [row for i in range(len(batch)) for row in _rows(batch.slice(i, 1), path, first + i)]
+            return [row for i in range(len(batch)) for row in _rows(batch.slice(i, 1), path, first + i, prompt_column)]
         raise FileError(path, first, f"a value cannot be read ({error}). Fix it, or drop its column.") from error
+
+
+def _values(batch: Any, prompt_column: str) -> list[Record]:
+    rows = batch.to_pylist(maps_as_pydicts="strict")
+    for column in batch.schema:
+        if _holds_json(column.type):
+            for row in rows:
+                row[column.name] = _json_parsed(row[column.name], column.type)
+        if plain_name(column.name) == plain_name(prompt_column):
+            for row in rows:
+                row[column.name] = without_added_nulls(row[column.name], column.type)
+    return rows
+
+
+def _holds_json(kind: Any) -> bool:
+    return isinstance(kind, pyarrow.JsonType) or any(_holds_json(kind.field(i).type) for i in range(kind.num_fields))
+
+
+def _json_parsed(value: Any, kind: Any) -> Any:
+    """Parquet's JSON type, in which `datasets` saves dicts that differ in their keys, arrives as text."""
+    if isinstance(value, str) and isinstance(kind, pyarrow.JsonType):
+        return json.loads(value)
+    if isinstance(value, list) and hasattr(kind, "value_type"):
+        return [_json_parsed(item, kind.value_type) for item in value]
+    if isinstance(value, dict) and pyarrow.types.is_struct(kind):
+        return {key: _json_parsed(item, kind[key].type) for key, item in value.items()}
+    if isinstance(value, dict) and pyarrow.types.is_map(kind):
+        return {key: _json_parsed(item, kind.item_type) for key, item in value.items()}
+    return value
 
 
 def _is_nan(value: Any) -> bool:

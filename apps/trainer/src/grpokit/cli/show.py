@@ -1,4 +1,4 @@
-"""`grpokit data`: print the rows that training would see. Nothing here imports torch, transformers or datasets."""
+"""`grpokit data`: print the rows that training would see. It needs no torch or transformers."""
 
 import argparse
 import codecs
@@ -16,7 +16,7 @@ from typing import Any, NoReturn
 from grpokit.cli.data import load_rows
 from grpokit.cli.errors import UsageError, as_usage_errors, did_you_mean
 from grpokit.cli.files import SUFFIXES
-from grpokit.cli.job import COLUMN_SETTINGS, Job
+from grpokit.cli.job import DATA_SETTINGS, Job
 from grpokit.inert import ACTIVE, terminal_encoding
 
 
@@ -55,8 +55,8 @@ def _read_flags(argv: Sequence[str]) -> tuple[str, Job]:
         argument_default=argparse.SUPPRESS,
         allow_abbrev=False,
     )
-    parser.add_argument("file", metavar="FILE", help=f"One of: {', '.join(SUFFIXES)}.")
-    for item in (item for item in fields(Job) if item.name in COLUMN_SETTINGS):
+    parser.add_argument("file", metavar="FILE", help=f"A folder, or one of: {', '.join(SUFFIXES)}.")
+    for item in (item for item in fields(Job) if item.name in DATA_SETTINGS):
         switch: dict[str, Any] = {"action": "store_true"} if item.type is bool else {}
         parser.add_argument(f"--{item.name}", f"--{item.name.replace('_', '-')}", help=item.metadata["help"], **switch)
     # Training takes a word after a switch, but here the next word may be the file.
@@ -66,13 +66,13 @@ def _read_flags(argv: Sequence[str]) -> tuple[str, Job]:
             words[at : at + 2] = ["--as_chat"] if words[at + 1].lower() == "true" else []
     values, unknown = parser.parse_known_args(words)
     if flag := next((word.partition("=")[0] for word in unknown if word.startswith("-")), None):
-        advice = did_you_mean(flag.lstrip("-"), COLUMN_SETTINGS, "--")
+        advice = did_you_mean(flag.lstrip("-"), DATA_SETTINGS, "--")
         raise UsageError(f"{flag} is not a flag.{advice} --help lists them all.")
     if unknown:
         raise UsageError(f"{unknown[0]!r} belongs to no flag. Name one file.")
     settings = vars(values)
-    if not Path(file := settings.pop("file")).expanduser().is_file():
-        raise UsageError(f"{file!r} is not a file. Check the path; the working folder is {Path.cwd()}.")
+    if not Path(file := settings.pop("file")).expanduser().exists():
+        raise UsageError(f"{file!r} is not a file or a folder. Check the path; the working folder is {Path.cwd()}.")
     return file, Job(**settings)
 
 

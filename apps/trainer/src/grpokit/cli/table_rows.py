@@ -2,15 +2,14 @@
 
 import csv
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from itertools import islice
+from itertools import chain, islice
 from pathlib import Path
 
 from grpokit import limits
 from grpokit.cli.columns import Record, plain_name, plain_names
 from grpokit.cli.errors import FileError
-from grpokit.inert import notify
 
 _DELIMITERS = ",;\t|"
 _HEADER_LINES = 50  # how far down a title may push the header
@@ -26,56 +25,70 @@ class _Header:
     width: int  # named cells
 
 
-def read_table(text: str, path: Path, prompt_column: str) -> Iterator[tuple[int, Record]]:
-    if not text or text.isspace():
+def read_table(
+    chunks: Iterator[str], path: Path, prompt_column: str, notice: Callable[[str], None]
+) -> Iterator[tuple[int, Record]]:
+    lines = _lines(chunks)
+    top = list(islice(lines, _HEADER_LINES))
+    if all(map(str.isspace, chain(top, lines))):
         return
-    header = _find_header(text, path, prompt_column)
-    limit = csv.field_size_limit(limits.ROW_CHARACTERS + 1)
-    try:
-        rows = _cells(text, path, header)
-        _, names = next(rows)
-        if len(names) - names.count("") > limits.COLUMNS:
-            raise FileError(path, header.line, limits.TOO_MANY_COLUMNS)
-        places = [place for place, name in enumerate(names) if name and plain_name(name)]
-        plain = plain_names([names[place] for place in places], path, header.line)
-        prompt, needed = places[plain.index(plain_name(prompt_column))], places[-1] + 1
-        # A first column with no name is a data frame's index.
-        unnamed = [place for place in range(1, needed) if not plain_name(names[place])]
-        for line, cells in rows:
-            if not any(map(str.strip, cells)):
-                continue
-            if len(cells) < needed or any(map(str.strip, cells[needed:])):
-                raise FileError(
-                    path,
-                    line,
-                    f"the row has {len(cells)} cells, and the header {needed}. "
-                    f"Give each row every column, and put text that holds {header.delimiter!r} in double quotes.",
-                )
-            if filled := [place for place in unnamed if cells[place].strip()]:
-                raise FileError(path, line, f"column {filled[0] + 1} has text, but no name. Name it in the header.")
-            if cells[prompt].strip("\ufeff ").lower() == plain_name(prompt_column):
-                raise FileError(path, line, f"this looks like a second header, after line {header.line}. Remove one.")
-            yield line, {names[place]: cells[place] for place in places}
-    finally:
-        csv.field_size_limit(limit)
+    # It is never lowered again, as another file may be open. `_cells` applies the limit of a row.
+    csv.field_size_limit(max(csv.field_size_limit(), limits.ROW_CHARACTERS + 1))
+    header = _find_header(top, path, prompt_column, notice)
+    rows = _cells(chain(top[header.line :], lines), top[header.line - 1], path, header)
+    _, names = next(rows)
+    if len(names) - names.count("") > limits.COLUMNS:
+        raise FileError(path, header.line, limits.TOO_MANY_COLUMNS)
+    places = [place for place, name in enumerate(names) if name and plain_name(name)]
+    plain = plain_names([names[place] for place in places], path, header.line)
+    prompt, needed = places[plain.index(plain_name(prompt_column))], places[-1] + 1
+    # A first column with no name is a data frame's index.
+    unnamed = [place for place in range(1, needed) if not plain_name(names[place])]
+    for line, cells in rows:
+        if not any(map(str.strip, cells)):
+            continue
+        if len(cells) < needed or any(map(str.strip, cells[needed:])):
+            raise FileError(
+                path,
+                line,
+                f"the row has {len(cells)} cells, and the header {needed}. "
+                f"Give each row every column, and put text that holds {header.delimiter!r} in double quotes.",
+            )
+        if filled := [place for place in unnamed if cells[place].strip()]:
+            raise FileError(path, line, f"column {filled[0] + 1} has text, but no name. Name it in the header.")
+        if cells[prompt].strip("\ufeff ").lower() == plain_name(prompt_column):
+            raise FileError(path, line, f"this looks like a second header, after line {header.line}. Remove one.")
+        yield line, {names[place]: cells[place] for place in places}
 
 
-def _cells(text: str, path: Path, header: _Header) -> Iterator[tuple[int, list[str]]]:
+def _lines(chunks: Iterator[str]) -> Iterator[str]:
+    pieces = []
+    for chunk in chunks:
+        for piece in _LINE.findall(chunk):
+            pieces.append(piece)
+            if piece.endswith("\n"):
+                yield "".join(pieces)
+                pieces.clear()
+    if pieces:
+        yield "".join(pieces)
+
+
+def _cells(below: Iterator[str], heading: str, path: Path, header: _Header) -> Iterator[tuple[int, list[str]]]:
     """The header and the rows below it, each with the line that it starts on."""
     start, size = header.line, 0
 
     def lines() -> Iterator[str]:
         nonlocal size
-        for line, match in islice(enumerate(_LINE.finditer(text), start=1), header.line - 1, None):
+        for line, text in enumerate(chain([heading], below), start=header.line):
             if line - start >= limits.ROW_LINES:
                 raise FileError(path, start, limits.TOO_MANY_LINES)
-            if (size := size + match.end() - match.start()) > limits.ROW_CHARACTERS:
+            if (size := size + len(text)) > limits.ROW_CHARACTERS:
                 raise FileError(path, start, f"{limits.ROW_TOO_LARGE} An unclosed quote can cause this.")
-            yield match.group()
+            yield text
 
     # A space after the delimiter is layout if the header has it too, and otherwise part of the cell.
-    spaced = header.delimiter != "\t" and f"{header.delimiter} " in next(lines())
-    reader, size = csv.reader(lines(), delimiter=header.delimiter, strict=True, skipinitialspace=spaced), 0
+    spaced = header.delimiter != "\t" and f"{header.delimiter} " in heading
+    reader = csv.reader(lines(), delimiter=header.delimiter, strict=True, skipinitialspace=spaced)
     try:
         for cells in reader:
             yield start, cells
@@ -84,9 +97,9 @@ def _cells(text: str, path: Path, header: _Header) -> Iterator[tuple[int, list[s
         raise FileError(path, start, f"{error}. Close each quoted cell, and double a quote inside it.") from error
 
 
-def _find_header(text: str, path: Path, prompt_column: str) -> _Header:
-    top = [match.group()[:_HEADER_CHARACTERS] for match in islice(_LINE.finditer(text), _HEADER_LINES)]
-    delimiters = "\t" + _DELIMITERS if path.suffix.lower() == ".tsv" else _DELIMITERS
+def _find_header(lines: list[str], path: Path, prompt_column: str, notice: Callable[[str], None]) -> _Header:
+    top = [line[:_HEADER_CHARACTERS] for line in lines]
+    delimiters = "\t" + _DELIMITERS if ".tsv" in map(str.lower, path.suffixes) else _DELIMITERS
     if declared := _DECLARED.match(top[0]):
         delimiters, top[0] = declared[1], ""
     filled = [number for number, line in enumerate(top, start=1) if line.strip(f"{delimiters} \n")]
@@ -102,7 +115,7 @@ def _find_header(text: str, path: Path, prompt_column: str) -> _Header:
             cause = f"this line or line {header.line} could be the header, as both have a cell {prompt_column!r}."
             raise FileError(path, other.line, f"{cause} Remove the title, or if this is a row, move it down.")
     if filled[0] < header.line:
-        notify(f"{path}: line {header.line} is the header, and the text above it is skipped.")
+        notice(f"line {header.line} is the header, and the text above it is skipped.")
     return header
 
 

@@ -1,0 +1,40 @@
+"""Arrow gives each dict of a column the keys of all the others, as nulls, which a chat template would print.
+
+Only prompts lose them. In other columns a reward function may look up any key of the column's schema, as under TRL.
+"""
+
+import sys
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import pyarrow
+
+from grpokit.prompt_shape import unfilled, without_nulls
+
+Row = Mapping[str, Any]
+
+
+def without_added_nulls(value: Any, kind: pyarrow.DataType) -> Any:
+    """Only a struct adds nulls. JSON and maps keep theirs."""
+    if isinstance(value, dict) and pyarrow.types.is_struct(kind):
+        kinds = {field.name: field.type for field in kind}
+        return {key: without_added_nulls(item, kinds.get(key, kind)) for key, item in value.items() if item is not None}
+    if isinstance(value, list) and hasattr(kind, "value_type"):
+        return [without_added_nulls(item, kind.value_type) for item in value]
+    return value
+
+
+def row_cleaner(dataset: Any, column: str = "prompt") -> Callable[[Row], dict[str, Any]]:
+    """Copies a row of the dataset, without Arrow's nulls in the column of prompts."""
+    clean = _prompt_cleaner(dataset, column)
+    return lambda row: {name: clean(value) if name == column else value for name, value in row.items()}
+
+
+def _prompt_cleaner(dataset: Any, column: str) -> Callable[[Any], Any]:
+    datasets = sys.modules.get("datasets")  # Without the import there can be no such dataset.
+    if datasets is None or not isinstance(dataset, datasets.Dataset | datasets.IterableDataset):
+        return unfilled
+    if column not in (dataset.features or {}):  # A transform makes the column, or a stream forgot its type in `map`.
+        return without_nulls
+    kind = datasets.Features({column: dataset.features[column]}).type[column].type
+    return lambda prompt: unfilled(without_added_nulls(prompt, kind))
