@@ -6,8 +6,11 @@ from transformers import (
     AutoModel,
     AutoModelForCausalLM,
     AutoModelForSequenceClassification,
+    KernelConfig,
+    PreTrainedModel,
     PreTrainedTokenizerFast,
 )
+from transformers.integrations import hub_kernels
 
 from grpokit_rewards import RewardModel
 
@@ -132,3 +135,53 @@ def test_what_is_not_a_reward_model(tmp_path):
     ]:
         with pytest.raises((TypeError, ValueError), match=message):
             RewardModel(model, tokenizer)
+
+
+def test_the_tokenizer_is_public_whether_given_or_loaded(tmp_path):
+    for part in (make_model(), make_tokenizer(bos_token="^")):
+        part.save_pretrained(tmp_path)
+    given = make_tokenizer()
+    assert RewardModel(tmp_path, given).tokenizer is given
+    assert RewardModel(tmp_path).tokenizer.bos_token == "^"
+
+
+@pytest.mark.parametrize(
+    ("options", "expected"),
+    [
+        ({}, False),
+        ({"use_kernels": None}, False),
+        ({"use_kernels": False}, False),
+        ({"use_kernels": True}, True),
+        ({"kernel_config": KernelConfig({})}, True),
+    ],
+)
+def test_hub_kernels_load_only_on_request(tmp_path, monkeypatch, options, expected):
+    for part in (make_model(), make_tokenizer()):
+        part.save_pretrained(tmp_path)
+    requests = []
+    monkeypatch.delenv("USE_HUB_KERNELS", raising=False)
+    monkeypatch.setattr(PreTrainedModel, "set_use_kernels", lambda _, use, *rest: requests.append(use))
+    RewardModel(tmp_path, model_kwargs=options)
+    assert requests == [expected]
+
+
+@pytest.mark.parametrize("given", ["name", "instance", "instance on the GPU"])
+def test_a_model_on_a_gpu_fetches_no_kernel(tmp_path, monkeypatch, given):
+    kernels = pytest.importorskip("kernels")
+    for part in (make_model(), make_tokenizer()):
+        part.save_pretrained(tmp_path)
+
+    def offline(repository):
+        raise ConnectionError("A kernel was fetched.")
+
+    def move(*arguments):
+        monkeypatch.setattr(hub_kernels, "get_device_type", lambda device: "cuda", raising=False)
+
+    monkeypatch.setattr(kernels.LayerRepository, "load", offline)
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device=None: (9, 0))
+    monkeypatch.setattr(PreTrainedModel, "to", move)
+    model = tmp_path if given == "name" else AutoModelForSequenceClassification.from_pretrained(tmp_path).train()
+    if given != "instance":
+        move()
+    scores = RewardModel(model, device="cuda")(["a"], ["b"])
+    assert scores == pytest.approx([alone(make_model(), "ab")], abs=1e-6)

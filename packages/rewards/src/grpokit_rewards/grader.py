@@ -9,6 +9,7 @@ import sys
 import threading
 from contextlib import suppress
 from decimal import Decimal
+from functools import lru_cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -28,7 +29,22 @@ def grade(solution: Any, text: str) -> Grade:
     """Whether the answer in `text` equals the solution. The score is None if the solution holds no mathematics."""
     if isinstance(solution, float):
         solution = format(Decimal(str(solution)), "f")  # math-verify would misread 1e-05.
-    reply = _child.ask([_near_the_answer("" if solution is None else str(solution)), _near_the_answer(text), SECONDS])
+    return _ask("grade", _near_the_answer("" if solution is None else str(solution)), _near_the_answer(text))
+
+
+@lru_cache(maxsize=1024)
+def compare(solution: str, answer: str) -> Grade:
+    """Whether two LaTeX formulas are equal. Each comes back worked out, so that most equal ones read the same."""
+    return _ask("compare", solution, answer)
+
+
+def evaluate(formula: str) -> str:
+    """A LaTeX formula worked out, such as "1/8" for `2^{-3}`."""
+    return compare("", formula).answer
+
+
+def _ask(task: str, solution: str, text: str) -> Grade:
+    reply = _child.ask([task, solution, text, SECONDS])
     if reply is None:
         logger.warning("An answer scores 0: checking it crashed or took over %g s. It ends: %r", SECONDS, text[-80:])
         return Grade(0.0, "[timeout]", "[timeout]")

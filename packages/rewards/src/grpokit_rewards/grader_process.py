@@ -24,6 +24,11 @@ _ARITHMETIC = re.compile(r"(?:[\d\s.()*/+-]|(?<=[\d.])[eE](?=[-+]?\d{1,5}(?!\d))
 _ANSWER = LatexExtractionConfig(
     try_extract_without_anchor=False, boxed_match_priority=0, normalization_config=NormalizationConfig(units=True)
 )
+# Without the removal of units, which would make 2t and 2ab equal 2.
+_FORMULA = LatexExtractionConfig(
+    boxed_match_priority=0, normalization_config=NormalizationConfig(malformed_operators=True, nits=True)
+)
+_LONGEST_RESULT = 500  # characters
 
 
 def main() -> None:
@@ -39,10 +44,10 @@ def main() -> None:
     print("ready", file=replies, flush=True)
     with open(os.devnull, "w") as nowhere:
         for line in sys.stdin:
-            solution, text, seconds = json.loads(line)
+            task, solution, text, seconds = json.loads(line)
             # This watchdog is a thread in C, so it ends the process even while the interpreter is stuck.
             faulthandler.dump_traceback_later(seconds, exit=True, file=nowhere)
-            result = _grade(solution, text)
+            result = {"grade": _grade, "compare": _compare}[task](solution, text)
             faulthandler.cancel_dump_traceback_later()
             print(json.dumps(result), file=replies, flush=True)
 
@@ -69,6 +74,26 @@ def _grade(solution: str, text: str) -> tuple[float | None, str, str]:
         return None, "[unparseable]", "[skipped]"
     answer = _computable(parse(text, [_ANSWER], extraction_mode="first_match", parsing_timeout=0))
     return float(verify(right, answer, timeout_seconds=0)), _shown(right), _shown(answer)
+
+
+def _compare(solution: str, answer: str) -> tuple[float, str, str]:
+    right, given = _read_formula(solution), _read_formula(answer)
+    return float(verify(right, given, timeout_seconds=0)), _worked_out(right, solution), _worked_out(given, answer)
+
+
+@lru_cache(maxsize=1024)
+def _read_formula(latex: str) -> list[Any]:
+    return _computable(parse(f"\\boxed{{{latex}}}", [_FORMULA], extraction_mode="first_match", parsing_timeout=0))
+
+
+def _worked_out(readings: list[Any], latex: str) -> str:
+    with suppress(Exception):  # sympy can fail in any way on a malformed expression.
+        if not isinstance(expression := readings[0], str):
+            exact = expression.xreplace({x: sympy.Rational(str(x)) for x in expression.atoms(sympy.Float)}).doit()
+            text = str(sympy.expand(exact) if isinstance(exact, sympy.Expr) else exact)
+            if len(text) <= _LONGEST_RESULT:
+                return text
+    return "".join(latex.split())
 
 
 @lru_cache(maxsize=1024)

@@ -46,9 +46,13 @@ def _load_whole(name: str, options: Mapping[str, Any], needs_head: bool) -> Any:
             f"The reward model {name!r} has {config.num_labels} labels. {_TRAINED_ONE} "
             "Or call this one inside a reward function that picks the label."
         )
+    # Newer transformers would fetch kernels from the Hub for a model on a GPU, which fails offline.
+    use_kernels = options.get("use_kernels")
+    if use_kernels is None:
+        use_kernels = options.get("kernel_config") is not None
     with _loading(name):
         model, report = AutoModelForSequenceClassification.from_pretrained(
-            name, **{**options, "num_labels": 1, "output_loading_info": True}
+            name, **{**options, "use_kernels": use_kernels, "num_labels": 1, "output_loading_info": True}
         )
     if missing := sorted(key for key in report["missing_keys"] if needs_head or key.partition(".")[0] not in _HEADS):
         raise ValueError(

@@ -20,13 +20,16 @@ class RewardModel:
     """A reward function whose score is a classifier's first logit on the prompt and the completion together.
 
     Args:
-        model: A Hub id, a folder or a model. A model is put in eval mode and given the tokenizer's pad token.
+        model: A Hub id, a folder or a model. A model gets eval mode, the tokenizer's pad token and no Hub kernels.
         tokenizer: Default: the one stored with the model.
         device: Where to move the model, unless a device map has placed it.
         autocast_dtype: The dtype of mixed precision, if any.
         max_batch_tokens: The most tokens in a forward pass, padding included. A longer text goes alone.
         chat_template_kwargs: For the tokenizer's chat template.
-        model_kwargs: For `from_pretrained`.
+        model_kwargs: For `from_pretrained`. Hub kernels are off unless these hold `use_kernels` or `kernel_config`.
+
+    Attributes:
+        tokenizer: The tokenizer in use, whether it was given or loaded with the model.
     """
 
     def __init__(
@@ -42,13 +45,15 @@ class RewardModel:
     ) -> None:
         if isinstance(model, str | os.PathLike):
             model = load_classifier(os.fspath(model), model_kwargs or {})
+        elif getattr(model, "use_kernels", False) and hasattr(model, "reset_kernels"):
+            model.reset_kernels()  # On a GPU, any change of mode would make transformers fetch Hub kernels.
         if not hasattr(model, "config"):
             raise TypeError(
                 f"{type(model).__name__} is not a transformers model. Load one with "
                 "AutoModelForSequenceClassification, or call it inside a reward function."
             )
         self.__name__ = Path(model.config.name_or_path).name or type(model).__name__
-        self._tokenizer = load_tokenizer(model.config.name_or_path, tokenizer, model_kwargs or {})
+        self.tokenizer = load_tokenizer(model.config.name_or_path, tokenizer, model_kwargs or {})
         self._model, self._autocast_dtype, self._max_batch_tokens = model, autocast_dtype, max_batch_tokens
         self._template_kwargs = dict(chat_template_kwargs or {})
         self._warned_of_length = False
@@ -57,7 +62,7 @@ class RewardModel:
 
         # A decoder scores the last token that is not the config's pad token, so both must agree on which that is.
         config = model.config.get_text_config()
-        pads = (self._tokenizer.pad_token_id, self._tokenizer.eos_token_id, getattr(config, "pad_token_id", None))
+        pads = (self.tokenizer.pad_token_id, self.tokenizer.eos_token_id, getattr(config, "pad_token_id", None))
         self._pad = config.pad_token_id = next((token for token in pads if token is not None), None)
         config.use_cache = False
         self._positions, self._positions_end = _positions(model)
@@ -74,16 +79,16 @@ class RewardModel:
     def _text(self, prompt: Any, completion: Any) -> str:
         if isinstance(prompt, str):
             return prompt + completion
-        if self._tokenizer.chat_template is None and "chat_template" not in self._template_kwargs:
+        if self.tokenizer.chat_template is None and "chat_template" not in self._template_kwargs:
             raise ValueError(
                 f"The prompts are chat messages, but the reward model {self.__name__!r} has no chat template. "
                 "Use text prompts, or give it a tokenizer that has one."
             )
         options = {**self._template_kwargs, "tokenize": False}
-        return self._tokenizer.apply_chat_template([*prompt, *completion], **options)
+        return self.tokenizer.apply_chat_template([*prompt, *completion], **options)
 
     def _encode(self, text: str) -> Encoded:
-        row = dict(self._tokenizer(text, add_special_tokens=False, return_attention_mask=True, verbose=False))
+        row = dict(self.tokenizer(text, add_special_tokens=False, return_attention_mask=True, verbose=False))
         excess = len(row["input_ids"]) - self._positions if self._positions else 0
         if excess <= 0:
             return row
@@ -96,7 +101,7 @@ class RewardModel:
             )
         if not self._positions_end:
             return row
-        kept = int(row["input_ids"][0] in self._tokenizer.all_special_ids)  # An encoder scores at its opening token.
+        kept = int(row["input_ids"][0] in self.tokenizer.all_special_ids)  # An encoder scores at its opening token.
         return {name: values[:kept] + values[kept + excess :] for name, values in row.items()}
 
     def _batches(self, lengths: Sequence[int]) -> Iterator[list[int]]:
@@ -129,9 +134,9 @@ class RewardModel:
         import torch
 
         length = min(24, self._positions or 24)
-        ids = [i for i in range(length + len(self._tokenizer.all_special_ids)) if i != self._pad]
-        ids = [i % len(self._tokenizer) for i in ids if i not in self._tokenizer.all_special_ids][:length]
-        ending = [] if self._tokenizer.eos_token_id is None else [self._tokenizer.eos_token_id]  # BART scores there.
+        ids = [i for i in range(length + len(self.tokenizer.all_special_ids)) if i != self._pad]
+        ids = [i % len(self.tokenizer) for i in ids if i not in self.tokenizer.all_special_ids][:length]
+        ending = [] if self.tokenizer.eos_token_id is None else [self.tokenizer.eos_token_id]  # BART scores there.
         short, long = (
             {"input_ids": row, "attention_mask": [1] * len(row)} for row in (ids[:3] + ending, ids[1:] + ending)
         )
