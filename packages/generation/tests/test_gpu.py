@@ -28,7 +28,7 @@ pytestmark = pytest.mark.gpu
 def graphed(model, config, **options):
     sampler = Sampler(model, config, **options)
     assert sampler.fallback_reason is None, sampler.fallback_reason
-    assert sampler.captures == 1
+    assert (sampler.captures, sampler.no_graphs_reason) == (1, None)
     return sampler
 
 
@@ -60,7 +60,9 @@ def assert_as_close_as_eager(model, exact, groups, autocast_dtype=None):
     assert ours <= 1.25 * eager, f"the engine's log-probs are off by {ours:.3g} and eager's by {eager:.3g}"
 
 
-@pytest.mark.parametrize("family", ["llama", "qwen2", "qwen3", "mistral", "gemma2", "gemma3_text", "gemma3"])
+@pytest.mark.parametrize(
+    "family", ["llama", "qwen2", "qwen3", "mistral", "gemma2", "gemma3_text", "gemma3", "llava", "mistral3"]
+)
 def test_graphs_match_the_plain_forward(family):
     model = build(family, "cuda")
     groups = sample(graphed(model, SamplingConfig(max_new_tokens=20, top_k=1)), group=2)
@@ -171,12 +173,15 @@ def test_low_precision_is_as_close_as_eager(monkeypatch, dtype, autocast_dtype, 
     assert_as_close_as_eager(model, exact, groups, autocast_dtype)
 
 
-def test_a_step_that_waits_for_the_host_falls_back():
-    model = build(device="cuda")
-    model.model.norm.register_forward_hook(lambda module, inputs, output: output * bool(output.isfinite().all()))
-    sampler = Sampler(model, SamplingConfig(max_new_tokens=8))
-    assert "cannot be captured" in sampler.fallback_reason
-    assert_logprobs(model, PROMPTS, sampler.sample(PROMPTS, 2, seeds=SEEDS))
+def test_a_step_that_waits_for_the_host_costs_only_the_graphs():
+    model, config = build(device="cuda"), SamplingConfig(max_new_tokens=40, stop_token_ids=range(94, VOCAB))
+    expected = token_ids(Sampler(build(), config).sample(PROMPTS, 5, seeds=range(4)))
+    model.model.norm.register_forward_hook(lambda module, inputs, output: output * bool(output.isfinite().any()))
+    sampler = Sampler(model, config)
+    assert "cannot be captured" in sampler.no_graphs_reason
+    groups = sample(sampler, group=5)
+    assert_logprobs(model, PROMPTS, groups)
+    assert (token_ids(groups), sampler.captures) == (expected, 0)
 
 
 def test_a_broken_capture_leaves_cuda_usable():
@@ -192,9 +197,11 @@ hook = model.model.norm.register_forward_hook(
     lambda module, inputs, output: output * output.sum().item() if torch.cuda.is_current_stream_capturing() else output
 )
 assert_logprobs(model, PROMPTS, sampler.sample(PROMPTS, 4, seeds=SEEDS))
-assert "cannot be captured" in sampler.fallback_reason, sampler.fallback_reason
+assert sampler.fallback_reason is None, sampler.fallback_reason
+assert "cannot be captured" in sampler.no_graphs_reason, sampler.no_graphs_reason
 assert torch.rand(4, device="cuda").isfinite().all()
 hook.remove()
+assert_logprobs(model, PROMPTS, sampler.sample(PROMPTS, 4, seeds=SEEDS))
 assert Sampler(model, config).captures == 1
 """
     result = subprocess.run([sys.executable, "-c", script], cwd=Path(__file__).parent, capture_output=True, text=True)

@@ -27,7 +27,8 @@ def build(kernel, architecture, dtype, **constants):
     )
     attributes = {(i,): [["tt.divisibility", 16]] for i, name in enumerate(kernel.arg_names) if name in aligned}
     source = ASTSource(kernel, signature, constants, attributes)
-    compiled = triton.compile(source, target=GPUTarget("cuda", architecture, 32), options={"num_warps": WARPS})
+    options = {"num_warps": WARPS, "enable_fp_fusion": True}
+    compiled = triton.compile(source, target=GPUTarget("cuda", architecture, 32), options=options)
     assert not aligned or "ld.global.v4.b32" in compiled.asm["ptx"], f"{kernel} lost its 16-byte loads"
     return compiled
 

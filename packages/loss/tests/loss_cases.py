@@ -175,7 +175,7 @@ def compute(case, path, chunk_size=None):
     if "torch" not in path:
         pytest.importorskip("liger_kernel" if path == "liger" else "triton")
     arguments = (case.batch, case.objective)
-    if path in ("torch", "triton"):
+    if path in ("auto", "torch", "triton"):
         options = {"temperature": case.temperature, "backend": path, "chunk_size": chunk_size}
         return gl.grpo_loss(case.hidden, case.head, *arguments, **options)
     logits = logits_of(case.hidden, case.head)

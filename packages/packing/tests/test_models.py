@@ -1,3 +1,6 @@
+import copy
+import pickle
+
 import pytest
 import torch
 from peft import LoraConfig, get_peft_model
@@ -70,6 +73,43 @@ def test_recomputation_outside_the_block_fails(tiny, rollout):
         loss = model(**pack(*rollout())[0].model_inputs()).logits.sum()
     with pytest.raises(TypeError, match="PackedAttentionMask"):
         loss.backward()
+
+
+@pytest.mark.parametrize("family", sorted(MODEL_TYPES | WRAPPERS))
+def test_a_pack_outside_the_block_fails(family, tiny, rollout):
+    model, inputs = tiny(family), pack(*rollout())[0].model_inputs()
+    for implementation in ("eager", "sdpa"):
+        model.config._attn_implementation = implementation
+        for part in (model, model.get_decoder()):
+            with pytest.raises(ValueError, match="one long text"):
+                part(**inputs)
+
+
+def test_inputs_serve_only_the_model_whose_block_is_open(tiny, rollout):
+    model, other, batch = tiny("llama"), tiny("llama"), pack(*rollout())[0]
+    early = pickle.loads(pickle.dumps(copy.deepcopy(batch.model_inputs())))
+    with packed_attention(model):
+        assert torch.equal(model(**early).logits, model(**batch.model_inputs()).logits)
+        with pytest.raises(ValueError, match="one long text"):
+            other(**early)
+    with pytest.raises(ValueError, match="one long text"):
+        model(**early)
+
+
+@pytest.mark.parametrize(
+    ("family", "overrides"), [("lfm2", {"layer_types": ["conv", "full_attention"]}), ("mamba", {}), ("rwkv", {})]
+)
+def test_recurrent_layers_refuse_a_pack_inside_the_block_too(family, overrides, tiny, rollout):
+    model = tiny(family, torch.float32, **overrides)
+    with pytest.raises(ValueError, match=r"one long text|unpacked"), packed_attention(model):
+        model(**pack(*rollout())[0].model_inputs())
+
+
+def test_the_experts_balancing_loss_counts_every_token_of_a_pack(tiny):
+    model, batch = tiny("mixtral"), pack([[1, 2, 3]], [[[4, 5, 6]]])[0]
+    expected = model(input_ids=batch.input_ids, output_router_logits=True).aux_loss
+    with packed_attention(model):
+        torch.testing.assert_close(model(**batch.model_inputs(), output_router_logits=True).aux_loss, expected)
 
 
 def test_autocast_error_is_no_worse_than_eagers(tiny, rollout, packed, unbatched):

@@ -2,12 +2,13 @@
 
 import math
 from functools import cache
-from importlib.util import find_spec
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
+
+from grpokit_checkpointing.triton_trial import reason_against_triton
 
 _BLOCK = 2048
 
@@ -54,9 +55,7 @@ def _is_plain(tensor: Any) -> bool:
 @cache
 def _has_triton(device: torch.device) -> bool:
     # Older releases of torch bring a Triton that lacks some of the kernel's operations.
-    if device.type != "cuda" or torch.__version__ < "2.11" or find_spec("triton") is None:
-        return False
-    return torch.cuda.get_device_capability(device) >= (8, 0)
+    return torch.__version__ >= "2.11" and reason_against_triton(device) is None
 
 
 def _launch(served: list[list[Any]], group: dict[str, Any]) -> None:
@@ -68,5 +67,7 @@ def _launch(served: list[list[Any]], group: dict[str, Any]) -> None:
     for tensors in served:
         count = tensors[0].numel()
         with torch.cuda.device_of(tensors[0]):
-            adamw[(-(-count // _BLOCK),)](*tensors, count, *numbers, float(group["eps"]), BLOCK=_BLOCK, num_warps=8)
+            adamw[(-(-count // _BLOCK),)](
+                *tensors, count, *numbers, float(group["eps"]), BLOCK=_BLOCK, num_warps=8, enable_fp_fusion=True
+            )
         torch.autograd.graph.increment_version(tensors[0])

@@ -2,7 +2,6 @@
 
 from collections import deque
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from importlib.util import find_spec
 from typing import Any
 
 import torch
@@ -18,6 +17,8 @@ from grpokit_generation.graphs import StepGraphs, bucket_for
 from grpokit_generation.harvest import Download, Harvest, OnGroup
 from grpokit_generation.rows import EMPTY_SEAT, MAX_ROWS, RowTable, advance, upload
 from grpokit_generation.scheduler import Row, Scheduler, slots_wanted
+from grpokit_generation.support import reason_against_graphs
+from grpokit_generation.triton_trial import reason_against_triton
 from grpokit_generation.turns import Turns
 
 PREFILL_TOKENS = 8192
@@ -27,9 +28,7 @@ _LONG_ROW = 1024
 
 
 def kernels_serve(device: torch.device, dtype: torch.dtype) -> bool:
-    if device.type != "cuda" or dtype == torch.float64 or find_spec("triton") is None:
-        return False
-    return torch.cuda.get_device_capability(device) >= (8, 0)
+    return dtype != torch.float64 and reason_against_triton(device) is None
 
 
 class _DoneFlags:
@@ -90,9 +89,21 @@ class Engine:
         else:
             self.decoder = Decoder(model, self.cache, DecodeAttention, autocast_dtype)
             self._advance = advance
-        self.graphs = StepGraphs(self.device) if self._kernels and self.device.type == "cuda" else None
+        self.graphs: StepGraphs | None = None
+        if self._kernels and self.device.type == "cuda":
+            self.graphs = StepGraphs(self.device, reason_against_graphs(model))
         self.on_step: Callable[[], object] | None = None
         self._batch = torch.full((MAX_ROWS,), EMPTY_SEAT, device=self.device)  # The seats that a step advances.
+
+    @property
+    def no_graphs_reason(self) -> str | None:
+        if self.graphs:
+            return self.graphs.obstacle
+        if self.device.type != "cuda":
+            return "they need a CUDA device"
+        if self.cache.dtype == torch.float64:
+            return "the kernels do not compute in float64"
+        return reason_against_triton(self.device)
 
     def prepare_graphs(self, rows: int, fingerprint: Hashable) -> None:
         if self.graphs:
@@ -218,7 +229,7 @@ class Engine:
         if changed:
             seats = [row.seat for row in rows] + [EMPTY_SEAT] * (size - len(rows))
             self._batch[:size].copy_(upload(seats, self.device))
-        run = self.graphs.replay if self.graphs else self._step
+        run = self.graphs.replay if self.graphs and self.graphs.obstacle is None else self._step
         for _ in range(steps):
             run(size)
 

@@ -43,22 +43,34 @@ def _no_garbage_collection() -> Iterator[None]:
 
 
 class StepGraphs:
-    def __init__(self, device: torch.device) -> None:
+    def __init__(self, device: torch.device, obstacle: str | None) -> None:
+        self.obstacle = obstacle  # Why steps run without graphs. A failed capture sets it for good.
         self.captures = 0
         self._device = device
         self._stream = torch.cuda.Stream(device)
         self._graphs: dict[int, torch.cuda.CUDAGraph] = {}
+        self._tried: set[int] = set()  # The buckets that have run without a graph.
         self._pool: Any = None
         self._fingerprint: Hashable = None
 
     def prepare(self, step: Callable[[int], None], rows: int, fingerprint: Hashable) -> None:
-        """Have a graph for every batch of up to `rows`. `step(bucket)` is run to warm up, so it must change nothing."""
+        """Be ready for every batch of up to `rows`. `step(bucket)` is run to warm up, so it must change nothing.
+
+        Raises `Unsupported` if a step fails even without a graph.
+        """
         if fingerprint != self._fingerprint:
             self._drop()
             self._fingerprint = fingerprint
         # The largest comes first, so that the others fit into its part of the pool.
-        for bucket in reversed(BUCKETS):
-            if bucket > bucket_for(rows) or bucket in self._graphs:
+        buckets = [bucket for bucket in reversed(BUCKETS) if bucket <= bucket_for(rows)]
+        if self.obstacle is None:
+            self.obstacle = self._capture_all(step, buckets)
+        if self.obstacle is not None:
+            self._try_all(step, buckets)
+
+    def _capture_all(self, step: Callable[[int], None], buckets: list[int]) -> str | None:
+        for bucket in buckets:
+            if bucket in self._graphs:
                 continue
             try:
                 self._graphs[bucket] = self._warm_up_and_capture(step, bucket)
@@ -66,8 +78,22 @@ class StepGraphs:
                 self._drop()
                 if isinstance(error, torch.OutOfMemoryError):
                     raise
-                raise Unsupported(f"its decode step cannot be captured in a CUDA graph: {error!r:.300}") from error
+                return f"the model's decode step cannot be captured: {error!r:.300}"
             self.captures += 1
+        return None
+
+    def _try_all(self, step: Callable[[int], None], buckets: list[int]) -> None:
+        """Each bucket has kernels of its own, and one that does not compile must show before the rollout starts."""
+        for bucket in buckets:
+            if bucket in self._tried:
+                continue
+            try:
+                step(bucket)
+            except torch.OutOfMemoryError:
+                raise
+            except Exception as error:
+                raise Unsupported(f"the engine's decode step failed: {error!r:.300}") from error
+            self._tried.add(bucket)
 
     def replay(self, bucket: int) -> None:
         self._graphs[bucket].replay()
@@ -76,6 +102,7 @@ class StepGraphs:
         if self._graphs:
             torch.cuda.synchronize(self._device)
         self._graphs.clear()
+        self._tried.clear()
         self._pool = torch.cuda.graph_pool_handle()  # A pool cannot be used again once its last graph is gone.
 
     def _warm_up_and_capture(self, step: Callable[[int], None], bucket: int) -> torch.cuda.CUDAGraph:

@@ -1,5 +1,6 @@
 """Tiny comparisons of a shortcut with the model's own forward."""
 
+import warnings
 from contextlib import nullcontext
 from typing import Any
 
@@ -7,16 +8,18 @@ import torch
 from torch import Tensor
 from transformers import GenerationConfig
 
+from grpokit_generation.config import SamplingConfig
 from grpokit_generation.engine import Engine
 from grpokit_generation.fallback import Batching, left_padded
 from grpokit_generation.model_state import attention_set_to, language_model, without_generation_defaults
 from grpokit_generation.rows import upload
-from grpokit_generation.support import Unsupported
+from grpokit_generation.support import Unsupported, is_eight_bit
 
 _PROMPT_LENGTHS = (6, 3)
 _DECODED = 2
 _NOISE_MARGIN = 3
 _MOST_TOLERANCE = 0.5
+_INT8_STEP = 2**-7  # 8-bit layers round their inputs too, whatever the model's type.
 _LEAST_TOLERANCE = 1e-3
 _LEAST_GPU_TOLERANCE = 0.01  # A GPU may be set to multiply float32 in TF32.
 
@@ -41,13 +44,16 @@ def _own_logits(model: Any, tokens: Tensor, dtype: torch.dtype) -> tuple[Tensor,
     Rounding alone moves a trained model's bfloat16 logits by up to a tenth of their spread, and other models' by far
     less. So the noise is measured, by changing the embeddings in their last bit.
     """
+    last_bit = torch.finfo(dtype).eps
+    if any(map(is_eight_bit, model.modules())):
+        last_bit = max(last_bit, _INT8_STEP)
 
     def run() -> Tensor:
         return model(input_ids=tokens, attention_mask=torch.ones_like(tokens), use_cache=False, return_dict=True).logits
 
     def jitter(module: Any, inputs: Any, embeddings: Tensor) -> Tensor:
         signs = 1 - 2 * (torch.arange(embeddings.shape[-1], device=embeddings.device) % 2)
-        return embeddings + embeddings * signs * torch.finfo(dtype).eps
+        return embeddings + embeddings * signs * last_bit
 
     logits = run()
     with language_model(model).get_input_embeddings().register_forward_hook(jitter):
@@ -56,8 +62,38 @@ def _own_logits(model: Any, tokens: Tensor, dtype: torch.dtype) -> tuple[Tensor,
     return logits, max(least, min(_NOISE_MARGIN * noise, _MOST_TOLERANCE))
 
 
-def check_engine(engine: Engine, model: Any) -> None:
-    """Prefill two prompts, decode given tokens and capture a graph. Raises `Unsupported` if anything is off."""
+def proven_engine(
+    model: Any, config: SamplingConfig, dtype: torch.dtype, autocast_dtype: torch.dtype | None
+) -> tuple[Engine | None, str | None]:
+    """The fastest engine that passes its probe, or the reason why there is none."""
+
+    def attempt(fuse: bool) -> tuple[Engine | None, str | None]:
+        engine = None
+        try:
+            engine = Engine(language_model(model), config, dtype, autocast_dtype, fuse)
+            _check_engine(engine, model)
+        except torch.OutOfMemoryError:
+            raise
+        except Unsupported as error:
+            return engine, str(error)
+        except Exception as error:  # Patched models and Triton's compiler fail in any way they like.
+            return engine, f"the engine failed on this model: {error!r:.300}"
+        return engine, None
+
+    engine, reason = attempt(fuse=True)
+    lost_graphs = engine.graphs.obstacle if engine and engine.graphs else None
+    if engine and engine.decoder.fused and (reason or lost_graphs):
+        plain, plain_reason = attempt(fuse=False)
+        # Graphs are worth more than the fused step.
+        if reason or (plain and not plain_reason and not plain.no_graphs_reason):
+            message = f"Decoding runs the model's own modules, not the faster fused step: {reason or lost_graphs}"
+            warnings.warn(message, stacklevel=4)
+            engine, reason = plain, plain_reason
+    return None if reason else engine, reason
+
+
+def _check_engine(engine: Engine, model: Any) -> None:
+    """Prefill two prompts, decode given tokens and try a graph. Raises `Unsupported` if the engine is off."""
     width = max(_PROMPT_LENGTHS) + _DECODED
     tokens = _tokens(language_model(model), len(_PROMPT_LENGTHS), width)
     # SDPA drops the soft-cap in some transformers releases. Without a cap it is the more exact of the two.

@@ -2,7 +2,6 @@
 
 import math
 import operator
-import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -17,7 +16,7 @@ from grpokit_generation.engine import Engine
 from grpokit_generation.fallback import Batching, sample_with_generate
 from grpokit_generation.harvest import OnGroup
 from grpokit_generation.model_state import language_model, sampling_mode
-from grpokit_generation.probe import check_engine, safe_batching
+from grpokit_generation.probe import proven_engine, safe_batching
 from grpokit_generation.rows import MAX_ROWS
 from grpokit_generation.support import Unsupported, reason_against_engine
 from grpokit_generation.turns import Respond, Turns
@@ -74,6 +73,11 @@ class Sampler:
     def fallback_reason(self) -> str | None:
         """Why `generate` is used in place of the engine, or `None` on the engine."""
         return self._fallback_reason
+
+    @property
+    def no_graphs_reason(self) -> str | None:
+        """Why decoding runs without CUDA graphs, or `None` with them. A later call may lose them too."""
+        return self._engine.no_graphs_reason if self._engine else "they are part of the engine"
 
     @property
     def captures(self) -> int:
@@ -192,26 +196,10 @@ class Sampler:
         self._batching = None
         self._leave_engine(reason_against_engine(self._model, self._config))
         if self._fallback_reason is None:
-            self._engine, self._fallback_reason = self._proven_engine(fuse=True)
+            self._engine, self._fallback_reason = proven_engine(
+                self._model, self._config, self._dtype, self._autocast_dtype
+            )
         self._placement = placement
-
-    def _proven_engine(self, fuse: bool) -> tuple[Engine | None, str | None]:
-        """An engine that has passed its probe, or the reason why there is none."""
-        engine = None
-        try:
-            engine = Engine(self._inner, self._config, self._dtype, self._autocast_dtype, fuse)
-            check_engine(engine, self._model)
-            return engine, None
-        except torch.OutOfMemoryError:
-            raise
-        except Unsupported as error:
-            reason = str(error)
-        except Exception as error:  # Patched models and Triton's compiler fail in any way they like.
-            reason = f"the engine failed on this model: {error!r:.300}"
-        if engine is None or not engine.decoder.fused:
-            return None, reason
-        warnings.warn(f"Decoding runs the model's own modules, not the faster fused step: {reason}", stacklevel=4)
-        return self._proven_engine(fuse=False)
 
     def _leave_engine(self, reason: str | None) -> None:
         self._earlier_captures = self.captures

@@ -1,6 +1,6 @@
 """What rules the engine out before it is tried. A short probe cannot see everything, so the unknown is unsupported."""
 
-from typing import Any
+from typing import Any, cast
 
 from torch import nn
 
@@ -45,6 +45,18 @@ def reason_against_engine(model: nn.Module, config: SamplingConfig) -> str | Non
         return _against_architecture(inner.config) or _against_adapters(model) or _against_placement(inner)
     except Exception as error:  # Configs and adapters of unknown kinds fail in any way they like.
         return f"the engine could not inspect this model: {error!r:.300}"
+
+
+def reason_against_graphs(model: nn.Module) -> str | None:
+    """What is known to wait for the host inside a step. Anything else that does shows when a capture is tried."""
+    for module in model.modules():
+        if is_eight_bit(module) and cast(Any, module).state.threshold > 0:
+            return "8-bit layers read their outliers on the host, which a graph cannot hold. 4-bit layers do not"
+    return None
+
+
+def is_eight_bit(module: nn.Module) -> bool:
+    return type(module).__name__ == "Linear8bitLt" and type(module).__module__.startswith("bitsandbytes.")
 
 
 def _against_architecture(model_config: Any) -> str | None:

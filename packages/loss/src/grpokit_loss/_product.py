@@ -34,10 +34,13 @@ def linearize_product(
     descriptors = [TensorDescriptor.from_tensor(tensor, block) for tensor, block in blocks]
     processors = torch.cuda.get_device_properties(weight.device).multi_processor_count if weight.is_cuda else 2
     with torch.cuda.device_of(weight):
-        chosen_kernel[(count,)](states, weight, ids, chosen, gain, **sizes)
+        chosen_kernel[(count,)](states, weight, ids, chosen, gain, **sizes, enable_fp_fusion=True)
         odds_kernel[(min(processors, tiles * math.ceil(count / ROWS)),)](
             *descriptors, ids, chosen, sums, count, gain, **sizes,
-            ROWS=ROWS, COLUMNS=COLUMNS, DEPTH=DEPTH, num_warps=8, num_stages=4,
+            ROWS=ROWS, COLUMNS=COLUMNS, DEPTH=DEPTH, num_warps=8, num_stages=4, enable_fp_fusion=True,
         )  # fmt: skip
-        settle_kernel[(count,)](out, states, weight, ids, chosen, sums.sum(0), *results, gain, transform.slope, **sizes)
+        settle_kernel[(count,)](
+            out, states, weight, ids, chosen, sums.sum(0), *results, gain, transform.slope,
+            **sizes, enable_fp_fusion=True,
+        )  # fmt: skip
     return Statistics(*results[:3]), results[3]

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cache
 from itertools import accumulate
 
 import torch
@@ -89,9 +90,15 @@ class Projection:
 def wide_product(left: Tensor, right: Tensor, total: Tensor | None = None) -> Tensor:
     """`left @ right` in at least fp32, added to `total` inside the GEMM if there is one."""
     dtype = wide(left.dtype)
-    if left.dtype != dtype and left.is_cuda and left.numel():
+    if left.dtype != dtype and left.numel() and _widens_in_the_gemm(left.device, left.dtype):
         if total is None:
             return torch.mm(left, right, out_dtype=dtype)
         return torch.addmm(total, left, right, out_dtype=dtype, out=total)
     left, right = left.to(dtype), right.to(dtype)
     return torch.mm(left, right) if total is None else total.addmm_(left, right)
+
+
+@cache
+def _widens_in_the_gemm(device: torch.device, dtype: torch.dtype) -> bool:
+    """Whether torch takes `out_dtype`. Before Ampere it does for float16, and refuses bfloat16."""
+    return device.type == "cuda" and (dtype == torch.float16 or torch.cuda.get_device_capability(device) >= (8, 0))

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from grpokit_loss._errors import UnsupportedError, check_choice, check_number
+from grpokit_loss._triton_trial import reason_against_triton
 
 # fp16 flushes values below 6e-8, which is a common probability. This lifts 1 close to the top of its range.
 FP16_LIFT = 2.0**14
@@ -95,12 +96,12 @@ def pick_backend(name: str, device: torch.device, dtype: torch.dtype) -> Backend
 
 def triton_obstacle(device: torch.device, dtype: torch.dtype) -> str | None:
     """Why Triton kernels cannot run on such tensors, or None if they can."""
-    if find_spec("triton") is None:
-        return "Triton is not installed"
     if dtype == torch.float64:
         return "the kernels do not compute in float64"
     if device.type == "cuda":
-        return None
+        return reason_against_triton(device)
+    if find_spec("triton") is None:
+        return "Triton is not installed"
     if device.type != "cpu" or not import_module("triton").knobs.runtime.interpret:
         return f"it needs a CUDA GPU, and the device is {device}"
     return "Triton's interpreter does not compute bfloat16 correctly" if dtype == torch.bfloat16 else None

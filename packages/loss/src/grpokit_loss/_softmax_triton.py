@@ -60,6 +60,7 @@ def gradient(
             by_logprob if by_entropy is None else by_entropy,
             ENTROPY=by_entropy is not None,
             **_settings(logits, transform),
+            enable_fp_fusion=True,
         )
 
 
@@ -70,7 +71,9 @@ def weigh(states: Tensor, scalars: Tensor) -> Tensor:
         return _softmax_torch.weigh(states, scalars)
     out = states.new_empty(width, count)
     with torch.cuda.device_of(states):
-        weigh_kernel[math.ceil(count / 64), math.ceil(width / 64)](states, scalars, out, count // 8, width, TILE=64)
+        weigh_kernel[math.ceil(count / 64), math.ceil(width / 64)](
+            states, scalars, out, count // 8, width, TILE=64, enable_fp_fusion=True
+        )
     return out.T
 
 
@@ -78,7 +81,7 @@ def rescale(values: Tensor, factor: Tensor, dtype: torch.dtype) -> Tensor:
     out = values if values.dtype == dtype else torch.empty_like(values, dtype=dtype)
     with torch.cuda.device_of(values):
         grid = (math.ceil(values.numel() / BLOCK),)
-        rescale_kernel[grid](values, factor, out, values.numel(), BLOCK=BLOCK, num_warps=WARPS)
+        rescale_kernel[grid](values, factor, out, values.numel(), BLOCK=BLOCK, num_warps=WARPS, enable_fp_fusion=True)
     return out
 
 
@@ -86,7 +89,7 @@ def _sweep(logits: Tensor, ids: Tensor, transform: Transform, *, write: bool) ->
     results = [logits.new_empty(len(logits), dtype=torch.float32) for _ in range(4)]
     with torch.cuda.device_of(logits):
         sweep_kernel[(len(logits),)](
-            logits, logits.stride(0), ids, *results, WRITE=write, **_settings(logits, transform)
+            logits, logits.stride(0), ids, *results, WRITE=write, **_settings(logits, transform), enable_fp_fusion=True
         )
     return Statistics(*results[:3]), results[3]
 

@@ -21,6 +21,8 @@ def packed_attention(model: nn.Module) -> Iterator[None]:
     """Make `model` take packs. Under activation checkpointing, the block must hold the backward pass too."""
     from transformers import AttentionInterface, AttentionMaskInterface
 
+    if not (inner := transformers_model(model))._supports_attention_backend:
+        raise ValueError(f"{type(inner).__name__} does not let its attention be replaced. Run this model unpacked.")
     AttentionInterface.register(IMPLEMENTATION, _attention)
     AttentionMaskInterface.register(IMPLEMENTATION, _describe_mask)
     with attention_implementation(model, IMPLEMENTATION):

@@ -1,7 +1,6 @@
 """Attention over a pack through `kernels`, which need no merging of two calls and no atomic sums."""
 
 from functools import cache
-from importlib.util import find_spec
 from typing import Any
 
 import torch
@@ -9,6 +8,7 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from grpokit_packing.layout import Layout
+from grpokit_packing.triton_trial import reason_against_triton
 
 FORWARD = {"QUERIES": 64, "KEYS": 64, "num_warps": 4, "num_stages": 3}
 QUERY_GRADIENT = {"QUERIES": 64, "KEYS": 64, "num_warps": 4, "num_stages": 2}
@@ -25,7 +25,7 @@ def serves(query: Tensor, scale: float) -> bool:
 @cache
 def _is_hopper(device: torch.device) -> bool:
     nvidia = device.type == "cuda" and torch.version.hip is None
-    return nvidia and torch.cuda.get_device_capability(device)[0] == 9 and find_spec("triton") is not None
+    return nvidia and torch.cuda.get_device_capability(device)[0] == 9 and reason_against_triton(device) is None
 
 
 class OnePassAttention(torch.autograd.Function):
@@ -37,7 +37,9 @@ class OnePassAttention(torch.autograd.Function):
         out, lse = torch.empty_like(q), q.new_empty((heads, tokens), dtype=torch.float32)
         ctx.sizes = {"HEADS": heads, "KV_HEADS": k.shape[1], "DIM": dim}
         with torch.cuda.device_of(q):
-            kernels.attend[heads, len(tiles)](q, k, v, out, lse, tiles, tokens, scale, **ctx.sizes, **FORWARD)
+            kernels.attend[heads, len(tiles)](
+                q, k, v, out, lse, tiles, tokens, scale, **ctx.sizes, **FORWARD, enable_fp_fusion=True
+            )
         ctx.save_for_backward(q, k, v, out, lse)
         ctx.layout, ctx.scale = layout, scale
         return out
@@ -57,11 +59,12 @@ class OnePassAttention(torch.autograd.Function):
         tensors, numbers = (q, k, v, grad, lse, delta, dk, dv, sums), (tokens, tiles.prompt_tokens, parts, ctx.scale)
         with torch.cuda.device_of(q):
             kernels.query_gradient[heads, len(queries)](
-                q, k, v, out, grad, lse, delta, dq, queries, tokens, ctx.scale, **ctx.sizes, **QUERY_GRADIENT
-            )
+                q, k, v, out, grad, lse, delta, dq, queries, tokens, ctx.scale,
+                **ctx.sizes, **QUERY_GRADIENT, enable_fp_fusion=True,
+            )  # fmt: skip
             for shared, programs, keys in ((True, parts * kv_heads, tiles.prompt_keys), (False, kv_heads, tiles.keys)):
                 kernels.key_gradients[programs, len(keys)](
-                    *tensors, keys, *numbers, SHARED=shared, **ctx.sizes, **KEY_GRADIENTS
+                    *tensors, keys, *numbers, SHARED=shared, **ctx.sizes, **KEY_GRADIENTS, enable_fp_fusion=True
                 )
         return dq, dk, dv, None, None
 

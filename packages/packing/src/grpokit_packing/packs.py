@@ -14,6 +14,7 @@ from torch import Tensor
 
 from grpokit_packing.budget import assign_rows
 from grpokit_packing.layout import Layout, send
+from grpokit_packing.mask import PackMask
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -40,12 +41,12 @@ class Pack:
         )
 
     def model_inputs(self) -> dict[str, Any]:
-        """Keyword arguments for a causal LM or its decoder. They are valid only inside `packed_attention`."""
+        """Keyword arguments for a causal LM or its decoder. Outside `packed_attention`, the model raises on them."""
         return {
             "input_ids": self.input_ids,
             "position_ids": self.position_ids,
             # Given no mask, transformers looks for sequence starts in the positions, which waits for the device.
-            "attention_mask": torch.ones_like(self.input_ids, dtype=torch.bool),
+            "attention_mask": PackMask.of(self.input_ids),
             "use_cache": False,
             "packed_layout": self._layout,
         }

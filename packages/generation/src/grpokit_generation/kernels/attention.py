@@ -196,11 +196,11 @@ class DecodeAttention:
             DTYPE=_TYPES[dtype], SOFTCAP=float(layer.softcap or 0), GROUP=count // kv_heads, DIM=dim, PARTS=summed,
             BLOCK_GROUP=max(16, triton.next_power_of_2(count // kv_heads)), BLOCK_DIM=block_dim,
             BLOCK_KEYS=max(16, tile_bytes // max(256, block_dim * dtype.itemsize)),
-            num_warps=warps, num_stages=stages, **options,
+            num_warps=warps, num_stages=stages, **options, enable_fp_fusion=True,
         )  # fmt: skip
         if splits > 1:
             _merge[(size * count,)](
                 parts, stats, output, splits, DIM=dim, BLOCK_DIM=block_dim, BLOCK=triton.next_power_of_2(splits),
-                num_warps=1, **options,
+                num_warps=1, **options, enable_fp_fusion=True,
             )  # fmt: skip
         return output

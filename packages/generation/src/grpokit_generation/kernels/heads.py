@@ -35,7 +35,9 @@ def rotation(positions: Tensor, frequencies: Tensor, gain: float, dtype: torch.d
     """The cosines and sines [1, rows, head_dim] of transformers' rotary embedding, which takes nine kernels."""
     rows, dim = len(positions), 2 * len(frequencies)
     cos, sin = positions.new_empty((2, 1, rows, dim), dtype=dtype)
-    _tabulate[(rows,)](positions, frequencies, float(gain), cos, sin, DIM=dim, BLOCK=triton.next_power_of_2(dim))
+    _tabulate[(rows,)](
+        positions, frequencies, float(gain), cos, sin, DIM=dim, BLOCK=triton.next_power_of_2(dim), enable_fp_fusion=True
+    )
     return cos, sin
 
 
@@ -83,6 +85,6 @@ def finish_heads(raw: RawHeads, kv_heads: int, dtype: torch.dtype) -> tuple[Tens
     heads, out = width // dim - 2 * kv_heads, raw.parts.new_empty((1, rows, width // dim, dim), dtype=dtype)
     _finish_heads[rows, width // dim](
         *raw, out, HEADS=heads, KV_HEADS=kv_heads, DIM=dim, PARTS=splits, BLOCK=triton.next_power_of_2(dim),
-        num_warps=1, **chaining(out.device),
+        num_warps=1, **chaining(out.device), enable_fp_fusion=True,
     )  # fmt: skip
     return out.transpose(1, 2).split([heads, kv_heads, kv_heads], dim=1)

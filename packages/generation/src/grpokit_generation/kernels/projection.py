@@ -181,7 +181,7 @@ def _launch(x: Tensor, linears: Sequence[Linear], gated: bool) -> Tensor:
         x, out, rows, depth, span, sum(sizes), *operands,
         GATED=gated, RANK=rank, ROWS=tiles.rows, OUTPUTS=tiles.outputs, MORE=tiles.more_outputs, INPUTS=tiles.inputs,
         BIASED=linears[0].bias is not None, TRANSPOSED=tiles.transposed,
-        num_stages=tiles.stages, num_warps=tiles.warps, **chaining(x.device),
+        num_stages=tiles.stages, num_warps=tiles.warps, **chaining(x.device), enable_fp_fusion=True,
     )  # fmt: skip
     return out
 

@@ -39,6 +39,6 @@ def add_and_normalise(stream: Tensor, parts: Tensor, weight: Tensor, eps: float,
     out, block = torch.empty_like(stream, dtype=dtype), triton.next_power_of_2(width)
     _add_and_normalise[(rows,)](
         stream, parts, weight, out, eps, WIDTH=width, PARTS=len(parts), BLOCK=block,
-        num_warps=max(1, min(16, block // 128)), **chaining(stream.device),
+        num_warps=max(1, min(16, block // 128)), **chaining(stream.device), enable_fp_fusion=True,
     )  # fmt: skip
     return out

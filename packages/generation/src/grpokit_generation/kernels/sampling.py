@@ -205,12 +205,15 @@ def advance(table: RowTable, seats: Tensor, logits: Tensor) -> None:
             *inputs, thresholds, config.temperature, **constants,
             BITS=16 if logits.dtype == torch.bfloat16 and seen is None else 32, TOP_K=top_k, TOP_P=config.top_p,
             MIN_P_GAP=config.temperature * math.log(config.min_p) if config.min_p else None, num_warps=16,
+            enable_fp_fusion=True,
         )  # fmt: skip
     masses = logits.new_empty((size, chunks, 2), dtype=torch.float32)
-    _weigh_chunks[size, chunks](*inputs, thresholds, masses, config.temperature, **constants, num_warps=4)
+    _weigh_chunks[size, chunks](
+        *inputs, thresholds, masses, config.temperature, **constants, num_warps=4, enable_fp_fusion=True
+    )
     _draw_and_append[(size,)](
         *inputs, thresholds, masses, config.temperature,
         rows.key, rows.count, rows.token, rows.position, table.is_stop.view(torch.uint8), table.tokens, table.logprobs,
         config.max_new_tokens, **constants, CHUNKS=chunks, BLOCK_CHUNKS=max(2, triton.next_power_of_2(chunks)),
-        num_warps=16,
+        num_warps=16, enable_fp_fusion=True,
     )  # fmt: skip

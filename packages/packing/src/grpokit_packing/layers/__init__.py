@@ -3,7 +3,6 @@
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from functools import wraps
-from importlib.util import find_spec
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -15,6 +14,7 @@ from grpokit_packing.interface import PackedAttentionMask, transformers_model
 from grpokit_packing.layers.weights import LayerWeights, is_known, read_layer
 from grpokit_packing.layout import Layout
 from grpokit_packing.probe import probe_change
+from grpokit_packing.triton_trial import reason_against_triton
 
 # Pre-norm RMS layers with a SiLU-gated MLP and RoPE over whole heads.
 FAMILIES = ("llama", "mistral", "qwen2", "qwen3")
@@ -68,13 +68,12 @@ class FusedLayers:
 
 
 def kernels_serve(device: torch.device) -> bool:
-    nvidia = device.type == "cuda" and torch.version.hip is None
-    return nvidia and torch.cuda.get_device_capability(device)[0] >= 8 and find_spec("triton") is not None
+    return torch.version.hip is None and reason_against_triton(device) is None
 
 
 def _obstacle(model: Any) -> str | None:
     if not kernels_serve(model.device):
-        return "they need Triton and an NVIDIA GPU from Ampere on"
+        return "they need an NVIDIA GPU" if torch.version.hip else reason_against_triton(model.device)
     if model.config.model_type not in FAMILIES or model.config.hidden_act != "silu":
         return f"they serve {', '.join(FAMILIES)} models with SiLU"
     if model.get_output_embeddings() is None:

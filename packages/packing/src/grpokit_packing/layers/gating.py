@@ -32,13 +32,13 @@ def _gate_backward(grad_ptr, gates_ptr, values_ptr, by_gates_ptr, by_values_ptr,
 
 def forward(gates: Tensor, values: Tensor) -> Tensor:
     out = torch.empty_like(gates)
-    _gate[_grid(gates)](gates, values, out, gates.numel())
+    _gate[_grid(gates)](gates, values, out, gates.numel(), enable_fp_fusion=True)
     return out
 
 
 def backward(grad: Tensor, gates: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
     gradients = torch.empty_like(gates), torch.empty_like(values)
-    _gate_backward[_grid(gates)](grad.contiguous(), gates, values, *gradients, gates.numel())
+    _gate_backward[_grid(gates)](grad.contiguous(), gates, values, *gradients, gates.numel(), enable_fp_fusion=True)
     return gradients
 
 

@@ -58,7 +58,7 @@ def forward(
     _, tokens, width = stream.shape
     total = stream if update is None else torch.empty_like(stream)
     out, scales = stream.new_empty((tokens, width), dtype=dtype), stream.new_empty(tokens, dtype=torch.float32)
-    _normalise[(tokens,)](stream, update, weight, total, out, scales, eps, **_sizes(width))
+    _normalise[(tokens,)](stream, update, weight, total, out, scales, eps, **_sizes(width), enable_fp_fusion=True)
     return total, out, scales
 
 
@@ -70,7 +70,7 @@ def backward(
     programs, out = min(tokens, _PROGRAMS), torch.empty_like(stream)
     sums = scales.new_empty((programs, width)) if weight.requires_grad else None
     operands = grad, by_stream.contiguous(), stream, weight, scales
-    _normalise_backward[(programs,)](*operands, out, sums, tokens, **_sizes(width))
+    _normalise_backward[(programs,)](*operands, out, sums, tokens, **_sizes(width), enable_fp_fusion=True)
     return out, None if sums is None else sums.sum(0)
 
 

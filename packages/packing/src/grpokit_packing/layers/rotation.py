@@ -99,7 +99,7 @@ def _rotate_backward(
 def forward(joint: Tensor, cos: Tensor, sin: Tensor, norms: Norms, eps: float, counts: Sequence[int]) -> list[Tensor]:
     _, tokens, dim = cos.shape
     heads = [joint.new_empty((tokens, count, dim)) for count in counts]
-    _rotate[(tokens,)](joint, *heads, cos, sin, *norms, eps, **_sizes(heads))
+    _rotate[(tokens,)](joint, *heads, cos, sin, *norms, eps, **_sizes(heads), enable_fp_fusion=True)
     return heads
 
 
@@ -111,7 +111,7 @@ def backward(
     out = grads[0].new_empty((tokens, sum(grad.shape[1] for grad in grads) * dim))
     sums = None if joint is None else out.new_empty((tokens, 2, dim), dtype=torch.float32)
     for_norms = (out, out) if joint is None else (joint, sums)  # The kernel does arithmetic on these pointers.
-    _rotate_backward[(tokens,)](out, *grads, cos, sin, *norms, eps, *for_norms, **_sizes(grads))
+    _rotate_backward[(tokens,)](out, *grads, cos, sin, *norms, eps, *for_norms, **_sizes(grads), enable_fp_fusion=True)
     return out, (None, None) if sums is None else sums.sum(0).unbind()
 
 
