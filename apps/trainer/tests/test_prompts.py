@@ -1,9 +1,12 @@
 """A chat template gets each text in a form that it reads."""
 
 import pytest
+import scripted
 from tiny import TEMPLATE, Recorder, make_model, make_tokenizer
 
+from grpokit.agents.chat import ToolChat, ToolTemplate
 from grpokit.agents.reader import AgentReader
+from grpokit.model.tokenizer import stop_token_ids
 from grpokit.prompts import PromptReader
 
 LOOP = "{% for part in m.content if part.type == 'text' %}{{ part.text }}{% endfor %}"
@@ -59,3 +62,17 @@ def test_a_template_of_parts_trains_like_one_of_strings(make_trainer):
         weights.append(model.lm_head.weight)
     assert weights[0].equal(weights[1])
     assert not weights[0].cpu().equal(make_model().lm_head.weight)
+
+
+@pytest.mark.parametrize("kind", TEXT_OF_PARTS)
+def test_a_tools_result_reaches_a_template_of_parts(kind):
+    tokenizer = scripted.byte_tokenizer(scripted.TEMPLATE.replace("{{ m.content }}", TEXT_OF_PARTS[kind]))
+    chat = ToolChat(ToolTemplate(tokenizer, {}), [tokenizer.convert_tokens_to_ids(scripted.END)])
+    ids = chat.result_tokens([{"role": "tool", "name": "add", "content": "3"}])
+    assert tokenizer.decode(ids) == f"\nt:3{scripted.END}\na:"
+
+
+def test_the_end_of_a_turn_is_found_in_a_template_of_parts():
+    tokenizer = make_tokenizer()
+    tokenizer.chat_template = template("dropped")
+    assert tokenizer.convert_tokens_to_ids("<turn>") in stop_token_ids(make_model(), tokenizer)

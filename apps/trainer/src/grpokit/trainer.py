@@ -34,7 +34,7 @@ from grpokit.runlog import RunLog
 from grpokit.schedule import Schedule, derive_seed
 from grpokit.scoring import RewardFunc, load_rewards
 from grpokit.stored import Progress
-from grpokit.streams import Stream, is_stream
+from grpokit.streams import Stream, is_stream, whole
 from grpokit_checkpointing import keep_master_weights
 from grpokit_profiling import Profiler, profiling_context
 
@@ -160,7 +160,7 @@ class GRPOTrainer(DurableTrainer):
             eval_dataset = self.eval_dataset if eval_dataset is None else self.eval_dataset[eval_dataset]
         if eval_dataset is None:
             raise ValueError("There is nothing to evaluate on. Pass eval_dataset to GRPOTrainer or to evaluate.")
-        eval_dataset = list(eval_dataset) if is_stream(eval_dataset) else eval_dataset
+        eval_dataset = whole(eval_dataset)
         self._check_rows(eval_dataset, "eval_dataset")
         check_same_data(len(eval_dataset), self._ranks)
         draws: Any = [(index, derive_seed(self.args.seed, 0, index)) for index in range(len(eval_dataset))]

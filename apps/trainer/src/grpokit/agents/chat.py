@@ -12,6 +12,7 @@ from transformers import PreTrainedTokenizerBase
 from grpokit.agents.notations import PROBE
 from grpokit.agents.syntax import CallSyntax
 from grpokit.agents.tools import Call, Schema, as_text
+from grpokit.prompts import ChatTemplate
 from grpokit.records import Messages
 from grpokit.replies import parse_reply
 
@@ -29,7 +30,7 @@ class ToolTemplate:
         if tokenizer.chat_template is None and "chat_template" not in template_kwargs:
             raise ValueError(f"Tools need a chat template, and the tokenizer has none. {_OTHER_TEMPLATE}")
         self.tokenizer = tokenizer
-        self._options = {**template_kwargs, "tools": [_schema(PROBE), _schema(_TRIAL)], "tokenize": False}
+        self._template = ChatTemplate(tokenizer, {**template_kwargs, "tools": [_schema(PROBE), _schema(_TRIAL)]})
         try:
             text = self.exchange([PROBE], [_PROBE_RESULT])
         except (TemplateError, TypeError) as error:
@@ -59,7 +60,7 @@ class ToolTemplate:
 
     def render(self, messages: Messages, *, prompt: bool) -> str:
         chat = [{"role": "user", "content": _QUESTION}, *messages]
-        text = self.tokenizer.apply_chat_template(chat, **{**self._options, "add_generation_prompt": prompt})
+        text = self._template.apply(chat, tokenize=False, add_generation_prompt=prompt)
         return str(text).partition(_QUESTION)[2]
 
 

@@ -8,6 +8,7 @@ from transformers import AutoTokenizer, PreTrainedTokenizerBase
 from grpokit.config import GRPOConfig
 from grpokit.model import multimodal
 from grpokit.model.places import Model, base_place, first_line, place_of, processor_files
+from grpokit.prompts import ChatTemplate
 
 
 def load_tokenizer(model: Model | str, args: GRPOConfig, given: Any) -> PreTrainedTokenizerBase:
@@ -54,7 +55,7 @@ def _end_of_turn(tokenizer: PreTrainedTokenizerBase) -> int | None:
     words = "grpokit-marker"
     chat = [{"role": "user", "content": "?"}, {"role": "assistant", "content": words}]
     try:
-        after = str(tokenizer.apply_chat_template(chat, tokenize=False)).partition(words)[2].lstrip()
+        after = str(ChatTemplate(tokenizer, {}).apply(chat, tokenize=False)).partition(words)[2].lstrip()
     except TemplateError:
         return None
     special = [
