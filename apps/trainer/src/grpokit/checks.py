@@ -12,7 +12,7 @@ from grpokit.checkpoint.resume import check_same_kind
 from grpokit.config import GRPOConfig, settings
 from grpokit.data.prompts import PromptReader, Rows, UntokenizedReader, check_dataset, prompt_limit
 from grpokit.data.schedule import Schedule
-from grpokit.data.streams import is_stream, preview
+from grpokit.data.streams import is_stream, preview, whole
 from grpokit.distributed.launch import check_launch
 from grpokit.distributed.partition import check_same_data
 from grpokit.distributed.ranks import ranks_of
@@ -94,7 +94,7 @@ def training_schedule(dataset: Any, args: GRPOConfig) -> Schedule:
 def evaluation_rows(dataset: Any, plugins: Plugins, args: GRPOConfig) -> Rows:
     if dataset is None:
         raise ValueError("There is nothing to evaluate on. Pass eval_dataset to GRPOTrainer or to evaluate.")
-    rows = list(dataset) if is_stream(dataset) else dataset
+    rows = whole(dataset)
     check_rows(rows, "eval_dataset", plugins, args)
     check_same_data(len(rows), ranks_of(args))
     return rows

@@ -4,6 +4,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from grpokit.data.arrow_nulls import row_cleaner
 from grpokit.data.prompts import PromptReader, Rows, prompt_contents
 from grpokit.records import Prompt
 from grpokit.rollout.agents.chat import ToolTemplate
@@ -29,9 +30,9 @@ class AgentReader(PromptReader):
 
     def read(self, dataset: Rows, draws: Iterable[tuple[int, int]]) -> list[Prompt]:
         """With environments a prompt has no tokens yet, as `reset` adds to it. A row without one gets no messages."""
-        prompts = []
+        prompts, clean = [], row_cleaner(dataset)
         for index, seed in draws:
-            row = dict(dataset[index])
+            row = clean(dataset[index])
             content = row.pop("prompt", None) or []
             check_is_chat(content, index)
             columns = {name: value for name, value in row.items() if self.keep_columns or name == "environment"}
