@@ -1,16 +1,22 @@
 """Rollouts in which the model calls tools or acts in an environment."""
 
 from collections.abc import Sequence
-from typing import Any
 
 from grpokit.config import GRPOConfig
 from grpokit.data.prompts import PromptReader, Rows, check_dataset, prompt_contents
 from grpokit.memory.planner import Planner
 from grpokit.rollout.agents.chat import ToolChat, ToolTemplate
-from grpokit.rollout.agents.environments import EMPTY_PROMPT, Environments, methods_of
+from grpokit.rollout.agents.environments import (
+    EMPTY_PROMPT,
+    EnvironmentFactory,
+    EnvironmentReward,
+    Environments,
+    Name,
+    tools_of,
+)
 from grpokit.rollout.agents.episodes import Episodes
 from grpokit.rollout.agents.reader import AgentReader, check_is_chat
-from grpokit.rollout.agents.tools import Tool, describe
+from grpokit.rollout.agents.tools import Schema, Tool, describe
 from grpokit.rollout.sources import Source
 from grpokit.spans import Span
 from grpokit_generation import Sampler
@@ -19,15 +25,22 @@ from grpokit_generation import Sampler
 class Agent:
     """What `tools` and `environment_factory` change in a trainer: its rewards, rows, prompts and rollouts."""
 
-    def __init__(self, tools: Sequence[Tool], environment_factory: Any) -> None:
+    def __init__(self, tools: Sequence[Tool], environment_factory: EnvironmentFactory | None) -> None:
         if not isinstance(tools, list | tuple):
             raise TypeError(f"tools is a {type(tools).__name__}. Pass a list of functions.")
         self._tools = tools
-        self._environments = environments = None if environment_factory is None else Environments(environment_factory)
-        methods = {name: methods_of(one) for name, one in environments.samples.items()} if environments else {None: []}
-        self._schemas = {name: describe([*tools, *own]) for name, own in methods.items()}
-        self.reward_funcs = environments.reward_funcs() if environments else []  # one for each class with `get_reward`
-        self.reward_arguments = ["environments"] if environments else []  # the keys of `Member.arguments`
+        self._environments: Environments | None = None
+        self._schemas: dict[Name, list[Schema]] = {}  # of the tools that each environment's completions are offered
+        self.reward_funcs: list[EnvironmentReward] = []
+        self.reward_arguments: list[str] = []  # the keys of `Member.arguments`
+        if environment_factory is None:
+            self._schemas[None] = describe(tools)
+            return
+        self._environments = Environments(environment_factory)
+        for name, sample in self._environments.samples.items():
+            self._schemas[name] = describe([*tools, *tools_of(sample)])
+        self.reward_funcs = self._environments.reward_funcs()
+        self.reward_arguments = ["environments"]
 
     def default_rows(self, args: GRPOConfig) -> Rows | None:
         """One rollout's worth of empty prompts, for an environment that makes up its own tasks."""
@@ -68,5 +81,7 @@ class Agent:
         )
 
 
-def load_agent(tools: Sequence[Tool] | None, environment_factory: Any) -> Agent | None:
-    return Agent(tools or [], environment_factory) if tools or environment_factory is not None else None
+def load_agent(tools: Sequence[Tool] | None, environment_factory: EnvironmentFactory | None) -> Agent | None:
+    if not tools and environment_factory is None:
+        return None
+    return Agent(tools or [], environment_factory)

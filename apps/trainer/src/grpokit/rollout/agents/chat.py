@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from itertools import cycle
 from typing import Any
 
@@ -11,19 +11,28 @@ from transformers import PreTrainedTokenizerBase
 
 from grpokit.data.replies import parse_reply
 from grpokit.records import Messages
-from grpokit.rollout.agents.notations import PROBE
+from grpokit.rollout.agents.notations import PROBE, PROBE_ARGUMENTS
 from grpokit.rollout.agents.syntax import CallSyntax
 from grpokit.rollout.agents.tools import Call, Schema, as_text
 
-_QUESTION, _ANSWER, _RESULT = "probe-question", "ANSWER", "probe-result"
-_LAST_VALUE = PROBE.arguments["second_key"]
-_TRIAL = Call("trial", {"text": "12", "count": 3})  # A syntax that was learnt from the probe must read this too.
+Message = dict[str, Any]
+
+# Markers to find in a rendering.
+_QUESTION = "probe-question"
+_ANSWER = "ANSWER"
+_RESULT = "probe-result"
+_LAST_VALUE = PROBE_ARGUMENTS["second_key"]
+
+_TRIAL = Call("trial", {"text": "12", "count": 3})  # A syntax that was learnt from the probe must parse this too.
 _PROBE_RESULT = {"role": "tool", "name": PROBE.name, "content": _RESULT}
 _OTHER_TEMPLATE = "Use a model that was trained to call tools, or set tokenizer.chat_template to a template for tools."
 
 
 class ToolTemplate:
-    """Renders small conversations, from which all else is learnt. The tokenizer is never changed."""
+    """Renders small conversations, which show how the chat template writes calls and results.
+
+    The tokenizer is never changed.
+    """
 
     def __init__(self, tokenizer: PreTrainedTokenizerBase, template_kwargs: Mapping[str, Any]) -> None:
         if tokenizer.chat_template is None and "chat_template" not in template_kwargs:
@@ -34,28 +43,18 @@ class ToolTemplate:
             text = self.exchange([PROBE], [_PROBE_RESULT])
         except (TemplateError, TypeError) as error:
             raise ValueError(f"The chat template rejects a tool call ({error}). {_OTHER_TEMPLATE}") from error
-        _, call, after = text.partition(_LAST_VALUE)
-        if not call or _RESULT not in after:
-            raise ValueError(f"The chat template leaves out tool {'results' if call else 'calls'}. {_OTHER_TEMPLATE}")
+        if _LAST_VALUE not in text:
+            raise ValueError(f"The chat template leaves out tool calls. {_OTHER_TEMPLATE}")
+        if _RESULT not in _after_probe(text):
+            raise ValueError(f"The chat template leaves out tool results. {_OTHER_TEMPLATE}")
 
     def exchange(self, calls: Sequence[Call], results: Messages) -> str:
         """What follows a question: a turn of calls and, if they have results, those and the next turn's opening."""
-        # Some templates pair results with calls by id, and some want ids of nine characters.
-        ids = [f"call{index if results else 0:05}" for index in range(len(calls))]
-        answers = [{**result, "tool_call_id": call_id} for result, call_id in zip(results, cycle(ids))]
-
-        def render(write: Callable[[Any], Any]) -> str:
-            entries = [
-                {"type": "function", "id": call_id, "function": {"name": call.name, "arguments": write(call.arguments)}}
-                for call, call_id in zip(calls, ids, strict=True)
-            ]
-            turn = {"role": "assistant", "content": "", "tool_calls": entries}
-            return self.render([turn, *answers], prompt=bool(results))
-
         try:
-            return render(dict)
+            return self.render(_exchange(calls, results), prompt=bool(results))
         except TypeError:  # Some templates want the arguments as JSON text.
-            return render(json.dumps)
+            as_json = [Call(call.name, json.dumps(call.arguments)) for call in calls]
+            return self.render(_exchange(as_json, results), prompt=bool(results))
 
     def render(self, messages: Messages, *, prompt: bool) -> str:
         chat = [{"role": "user", "content": _QUESTION}, *messages]
@@ -64,21 +63,24 @@ class ToolTemplate:
 
 
 class ToolChat:
+    """Parses the model's turns, and encodes the results of its calls."""
+
     def __init__(self, template: ToolTemplate, stop_token_ids: Collection[int]) -> None:
         self._template = template
-        self._tokenizer = tokenizer = template.tokenizer
-        added = tokenizer.added_tokens_decoder
+        self._tokenizer = template.tokenizer
+        added = self._tokenizer.added_tokens_decoder
         self._special = _any_of([token.content for token in added.values() if token.special])
-        self._stops = {added[i].content: i for i in stop_token_ids if i in added}
-        self._stop = _any_of(self._stops)
-        between = template.exchange([PROBE], [_PROBE_RESULT]).partition(_LAST_VALUE)[2].partition(_RESULT)[0]
+        self._stop_ids = {added[token_id].content: token_id for token_id in stop_token_ids if token_id in added}
+        self._stop = _any_of(self._stop_ids)
+        between = _after_probe(template.exchange([PROBE], [_PROBE_RESULT])).partition(_RESULT)[0]
         if not self._stop.search(between):
             raise ValueError(
                 f"The model would not stop after a tool call: the chat template puts {between!r} between a call and "
                 "its result, which holds no stop token. Add the token that ends a call to "
                 "model.generation_config.eos_token_id."
             )
-        self._has_parser = "tool_calls" in (getattr(tokenizer, "response_template", None) or {}).get("fields", ())
+        response_template = getattr(self._tokenizer, "response_template", None) or {}
+        self._has_parser = "tool_calls" in response_template.get("fields", ())
         self._syntax = self._learn_syntax()
         if self._syntax is None and not self._has_parser:
             raise ValueError(
@@ -88,16 +90,21 @@ class ToolChat:
 
     def read_reply(
         self, ids: Sequence[int], before: Sequence[int], schemas: Sequence[Schema], finished: bool
-    ) -> tuple[dict[str, Any], list[Call]]:
+    ) -> tuple[Message, list[Call]]:
         """One turn of the model as a message, and its calls. `before` holds every token that came before it."""
         if self._has_parser and (message := parse_reply(self._tokenizer, ids, before, schemas)):
             calls = _calls_in(message)
             if calls is not None:
                 return _with_calls(message, calls), calls
-        ids = ids[:-1] if ids[-1] in self._stops.values() else ids
+
+        if ids[-1] in self._stop_ids.values():
+            ids = ids[:-1]
         text = str(self._tokenizer.decode(list(ids), clean_up_tokenization_spaces=False))
-        reasoning, text = _split_reasoning(text, str(self._tokenizer.decode(list(before[-16:]))))
-        content, calls = self._syntax.split(text, schemas, finished) if self._syntax else (text, [])
+        prompt_end = str(self._tokenizer.decode(list(before[-16:])))
+        reasoning, content = _split_reasoning(text, prompt_end)
+        calls = []
+        if self._syntax:
+            content, calls = self._syntax.split(content, schemas, finished)
         message = {"role": "assistant", "content": self._special.sub("", content)}
         if reasoning:
             message["reasoning_content"] = self._special.sub("", reasoning)
@@ -108,50 +115,86 @@ class ToolChat:
 
         They are cut from one rendering, so it does not matter if a template rewrites a turn once another follows it.
         """
-        as_texts = [{**result, "content": as_text(result["content"])} for result in results]
+        results = [{**result, "content": as_text(result["content"])} for result in results]
         # A result's header may come from its call, so calls have the real names. The last one's arguments mark the cut.
-        calls = [*(Call(result["name"], {}) for result in results[:-1]), Call(results[-1]["name"], PROBE.arguments)]
+        calls = [Call(result["name"], {}) for result in results[:-1]]
+        calls.append(Call(results[-1]["name"], PROBE_ARGUMENTS))
         try:
-            text = self._template.exchange(calls, as_texts)
+            text = self._template.exchange(calls, results)
         except TemplateError:  # The model has made more calls than its template allows in a turn.
-            text = self._template.exchange(calls[-1:], as_texts)
+            text = self._template.exchange(calls[-1:], results)
         # A tool may echo half a surrogate pair from the model's JSON, which tokenizers refuse.
-        after = text.partition(_LAST_VALUE)[2].encode(errors="replace").decode()
+        after = _after_probe(text).encode(errors="replace").decode()
         stop = self._stop.search(after)
         assert stop is not None
         # Encoded without the stop token in front, the text would count as the start of a sequence.
         ids = self._tokenizer.encode(after[stop.start() :], add_special_tokens=False)
-        return ids[ids.index(self._stops[stop[0]]) + 1 :]
+        return ids[ids.index(self._stop_ids[stop[0]]) + 1 :]
 
     def _learn_syntax(self) -> CallSyntax | None:
         try:
-            two = self._turn([PROBE, PROBE])
-        except TemplateError:  # Some allow one call a turn.
-            two = None
-        syntax = CallSyntax.learn(self._turn([PROBE]), two)
-        proven = syntax and syntax.split(self._turn([_TRIAL]), [_schema(_TRIAL)], finished=True)[1] == [_TRIAL]
-        return syntax if proven else None
+            two_calls = self._turn([PROBE, PROBE])
+        except TemplateError:  # Some templates allow one call a turn.
+            two_calls = None
+        syntax = CallSyntax.learn(self._turn([PROBE]), two_calls)
+        if syntax is None:
+            return None
+        _, calls = syntax.split(self._turn([_TRIAL]), [_schema(_TRIAL)], finished=True)
+        if calls != [_TRIAL]:
+            return None
+        return syntax
 
     def _turn(self, calls: Sequence[Call]) -> str:
         """A last turn that makes these calls, from where it departs from a plain answer up to its stop token."""
         text = self._template.exchange(calls, [])
-        plain = self._template.render([{"role": "assistant", "content": _ANSWER}], prompt=False)
-        start = next((i for i, (ours, other) in enumerate(zip(text, plain, strict=False)) if ours != other), 0)
-        stop = self._stop.search(text, start)
-        return text[start : stop.start() if stop else None].rpartition("</think>")[2]
+        answer = self._template.render([{"role": "assistant", "content": _ANSWER}], prompt=False)
+        turn = text[_first_difference(text, answer) :]
+        if stop := self._stop.search(turn):
+            turn = turn[: stop.start()]
+        return turn.rpartition("</think>")[2]
+
+
+def _exchange(calls: Sequence[Call], results: Messages) -> Messages:
+    # Some templates pair results with calls by id, and some want ids of nine characters.
+    ids = [f"call{index:05}" for index in range(len(calls))]
+    if not results:
+        ids = ids[:1] * len(calls)  # Equal calls then give equal text, which shows the separator between them.
+    entries = [
+        {"type": "function", "id": call_id, "function": {"name": call.name, "arguments": call.arguments}}
+        for call, call_id in zip(calls, ids, strict=True)
+    ]
+    turn = {"role": "assistant", "content": "", "tool_calls": entries}
+    answers = [{**result, "tool_call_id": call_id} for result, call_id in zip(results, cycle(ids))]
+    return [turn, *answers]
+
+
+def _after_probe(rendering: str) -> str:
+    return rendering.partition(_LAST_VALUE)[2]
+
+
+def _first_difference(one: str, other: str) -> int:
+    for index, (ours, theirs) in enumerate(zip(one, other, strict=False)):
+        if ours != theirs:
+            return index
+    return 0
 
 
 def _schema(call: Call) -> Schema:
+    """The schema of a tool that takes this call."""
+    assert isinstance(call.arguments, dict)
+    types = {str: "string", int: "integer"}
     properties = {
-        name: {"type": "string" if isinstance(value, str) else "integer", "description": "A value."}
-        for name, value in call.arguments.items()
+        name: {"type": types[type(value)], "description": "A value."} for name, value in call.arguments.items()
     }
     parameters = {"type": "object", "properties": properties, "required": list(properties)}
     return {"type": "function", "function": {"name": call.name, "description": "A tool.", "parameters": parameters}}
 
 
 def _any_of(texts: Collection[str]) -> re.Pattern[str]:
-    return re.compile("|".join(map(re.escape, sorted(texts, key=len, reverse=True))) or "(?!)")
+    if not texts:
+        return re.compile("(?!)")  # matches nothing
+    longest_first = sorted(texts, key=len, reverse=True)
+    return re.compile("|".join(map(re.escape, longest_first)))
 
 
 def _split_reasoning(text: str, before: str) -> tuple[str, str]:
@@ -162,17 +205,23 @@ def _split_reasoning(text: str, before: str) -> tuple[str, str]:
     return reasoning.strip(), rest.lstrip()
 
 
-def _calls_in(message: Mapping[str, Any]) -> list[Call] | None:
+def _calls_in(message: Message) -> list[Call] | None:
     """None if a response template has let through something that is not a call."""
-    entries = message.get("tool_calls") or []
-    functions = [entry.get("function", entry) if isinstance(entry, dict) else None for entry in entries]
-    calls = [
-        Call(function["name"], {} if function.get("arguments") is None else function["arguments"])
-        for function in functions
-        if isinstance(function, dict) and isinstance(function.get("name"), str)
-    ]
-    return calls if len(calls) == len(entries) else None
+    calls = []
+    for entry in message.get("tool_calls") or []:
+        if not isinstance(entry, dict):
+            return None
+        function = entry.get("function", entry)
+        if not isinstance(function, dict) or not isinstance(function.get("name"), str):
+            return None
+        arguments = function.get("arguments")
+        if arguments is None:
+            arguments = {}
+        calls.append(Call(function["name"], arguments))
+    return calls
 
 
-def _with_calls(message: dict[str, Any], calls: Sequence[Call]) -> dict[str, Any]:
-    return {**message, "tool_calls": [call.as_entry() for call in calls]} if calls else message
+def _with_calls(message: Message, calls: Sequence[Call]) -> Message:
+    if not calls:
+        return message
+    return {**message, "tool_calls": [call.as_entry() for call in calls]}

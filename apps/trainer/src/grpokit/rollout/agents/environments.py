@@ -2,58 +2,82 @@
 
 import copy
 import inspect
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from itertools import count
-from typing import Any
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Protocol
 
 from grpokit.records import Messages, Prompt
 from grpokit.rollout.agents.tools import Tool, as_content, as_text
-from grpokit.rollout.agents.waiting import resolved
+from grpokit.rollout.agents.waiting import await_all
 
 _COLUMN = "environment"
+_NOT_TOOLS = ("reset", "get_reward")
 EMPTY_PROMPT: Messages = [{"role": "user", "content": ""}]
 
 
-class Environments:
-    """A pool of instances for each factory. A lone factory goes by the name None."""
+class Environment(Protocol):
+    def reset(self, *args: Any, **row: Any) -> object:
+        """Start an episode from a dataset row's columns. Returns text for the prompt, or None."""
 
-    def __init__(self, factory: Any) -> None:
+
+Factory = Callable[[], Environment]
+EnvironmentFactory = Factory | Mapping[str, Factory]
+Name = str | None  # a key in a dict of factories, or None for a single factory
+
+
+class Environments:
+    """A pool of instances for each factory."""
+
+    def __init__(self, factory: EnvironmentFactory) -> None:
         self.chosen_by_row = isinstance(factory, Mapping)
-        self._factories: dict[Any, Callable[[], Any]] = dict(factory) if self.chosen_by_row else {None: factory}
+        self._factories: dict[Name, Factory] = {}
+        if isinstance(factory, Mapping):
+            self._factories.update(factory.items())
+        else:
+            self._factories[None] = factory
         if not self._factories or not all(map(callable, self._factories.values())):
             raise TypeError(
                 f"environment_factory={factory!r:.80} cannot make environments. "
                 "Pass the class itself, a function without arguments, or a dict of those by name."
             )
-        self._pools: dict[Any, list[Any]] = {name: [] for name in self._factories}
-        self.samples = {name: next(self._instances(name)) for name in self._factories}
+        self._pools: dict[Name, list[Environment]] = {name: [] for name in self._factories}
+        self.samples = {name: self._instance(name, 0) for name in self._factories}
 
-    def name_for(self, row: Mapping[str, Any], index: int) -> Any:
+    def name_for(self, row: Mapping[str, Any], index: int) -> Name:
         if not self.chosen_by_row:
             return None
-        if (name := row.get(_COLUMN)) not in list(self._factories):
+        name = row.get(_COLUMN)
+        names = list(self._factories)
+        if name not in names:
             raise ValueError(
                 f"Row {index} (counted from 0) has {_COLUMN}={name!r}. With a dict as environment_factory, give each "
-                f"row an {_COLUMN!r} among {list(self._factories)}."
+                f"row an {_COLUMN!r} among {names}."
             )
         return name
 
-    def reward_funcs(self) -> list[Callable[..., Any]]:
-        kinds = dict.fromkeys(type(sample) for sample in self.samples.values())
-        return [_reward_of(kind) for kind in kinds if callable(getattr(kind, "get_reward", None))]
+    def reward_funcs(self) -> list["EnvironmentReward"]:
+        """One for each class that has `get_reward`."""
+        classes = dict.fromkeys(type(sample) for sample in self.samples.values())
+        return [EnvironmentReward(cls) for cls in classes if callable(getattr(cls, "get_reward", None))]
 
-    def start(self, prompts: Sequence[Prompt]) -> list[tuple[Any, Messages]]:
-        """Reset an instance for each prompt, and return it with the prompt that its observation completes."""
-        supplies = {name: self._instances(name) for name in self._factories}
-        instances = [next(supplies[self.name_for(prompt.columns, prompt.index)]) for prompt in prompts]
-        observations = resolved([self._reset(*pair) for pair in zip(instances, prompts, strict=True)])
+    def start(self, prompts: Sequence[Prompt]) -> list[tuple[Environment, Messages]]:
+        """Reset an instance for each prompt. Returns each with its prompt's messages, the observation appended."""
+        instances = []
+        in_use: Counter[Name] = Counter()
+        for prompt in prompts:
+            name = self.name_for(prompt.columns, prompt.index)
+            instances.append(self._instance(name, in_use[name]))
+            in_use[name] += 1
+        resets = [self._reset(instance, prompt) for instance, prompt in zip(instances, prompts, strict=True)]
         return [
-            (instance, _observed(prompt, observation, instance))
-            for instance, prompt, observation in zip(instances, prompts, observations, strict=True)
+            (instance, _with_observation(prompt, observation, instance))
+            for instance, prompt, observation in zip(instances, prompts, await_all(resets), strict=True)
         ]
 
-    def _reset(self, instance: Any, prompt: Prompt) -> Any:
-        row = {"prompt": prompt.content, **prompt.columns} if prompt.content else dict(prompt.columns)
+    def _reset(self, instance: Environment, prompt: Prompt) -> object:
+        row = dict(prompt.columns)
+        if prompt.content:
+            row = {"prompt": prompt.content, **row}
         if self.chosen_by_row:
             del row[_COLUMN]
         try:
@@ -65,47 +89,53 @@ class Environments:
             ) from None
         return instance.reset(**copy.deepcopy(row))  # A group's members must not share what they may change.
 
-    def _instances(self, name: Any) -> Iterator[Any]:
+    def _instance(self, name: Name, index: int) -> Environment:
         pool = self._pools[name]
-        for index in count():
-            if index == len(pool):
-                instance = self._factories[name]()
-                if not callable(getattr(instance, "reset", None)):
-                    raise ValueError(
-                        f"The environment {type(instance).__name__} has no reset method. Add `def reset(self, **row)`."
-                    )
-                if any(instance is other for others in self._pools.values() for other in others):
-                    raise ValueError(
-                        f"environment_factory returned the same {type(instance).__name__} twice, so completions would "
-                        "share its state. Make a new one at each call."
-                    )
-                pool.append(instance)
-            yield pool[index]
+        if index == len(pool):
+            pool.append(self._make(name))
+        return pool[index]
+
+    def _make(self, name: Name) -> Environment:
+        instance = self._factories[name]()
+        if not callable(getattr(instance, "reset", None)):
+            raise ValueError(
+                f"The environment {type(instance).__name__} has no reset method. Add `def reset(self, **row)`."
+            )
+        if any(instance is other for pool in self._pools.values() for other in pool):
+            raise ValueError(
+                f"environment_factory returned the same {type(instance).__name__} twice, so completions would "
+                "share its state. Make a new one at each call."
+            )
+        return instance
 
 
-def methods_of(instance: Any) -> list[Tool]:
-    # Looking at the class leaves properties unevaluated.
-    names = [name for name, _ in inspect.getmembers(type(instance), inspect.isfunction)]
-    return [getattr(instance, name) for name in names if name not in ("reset", "get_reward") and name[0] != "_"]
+class EnvironmentReward:
+    """The `get_reward` of one class of environments, as a reward function of that class's name."""
+
+    def __init__(self, cls: type) -> None:
+        self._class = cls
+        self.__name__ = cls.__name__
+
+    def __call__(self, environments: Sequence[Any]) -> list[object]:
+        # Not `isinstance`: a subclass has a reward function of its own.
+        return await_all([one.get_reward() if type(one) is self._class else None for one in environments])
 
 
-def _observed(prompt: Prompt, observation: Any, instance: Any) -> Messages:
-    source = f"{type(instance).__name__}.reset"
+def tools_of(instance: Environment) -> list[Tool]:
+    methods = inspect.getmembers(type(instance), inspect.isfunction)  # On the class, properties are not evaluated.
+    return [getattr(instance, name) for name, _ in methods if name not in _NOT_TOOLS and not name.startswith("_")]
+
+
+def _with_observation(prompt: Prompt, observation: object, instance: Environment) -> Messages:
     assert not isinstance(prompt.content, str)
     *earlier, last = prompt.content or EMPTY_PROMPT
     if observation is None:
         return [*earlier, dict(last)]
+    source = f"{type(instance).__name__}.reset"
     if not isinstance(observation, str | list):
         raise TypeError(f"{source} returned a {type(observation).__name__}. Return text for the prompt, or None.")
-    text, content = as_text(as_content(observation, source)), last.get("content") or ""
-    content = content + text if isinstance(content, str) else [*content, {"type": "text", "text": text}]
-    return [*earlier, {**last, "content": content}]
-
-
-def _reward_of(kind: type[Any]) -> Callable[..., Any]:
-    def reward(environments: Sequence[Any], **_: Any) -> list[Any]:
-        # A subclass has a reward column of its own.
-        return resolved([instance.get_reward() if type(instance) is kind else None for instance in environments])
-
-    reward.__name__ = kind.__name__
-    return reward
+    text = as_text(as_content(observation, source))
+    content = last.get("content") or ""
+    if isinstance(content, str):
+        return [*earlier, {**last, "content": content + text}]
+    return [*earlier, {**last, "content": [*content, {"type": "text", "text": text}]}]

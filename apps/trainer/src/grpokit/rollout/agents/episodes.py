@@ -1,16 +1,18 @@
-"""A rollout of several turns: sample, run the calls, append their results, and sample on."""
+"""A rollout of several turns: sample, run the calls, append their results, and sample on.
+
+On the engine, a completion goes on from its cached keys and values.
+"""
 
 import logging
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
 
 from grpokit.data.schedule import derive_seed
 from grpokit.memory.planner import Planner
 from grpokit.metrics.rollout import Averages
 from grpokit.records import Group, Member, Messages, Prompt
 from grpokit.rollout.agents.chat import ToolChat
-from grpokit.rollout.agents.environments import Environments, methods_of
+from grpokit.rollout.agents.environments import Environment, Environments, tools_of
 from grpokit.rollout.agents.reader import AgentReader
 from grpokit.rollout.agents.tools import Call, Schema, Tool, as_content, run_calls
 from grpokit.spans import Span
@@ -24,19 +26,24 @@ class _Round:
     """A turn that called tools, and what came back."""
 
     completion: Completion  # up to the end of that turn
-    messages: int  # how many there were at that point
-    response: list[int]
+    message_count: int  # at that point
+    response: list[int]  # the results, and the opening of the next turn
+
+    @property
+    def token_ids(self) -> tuple[int, ...]:
+        """The whole completion, up to where the next turn starts."""
+        return (*self.completion.token_ids, *self.response)
 
 
 @dataclass(eq=False)
 class _Episode:
-    """One completion in the making. It outlives an attempt that runs out of memory."""
+    """The state of one completion. It is kept when a rollout runs out of memory and starts again."""
 
     prompt: str | Messages
     prompt_ids: tuple[int, ...]
     tools: Mapping[str, Tool]
     schemas: Sequence[Schema]
-    environment: Any
+    environment: Environment | None
     messages: Messages = field(default_factory=list)
     rounds: list[_Round] = field(default_factory=list)
     calls: int = 0
@@ -45,7 +52,29 @@ class _Episode:
 
     @property
     def turn_start(self) -> int:
-        return len(self.rounds[-1].completion.token_ids) + len(self.rounds[-1].response) if self.rounds else 0
+        if not self.rounds:
+            return 0
+        return len(self.rounds[-1].token_ids)
+
+    def is_resampled(self, completion: Completion) -> bool:
+        """Whether the completion lacks a recorded round, as it does when the rollout has started again."""
+        if not self.rounds:
+            return False
+        return completion.token_ids[: self.turn_start] != self.rounds[-1].token_ids
+
+    def replay(self, completion: Completion) -> list[int] | None:
+        """The recorded response to a turn that was sampled again. If that turn has changed, the episode ends.
+
+        In a smaller batch, rounding may draw another token. The tools have acted on the first attempt, so it is kept.
+        """
+        for recorded in self.rounds:
+            if recorded.completion.token_ids == completion.token_ids:
+                return recorded.response
+        logger.warning("A completion changed when it was sampled again, so it is cut off after its last tool call.")
+        last = self.rounds[-1]
+        self.final = replace(last.completion, finished=False)
+        del self.messages[last.message_count :]
+        return None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -63,19 +92,18 @@ class Episodes:
         episodes = self._start([prompt for prompt in prompts for _ in range(group_size)])
         groups = [episodes[first : first + group_size] for first in range(0, len(episodes), group_size)]
         # A group shares its prompt's keys and values, unless its environments gave it different prompts.
-        together, apart = [], []
+        shared: list[tuple[int, list[_Episode]]] = []
+        separate: list[tuple[int, list[_Episode]]] = []
         for prompt, group in zip(prompts, groups, strict=True):
             if len({episode.prompt_ids for episode in group}) == 1:
-                together.append((prompt.seed, group))
+                shared.append((prompt.seed, group))
             else:
-                apart += [(derive_seed(prompt.seed, 0, member), [episode]) for member, episode in enumerate(group)]
-        for batch in filter(None, (together, apart)):
-            self._play([seed for seed, _ in batch], [group for _, group in batch])
+                separate += [(derive_seed(prompt.seed, 0, member), [episode]) for member, episode in enumerate(group)]
+        for batch in (shared, separate):
+            if batch:
+                self._play([seed for seed, _ in batch], [group for _, group in batch])
         if self.chat:
-            calls = sum(episode.calls for episode in episodes)
-            metrics.add("tools/call_frequency", calls / len(episodes), len(episodes))
-            failures = sum(episode.failures for episode in episodes)
-            metrics.add("tools/failure_frequency", failures / max(1, calls), calls or 1e-9)  # 0 if no rank has a call
+            _add_tool_metrics(episodes, metrics)
         return [Group(prompt, tuple(map(self._member, group))) for prompt, group in zip(prompts, groups, strict=True)]
 
     def _start(self, prompts: Sequence[Prompt]) -> list[_Episode]:
@@ -89,7 +117,7 @@ class Episodes:
         for prompt, (environment, messages) in zip(prompts, started, strict=True):
             name = self.environments.name_for(prompt.columns, prompt.index)
             ids = self.reader.for_environment(name).encode(messages, prompt.index)
-            methods = {method.__name__: method for method in methods_of(environment)}
+            methods = {method.__name__: method for method in tools_of(environment)}
             episodes.append(_Episode(messages, ids, tools | methods, self.reader.schemas[name], environment))
         return episodes
 
@@ -111,34 +139,44 @@ class Episodes:
     def _respond(self, turns: Mapping[_Episode, Completion]) -> dict[_Episode, list[int]]:
         """The tokens to append to the episodes that go on."""
         assert self.chat is not None
-        responses, calls = {}, {}
+        responses = {}
+        calls = {}
         for episode, completion in turns.items():
             if episode.final is not None:
                 continue
-            if episode.rounds and not _follows(completion, episode.rounds[-1]):
-                if (response := _replay(episode, completion)) is not None:
+            if episode.is_resampled(completion):
+                response = episode.replay(completion)
+                if response is not None:
                     responses[episode] = response
                 continue
-            ids, start = completion.token_ids, episode.turn_start
-            before = (*episode.prompt_ids, *ids[:start])
-            message, made = self.chat.read_reply(ids[start:], before, episode.schemas, completion.finished)
-            episode.messages.append(message)
-            if made and len(episode.rounds) != self.max_rounds:
-                calls[episode] = made
+            turn_calls = self._read_turn(episode, completion)
+            if turn_calls and len(episode.rounds) != self.max_rounds:
+                calls[episode] = turn_calls
             else:
                 episode.final = completion
+
         for episode, results in self._run(calls).items():
+            completion = turns[episode]
             response = self.chat.result_tokens(results)
-            if len(turns[episode].token_ids) + len(response) > self.sampler.config.max_new_tokens:
-                episode.final = turns[episode]
+            if len(completion.token_ids) + len(response) > self.sampler.config.max_new_tokens:
+                episode.final = completion
                 continue
-            episode.rounds.append(_Round(turns[episode], len(episode.messages), response))
+            episode.rounds.append(_Round(completion, len(episode.messages), response))
             episode.messages += results
             responses[episode] = response
         return responses
 
+    def _read_turn(self, episode: _Episode, completion: Completion) -> list[Call]:
+        """Add the completion's last turn to the episode's messages, and return its calls."""
+        assert self.chat is not None
+        before = (*episode.prompt_ids, *completion.token_ids[: episode.turn_start])
+        turn = completion.token_ids[episode.turn_start :]
+        message, calls = self.chat.read_reply(turn, before, episode.schemas, completion.finished)
+        episode.messages.append(message)
+        return calls
+
     def _run(self, calls: Mapping[_Episode, Sequence[Call]]) -> dict[_Episode, Messages]:
-        listed = [(episode, call) for episode, made in calls.items() for call in made]
+        listed = [(episode, call) for episode in calls for call in calls[episode]]
         with self.span("tools"):
             outcomes = run_calls([(call, episode.tools) for episode, call in listed])
         results: dict[_Episode, Messages] = {episode: [] for episode in calls}
@@ -151,30 +189,24 @@ class Episodes:
 
     def _member(self, episode: _Episode) -> Member:
         assert episode.final is not None
+        arguments = {}
+        if episode.environment is not None:
+            arguments["environments"] = episode.environment
         return Member(
             episode.prompt,
             episode.prompt_ids,
             replace(episode.final, sampled=None),
             mask=episode.final.sampled,
             messages=episode.messages if self.chat else None,
-            arguments={} if self.environments is None else {"environments": episode.environment},
+            arguments=arguments,
         )
 
 
-def _follows(completion: Completion, last: _Round) -> bool:
-    played = (*last.completion.token_ids, *last.response)
-    return completion.token_ids[: len(played)] == played
-
-
-def _replay(episode: _Episode, completion: Completion) -> list[int] | None:
-    """The recorded response to a turn that is sampled again, after the rollout ran out of memory.
-
-    In a smaller batch, rounding may draw another token. The tools have acted on the first attempt, so that one stays.
-    """
-    for played in episode.rounds:
-        if played.completion.token_ids == completion.token_ids:
-            return played.response
-    logger.warning("A completion changed when it was sampled again, so it is cut off after its last tool call.")
-    episode.final = replace(episode.rounds[-1].completion, finished=False)
-    del episode.messages[episode.rounds[-1].messages :]
-    return None
+def _add_tool_metrics(episodes: Sequence[_Episode], metrics: Averages) -> None:
+    calls = sum(episode.calls for episode in episodes)
+    failures = sum(episode.failures for episode in episodes)
+    metrics.add("tools/call_frequency", calls / len(episodes), len(episodes))
+    if calls:
+        metrics.add("tools/failure_frequency", failures / calls, calls)
+    else:
+        metrics.add("tools/failure_frequency", 0.0, 1e-9)  # This weight counts only if no rank has a call.

@@ -3,125 +3,181 @@
 import ast
 import json
 import re
-from collections.abc import Callable
-from functools import partial
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import NamedTuple, Protocol
 
 from grpokit.rollout.agents.tools import Call
 
-PROBE = Call("probe_tool", {"first_key": "first_value", "second_key": "second_value"})
-
-# Reads the call that starts at an offset, and says where it ends. None if no call starts there.
-Reader = Callable[[str, int], tuple[Call, int] | None]
+PROBE_ARGUMENTS = {"first_key": "first_value", "second_key": "second_value"}
+PROBE = Call("probe_tool", PROBE_ARGUMENTS)
+PARSE_ERRORS = (ValueError, TypeError, SyntaxError, RecursionError, MemoryError)
 
 _NAME = r"[\w.-]+"
 _JSON = json.JSONDecoder(strict=False)  # Models put real line breaks into strings of code.
 _JSON_CONSTANTS = {"true": True, "false": False, "null": None}
-UNREADABLE = (ValueError, TypeError, SyntaxError, RecursionError, MemoryError)
 
 
-class Notation(NamedTuple):
-    read: Reader
-    start: int  # of the call in the rendering
-    end: int
+class Parsed(NamedTuple):
+    call: Call
+    end: int  # the offset after the call, or after as much of it as could be parsed
 
 
-def find_notation(rendering: str) -> Notation | None:
-    """The first notation that reads the probe back."""
+class Notation(Protocol):
+    def parse(self, text: str, start: int) -> Parsed | None:
+        """The call that starts at that offset, if one does."""
+
+
+@dataclass(frozen=True)
+class JsonObject:
+    """{"name": "add", "arguments": {"a": 1}}"""
+
+    arguments_key: str
+
+    @classmethod
+    def learn(cls, rendering: str) -> "JsonObject":
+        if match := re.search(r'"(\w+)":\s*\{\s*"first_key"', rendering):
+            return cls(match[1])
+        return cls("arguments")
+
+    def parse(self, text: str, start: int) -> Parsed | None:
+        try:
+            value, end = _JSON.raw_decode(text, start)
+        except PARSE_ERRORS:
+            if head := re.compile(rf'\{{\s*"name"\s*:\s*"({_NAME})"').match(text, start):
+                return _malformed(head[1], head.end())
+            return None
+        if not isinstance(value, dict) or not isinstance(value.get("name"), str):
+            return None
+        other_keys = value.keys() - {"name", "type", "id"}
+        if other_keys and self.arguments_key not in other_keys:
+            return _malformed(value["name"], end)
+        arguments = value.get(self.arguments_key)
+        if arguments is None:
+            arguments = {}
+        return Parsed(Call(value["name"], arguments), end)
+
+
+class NameThenJson:
+    """add[ARGS]{"a": 1}"""
+
+    def parse(self, text: str, start: int) -> Parsed | None:
+        head = re.compile(rf"({_NAME})[^{{]*").match(text, start)
+        if not head:
+            return None
+        try:
+            arguments, end = _JSON.raw_decode(text, head.end())
+        except PARSE_ERRORS:
+            return _malformed(head[1], head.end(1))
+        return Parsed(Call(head[1], arguments), end)
+
+
+class PythonCall:
+    """add(a=1)"""
+
+    def parse(self, text: str, start: int) -> Parsed | None:
+        head = re.compile(rf"({_NAME})\(").match(text, start)
+        if not head:
+            return None
+        for bracket in re.compile(r"\)").finditer(text, head.end()):
+            try:
+                node = ast.parse(f"f({text[head.end() : bracket.end()]}", mode="eval").body
+            except PARSE_ERRORS:
+                continue  # This bracket may be part of a value.
+            return Parsed(Call(head[1], _keyword_arguments(node)), bracket.end())
+        return _malformed(head[1], head.end())
+
+
+@dataclass(frozen=True)
+class TaggedArguments:
+    """add<key>a</key><value>1</value>, whatever the tags are called."""
+
+    head: re.Pattern[str]  # captures the tool's name
+    key_opener: re.Pattern[str]
+    key_and_value: re.Pattern[str]
+
+    @classmethod
+    def learn(cls, rendering: str) -> "TaggedArguments | None":
+        layout = rf"{PROBE.name}(.*?)first_key(.*?)first_value(\s*)(<[^>]+>)(.*?)second_key"
+        match = re.search(layout, rendering, re.DOTALL)
+        if not match:
+            return None
+        after_name, after_key, space_after_value, closing_tag, before_key = match.groups()
+        name_end = after_name.rstrip().removesuffix(before_key.strip())
+        # Only the template's own whitespace is stripped from a value, whose indentation may matter.
+        space_before_value = after_key[len(after_key.rstrip()) :]
+        value = f"(?:{re.escape(space_before_value)})?(.*?)(?:{re.escape(space_after_value)})?"
+        key = rf"({_NAME})\s*{loose_pattern(after_key)}"
+        return cls(
+            head=re.compile(rf"({_NAME})\s*{loose_pattern(name_end)}"),
+            key_opener=re.compile(rf"\s*{loose_pattern(before_key)}"),
+            key_and_value=re.compile(key + value + re.escape(closing_tag), re.DOTALL),
+        )
+
+    def parse(self, text: str, start: int) -> Parsed | None:
+        head = self.head.match(text, start)
+        if not head:
+            return None
+        arguments = {}
+        end = head.end()
+        while opener := self.key_opener.match(text, end):
+            argument = self.key_and_value.match(text, opener.end())
+            if not argument:
+                return _malformed(head[1], end)
+            arguments[argument[1]] = argument[2]
+            end = argument.end()
+        return Parsed(Call(head[1], arguments), end)
+
+
+def find_notation(rendering: str) -> tuple[Notation, int, int] | None:
+    """The first notation that parses the probe, with the probe's start and end in the rendering."""
     name = rendering.find(PROBE.name)
-    candidates: list[tuple[Reader | None, int]] = [
-        (partial(_read_object, _arguments_key(rendering)), rendering.rfind("{", 0, name)),
-        (_read_python, name),
-        (_read_name_then_json, name),
-        (_tag_reader(rendering), name),
+    brace = rendering.rfind("{", 0, name)
+    candidates: list[tuple[Notation | None, int]] = [
+        (JsonObject.learn(rendering), brace),
+        (PythonCall(), name),
+        (NameThenJson(), name),
+        (TaggedArguments.learn(rendering), name),
     ]
-    for read, start in candidates:
-        if read and start >= 0 and (found := read(rendering, start)) and found[0] == PROBE:
-            return Notation(read, start, found[1])
+    for notation, start in candidates:
+        if notation is None or start < 0:
+            continue
+        parsed = notation.parse(rendering, start)
+        if parsed and parsed.call == PROBE:
+            return notation, start, parsed.end
     return None
 
 
-def loosely(text: str) -> str:
+def loose_pattern(text: str) -> str:
     """A pattern for the text with any whitespace, or none, in place of its own."""
     return r"\s*".join(map(re.escape, text.split()))
 
 
-def python_value(node: ast.expr) -> Any:
-    class JsonConstants(ast.NodeTransformer):
-        def visit_Name(self, node: ast.Name) -> ast.expr:
-            return ast.Constant(_JSON_CONSTANTS[node.id]) if node.id in _JSON_CONSTANTS else node
-
-    return ast.literal_eval(JsonConstants().visit(node))
+def python_value(node: ast.expr) -> object:
+    """The value of a Python literal, in which JSON's true, false and null are allowed too."""
+    return ast.literal_eval(_JsonConstants().visit(node))
 
 
-def _arguments_key(rendering: str) -> str:
-    match = re.search(r'"(\w+)":\s*\{\s*"first_key"', rendering)
-    return match[1] if match else "arguments"
+class _JsonConstants(ast.NodeTransformer):
+    def visit_Name(self, node: ast.Name) -> ast.expr:
+        if node.id in _JSON_CONSTANTS:
+            return ast.Constant(_JSON_CONSTANTS[node.id])
+        return node
 
 
-def _read_object(key: str, text: str, start: int) -> tuple[Call, int] | None:
-    """{"name": "add", "arguments": {"a": 1}}"""
-    try:
-        value, end = _JSON.raw_decode(text, start)
-    except UNREADABLE:
-        named = re.compile(rf'\{{\s*"name"\s*:\s*"({_NAME})"').match(text, start)
-        return named and (Call(named[1], None), named.end())
-    if not isinstance(value, dict) or not isinstance(value.get("name"), str):
+def _keyword_arguments(node: ast.expr) -> dict[str, object] | None:
+    """None unless every argument of the call has a name and a literal value."""
+    if not isinstance(node, ast.Call) or node.args:
         return None
-    if key not in value and value.keys() - {"name", "type", "id"}:
-        return Call(value["name"], None), end
-    return Call(value["name"], {} if value.get(key) is None else value[key]), end
-
-
-def _read_name_then_json(text: str, start: int) -> tuple[Call, int] | None:
-    """add[ARGS]{"a": 1}"""
-    if not (head := re.compile(rf"({_NAME})[^{{]*").match(text, start)):
-        return None
-    try:
-        arguments, end = _JSON.raw_decode(text, head.end())
-    except UNREADABLE:
-        return Call(head[1], None), head.end(1)
-    return Call(head[1], arguments), end
-
-
-def _read_python(text: str, start: int) -> tuple[Call, int] | None:
-    """add(a=1)"""
-    if not (head := re.compile(rf"({_NAME})\(").match(text, start)):
-        return None
-    for closing in re.compile(r"\)").finditer(text, head.end()):
-        try:
-            node = ast.parse(f"f({text[head.end() : closing.end()]}", mode="eval").body
-        except UNREADABLE:
-            continue
-        try:
-            if isinstance(node, ast.Call) and not node.args and all(keyword.arg for keyword in node.keywords):
-                return Call(head[1], {word.arg: python_value(word.value) for word in node.keywords}), closing.end()
-        except UNREADABLE:
-            pass
-        return Call(head[1], None), closing.end()
-    return Call(head[1], None), head.end()
-
-
-def _tag_reader(rendering: str) -> Reader | None:
-    """add<key>a</key><value>1</value>, whatever the tags are called."""
-    layout = rf"{PROBE.name}(.*?)first_key(.*?)first_value(\s*)(<[^>]+>)(.*?)second_key"
-    if not (match := re.search(layout, rendering, re.DOTALL)):
-        return None
-    after_name, after_key, padding, close, before_key = match.groups()
-    head = re.compile(rf"({_NAME})\s*{loosely(after_name.rstrip().removesuffix(before_key.strip()))}")
-    opening = re.compile(rf"\s*{loosely(before_key)}")
-    # Only the template's own padding goes, as indentation may be part of a value.
-    leading, trailing = (f"(?:{re.escape(space)})?" for space in (after_key[len(after_key.rstrip()) :], padding))
-    rest = re.compile(rf"({_NAME})\s*{loosely(after_key)}{leading}(.*?){trailing}{re.escape(close)}", re.DOTALL)
-
-    def read(text: str, start: int) -> tuple[Call, int] | None:
-        if not (name := head.match(text, start)):
+    arguments = {}
+    for keyword in node.keywords:
+        if keyword.arg is None:
             return None
-        arguments, end = {}, name.end()
-        while opened := opening.match(text, end):
-            if not (argument := rest.match(text, opened.end())):
-                return Call(name[1], None), end
-            arguments[argument[1]], end = argument[2], argument.end()
-        return Call(name[1], arguments), end
+        try:
+            arguments[keyword.arg] = python_value(keyword.value)
+        except PARSE_ERRORS:
+            return None
+    return arguments
 
-    return read
+
+def _malformed(name: str, end: int) -> Parsed:
+    return Parsed(Call(name, None), end)

@@ -1,100 +1,143 @@
-"""Find the tool calls in a reply, by what the chat template puts around them."""
+"""Find the tool calls in a reply, by what the chat template puts around them.
+
+transformers' `parse_response` does this only for a tokenizer with a `response_template`, and cannot derive one from a
+chat template. This module serves the other tokenizers.
+"""
 
 import ast
 import re
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
-from typing import Any
 
-from grpokit.rollout.agents.notations import UNREADABLE, Reader, find_notation, loosely, python_value
+from grpokit.rollout.agents.notations import PARSE_ERRORS, Notation, find_notation, loose_pattern, python_value
 from grpokit.rollout.agents.tools import Call, Schema
+
+_PYTHON_TYPES: dict[str, tuple[type, ...]] = {
+    "integer": (int,),
+    "number": (int, float),
+    "boolean": (bool,),
+    "array": (list,),
+    "object": (dict,),
+}
 
 
 @dataclass(frozen=True)
 class CallSyntax:
     """Calls stand in blocks: an opener, a call, more calls that each follow a separator, and a closer."""
 
-    read: Reader
+    notation: Notation
     opener: re.Pattern[str]
     separator: re.Pattern[str] | None
     closer: re.Pattern[str]
-    marked: bool  # whether the opener is more than punctuation, which any answer might hold
+    tagged: bool  # whether the opener is more than punctuation, which any answer might hold
 
     @classmethod
-    def learn(cls, one: str, two: str | None) -> "CallSyntax | None":
+    def learn(cls, one_call: str, two_calls: str | None) -> "CallSyntax | None":
         """From an assistant's turn that holds only the probe call, and one that holds it twice."""
-        if (notation := find_notation(one)) is None:
+        found = find_notation(one_call)
+        if found is None:
             return None
-        opener, call, closer = one[: notation.start], one[notation.start : notation.end], one[notation.end :]
-        parts = (two or "").split(call)
-        return cls(
-            notation.read,
-            re.compile(rf"\n?{loosely(opener)}\s*" if opener.strip() else rf"(?={re.escape(call[0])})"),
-            re.compile(rf"\s*{loosely(parts[1])}\s*") if len(parts) == 3 else None,
-            # A call with nothing around it must end the turn, or it could be a quotation.
-            re.compile(rf"\s*{loosely(closer)}\s*" if (opener + closer).strip() else r"\s*\Z"),
-            marked=any(map(str.isalpha, opener)),
-        )
+        notation, start, end = found
+        before, call, after = one_call[:start], one_call[start:end], one_call[end:]
+
+        opener = rf"\n?{loose_pattern(before)}\s*"
+        closer = rf"\s*{loose_pattern(after)}\s*"
+        if not before.strip():
+            opener = rf"(?={re.escape(call[0])})"
+            if not after.strip():
+                closer = r"\s*\Z"  # A call with nothing around it must end the turn, or it could be a quotation.
+
+        separator = None
+        if two_calls and two_calls.count(call) == 2:
+            between = two_calls.split(call)[1]
+            separator = re.compile(rf"\s*{loose_pattern(between)}\s*")
+        return cls(notation, re.compile(opener), separator, re.compile(closer), tagged=any(map(str.isalpha, before)))
 
     def split(self, text: str, schemas: Sequence[Schema], finished: bool) -> tuple[str, list[Call]]:
         """The text outside the calls, and the calls."""
         parameters = {schema["function"]["name"]: schema["function"]["parameters"]["properties"] for schema in schemas}
-        content, calls, kept, at = "", [], 0, 0
-        while at < len(text) and (opened := self.opener.search(text, at)):
-            block, end = self._block(text, opened.end(), parameters, finished)
-            if block:
-                content, kept = content + text[kept : opened.start()], end
-                calls += [_typed(call, parameters.get(call.name, {})) for call in block]
-            at = end if block else opened.start() + 1
-        return content + text[kept:], calls
+        content = ""
+        calls = []
+        content_start = position = 0
+        while position < len(text) and (opener := self.opener.search(text, position)):
+            block, end = self._parse_block(text, opener.end(), parameters.keys(), finished)
+            if not block:
+                position = opener.start() + 1
+                continue
+            content += text[content_start : opener.start()]
+            calls += [_cast_arguments(call, parameters.get(call.name, {})) for call in block]
+            content_start = position = end
+        return content + text[content_start:], calls
 
-    def _block(self, text: str, start: int, known: Collection[str], finished: bool) -> tuple[list[Call], int]:
-        calls: list[Call] = []
+    def _parse_block(self, text: str, start: int, tools: Collection[str], finished: bool) -> tuple[list[Call], int]:
+        """The calls of the block whose opener ends at `start`, and where that block ends."""
+        calls = []
         end = start
-        while found := self.read(text, start):
-            call, after = found
-            if call.arguments is None or not self._ends(text, after):
-                # Either an attempt that deserves an error message, or text that only looks like a call or was cut off.
-                if not finished or call.name not in known or not (self.marked or call.arguments is None):
+        while parsed := self.notation.parse(text, start):
+            call = parsed.call
+            if call.arguments is not None and self._ends_call(text, parsed.end):
+                if not (self.tagged or call.arguments or call.name in tools):
                     break
-                marks = [mark.search(text, after) for mark in (self.separator, self.closer) if mark is not None]
-                after = min((mark.start() for mark in marks if mark and mark[0].strip()), default=len(text))
-                call = Call(call.name, None)
-            elif not (self.marked or call.arguments or call.name in known):
+                calls.append(call)
+                end = parsed.end
+            elif finished and call.name in tools and (self.tagged or call.arguments is None):
+                # A failed attempt at a call, which the model should get an error message for.
+                calls.append(Call(call.name, None))
+                end = self._next_delimiter(text, parsed.end)
+            else:
+                break  # The text only looks like a call, or was cut off.
+            separator = self.separator and self.separator.match(text, end)
+            if not separator:
                 break
-            calls.append(call)
-            end = after
-            if not (separated := self.separator and self.separator.match(text, after)):
-                break
-            start = separated.end()
-        closed = self.closer.match(text, end)
-        return calls, closed.end() if closed else end
+            start = separator.end()
+        if closer := self.closer.match(text, end):
+            end = closer.end()
+        return calls, end
 
-    def _ends(self, text: str, at: int) -> bool:
-        return any(mark.match(text, at) for mark in (self.separator, self.closer) if mark is not None)
+    @property
+    def _delimiters(self) -> list[re.Pattern[str]]:
+        return [pattern for pattern in (self.separator, self.closer) if pattern is not None]
+
+    def _ends_call(self, text: str, position: int) -> bool:
+        return any(delimiter.match(text, position) for delimiter in self._delimiters)
+
+    def _next_delimiter(self, text: str, position: int) -> int:
+        matches = [delimiter.search(text, position) for delimiter in self._delimiters]
+        starts = [match.start() for match in matches if match and match[0].strip()]
+        return min(starts, default=len(text))
 
 
-_TYPES = {"integer": int, "number": int | float, "boolean": bool, "array": list, "object": dict}
-
-
-def _typed(call: Call, parameters: Mapping[str, Any]) -> Call:
+def _cast_arguments(call: Call, parameters: dict[str, Schema]) -> Call:
     """Tags hold every value as text, and models quote numbers in JSON too. The tool's schema tells what was meant."""
     if not isinstance(call.arguments, dict):
         return call
-    return Call(call.name, {name: _cast(value, parameters.get(name, {})) for name, value in call.arguments.items()})
+    arguments = {name: _cast(value, parameters.get(name, {})) for name, value in call.arguments.items()}
+    return Call(call.name, arguments)
 
 
-def _cast(value: Any, schema: Mapping[str, Any]) -> Any:
-    declared = [option.get("type") for option in schema.get("anyOf", [schema])]
-    kinds = [kind for entry in declared for kind in (entry if isinstance(entry, list) else [entry])]
-    if not isinstance(value, str) or "string" in kinds:
+def _cast(value: object, schema: Schema) -> object:
+    types = _declared_types(schema)
+    if not isinstance(value, str) or "string" in types:
         return value
     try:
-        meant = python_value(ast.parse(value.strip(), mode="eval").body)
-    except UNREADABLE:
+        literal = python_value(ast.parse(value.strip(), mode="eval").body)
+    except PARSE_ERRORS:
         return value
-    if meant is None:
-        return None if schema.get("nullable") or "null" in kinds else value
-    if "integer" in kinds and isinstance(meant, float) and meant.is_integer():
-        return int(meant)
-    return meant if any(isinstance(meant, _TYPES[kind]) for kind in kinds if kind in _TYPES) else value
+    if literal is None and (schema.get("nullable") or "null" in types):
+        return None
+    if "integer" in types and isinstance(literal, float) and literal.is_integer():
+        return int(literal)
+    if any(isinstance(literal, python_type) for name, python_type in _PYTHON_TYPES.items() if name in types):
+        return literal
+    return value
+
+
+def _declared_types(schema: Schema) -> list[str]:
+    types = []
+    for option in schema.get("anyOf", [schema]):
+        declared = option.get("type")
+        if isinstance(declared, list):
+            types += declared
+        else:
+            types.append(declared)
+    return types

@@ -7,24 +7,27 @@ from typing import Any, NamedTuple
 
 from transformers.utils.chat_template_utils import DocstringParsingException, TypeHintParsingException, get_json_schema
 
-from grpokit.rollout.agents.waiting import resolved
+from grpokit.rollout.agents.waiting import await_all
 
-Tool = Callable[..., Any]
-Schema = dict[str, Any]
+Tool = Callable[..., object]
+Schema = dict[str, Any]  # a JSON schema
+Content = str | list[dict[str, str]]  # of a message: text, or blocks of text
+
+_MEDIA = ("image", "image_url", "audio", "video")
 
 
 class Call(NamedTuple):
     name: str
-    arguments: Any  # a dict, unless the model wrote something else; None if it could not be read at all
+    arguments: object  # a dict, unless the model wrote something else; None if they could not be parsed
 
-    def as_entry(self) -> dict[str, Any]:
+    def as_entry(self) -> dict[str, object]:
         """The call as an entry of a message's `tool_calls`."""
         arguments = self.arguments if isinstance(self.arguments, dict) else {}
         return {"type": "function", "function": {"name": self.name, "arguments": arguments}}
 
 
 class Outcome(NamedTuple):
-    result: Any
+    result: object
     failed: bool = False
 
 
@@ -49,8 +52,8 @@ def describe(tools: Iterable[Tool]) -> list[Schema]:
 
 
 def run_calls(calls: Sequence[tuple[Call, Mapping[str, Tool]]]) -> list[Outcome]:
-    """Run each call on its own set of tools. Plain functions run in turn, then the async ones together."""
-    return resolved([_start(call, tools) for call, tools in calls])
+    """Run each call on its own set of tools. Sync tools run in turn, then async ones concurrently."""
+    return await_all([_start(call, tools) for call, tools in calls])
 
 
 def _start(call: Call, tools: Mapping[str, Tool]) -> Outcome | Awaitable[Outcome]:
@@ -60,38 +63,50 @@ def _start(call: Call, tools: Mapping[str, Tool]) -> Outcome | Awaitable[Outcome
         return _failure(f"The arguments of {call.name} are malformed. Give each as a name with a value.")
     try:
         result = tools[call.name](**copy.deepcopy(call.arguments))  # Rewards read the arguments afterwards.
-        return _finish(result) if inspect.isawaitable(result) else _success(result)
+        if inspect.isawaitable(result):
+            return _finish(result)
+        return _success(result)
     except Exception as error:
         return _failure(error)
 
 
-async def _finish(result: Awaitable[Any]) -> Outcome:
+async def _finish(result: Awaitable[object]) -> Outcome:
     try:
         return _success(await result)
     except Exception as error:
         return _failure(error)
 
 
-def _success(result: Any) -> Outcome:
-    """Printing can fail too, as it does for a huge integer."""
-    return Outcome(result if isinstance(result, list) else str(result))
+def _success(result: object) -> Outcome:
+    if isinstance(result, list):
+        return Outcome(result)
+    return Outcome(str(result))  # This can raise too, as for a huge integer, and then counts as the tool's failure.
 
 
 def _failure(cause: object) -> Outcome:
     return Outcome({"error": str(cause)}, failed=True)
 
 
-def as_content(value: Any, source: str) -> str | list[dict[str, Any]]:
+def as_content(value: object, source: str) -> Content:
     """What a tool or an environment returned, as a message's content: text blocks as they are, and all else as text."""
-    kinds = [block.get("type") if isinstance(block, dict) else None for block in value] if type(value) is list else []
-    if media := [kind for kind in kinds if kind in ("image", "image_url", "audio", "video")]:
-        raise ValueError(
-            f"{source} returned a block of type {media[0]!r}, but only text models are supported. Return text."
-        )
-    is_blocks = kinds and all(kind == "text" and "text" in block for kind, block in zip(kinds, value, strict=True))
-    return value if is_blocks else str(value)
+    if type(value) is not list:
+        return str(value)
+    for block in value:
+        if isinstance(block, dict) and block.get("type") in _MEDIA:
+            raise ValueError(
+                f"{source} returned a block of type {block['type']!r}, but only text models are supported. Return text."
+            )
+    if value and all(map(_is_text_block, value)):
+        return value
+    return str(value)
 
 
-def as_text(content: str | list[dict[str, Any]]) -> str:
+def _is_text_block(block: object) -> bool:
+    return isinstance(block, dict) and block.get("type") == "text" and "text" in block
+
+
+def as_text(content: Content) -> str:
     """Many chat templates of text models cannot read blocks."""
-    return content if isinstance(content, str) else "".join(str(block["text"]) for block in content)
+    if isinstance(content, str):
+        return content
+    return "".join(str(block["text"]) for block in content)

@@ -1,14 +1,19 @@
 """Wait for coroutines from synchronous code."""
 
 import inspect
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Awaitable, Sequence
+from typing import TypeVar, cast
 
 from grpokit_rewards import gather  # On the rewards' own event loop, so that both can share a client.
 
+T = TypeVar("T")
 
-def resolved(values: Sequence[Any]) -> list[Any]:
-    """The values, with each awaitable replaced by its result. All of those run together."""
-    pending = {i: value for i, value in enumerate(values) if inspect.isawaitable(value)}
-    results = dict(zip(pending, gather(list(pending.values())), strict=True)) if pending else {}
-    return [results.get(i, value) for i, value in enumerate(values)]
+
+def await_all(values: Sequence[T | Awaitable[T]]) -> list[T]:
+    """The values, with each awaitable replaced by its result. The awaitables run concurrently."""
+    results = list(values)
+    pending = {index: value for index, value in enumerate(values) if inspect.isawaitable(value)}
+    if pending:
+        for index, result in zip(pending, gather(list(pending.values())), strict=True):
+            results[index] = result
+    return cast(list[T], results)
