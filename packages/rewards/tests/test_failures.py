@@ -89,6 +89,15 @@ def test_a_function_that_hangs_is_interrupted(func):
     assert Rewards([prompt], timeout=30).score({"completions": TEXTS}) == [[1] * 13]
 
 
+@needs_signals
+def test_a_timeout_error_of_the_function_itself_keeps_its_message():
+    def judge(completions):
+        raise TimeoutError("The server did not answer.")
+
+    with pytest.raises(TimeoutError, match="The server did not answer"):
+        Rewards([judge], timeout=30).score({"completions": TEXTS})
+
+
 @pytest.mark.parametrize("timeout", [0, -1, "3", float("nan")])
 def test_a_wrong_timeout_is_named(timeout):
     with pytest.raises(ValueError, match="timeout"):

@@ -8,7 +8,7 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, S
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from typing import Any
 
-from grpokit_rewards.waiting import check_timeout, gather, limited
+from grpokit_rewards.waiting import TimeLimitError, check_timeout, gather, time_limit
 
 logger = logging.getLogger("grpokit.rewards")
 
@@ -107,16 +107,12 @@ class Rewards:
                 result = _listed(await reward.call(arguments, makers))
             scores[reward.name] = reward.check(result, rows)
 
-        def overdue(rewards: Sequence[_Reward]) -> str:
-            names = " and ".join(repr(reward.name) for reward in rewards if reward.name not in scores)
-            return f"The reward function {names} took over {self._timeout} s. Mend it, or raise reward_timeout."
-
         try:
             for reward in (reward for reward in self._rewards if not reward.is_async):
-                with limited(self._timeout, functools.partial(overdue, [reward])):
+                with self._naming_late([reward], scores), time_limit(self._timeout):
                     run(reward)
             if waiting := [reward for reward in self._rewards if reward.is_async]:
-                with limited(self._timeout, functools.partial(overdue, waiting)):
+                with self._naming_late(waiting, scores), time_limit(self._timeout):
                     gather([run_async(reward) for reward in waiting])
         except Exception as error:
             for reward in (reward for reward, failure in failures if failure is error):
@@ -132,9 +128,19 @@ class Rewards:
             )
         return [scores[name] for name in self.names]
 
+    @contextmanager
+    def _naming_late(self, running: Sequence["_Reward"], finished: Collection[str]) -> Iterator[None]:
+        """When the time limit is reached, name the running functions that are not in `finished` by then."""
+        try:
+            yield
+        except TimeLimitError as error:
+            names = " and ".join(repr(reward.name) for reward in running if reward.name not in finished)
+            message = f"The reward function {names} took over {self._timeout} s. Mend it, or raise reward_timeout."
+            raise TimeoutError(message).with_traceback(error.__traceback__) from None
+
     def _explain(self, error: Exception, name: str, blame: Callable[[], str]) -> None:
         def search(timeout: float | None) -> str:
-            with suppress(TimeoutError), limited(timeout, str):
+            with suppress(TimeoutError), time_limit(timeout):
                 return blame()
             return f"The search for a completion that it fails on took over {timeout} s."
 

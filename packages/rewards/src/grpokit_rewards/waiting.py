@@ -1,21 +1,23 @@
-"""Wait for other people's code: coroutines from synchronous code, and anything for a limited time."""
+"""Run coroutines from synchronous code, and put a time limit on a block of code."""
 
 import asyncio
 import functools
 import signal
 import threading
 import time
-from collections.abc import Awaitable, Callable, Iterator, Sequence
+from collections.abc import Awaitable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
+from typing import TypeVar
 
-_AGAIN = 0.5  # seconds until code that has swallowed the interruption gets another
+T = TypeVar("T")
+
+_REPEAT = 0.5  # seconds until code that has swallowed an interruption gets another
 
 
-def gather(awaitables: Sequence[Awaitable[Any]]) -> list[Any]:
+def gather(awaitables: Sequence[Awaitable[T]]) -> list[T]:
     """Run them together, and return their results. The first failure cancels the rest."""
 
-    async def together() -> list[Any]:
+    async def together() -> list[T]:
         tasks = [asyncio.ensure_future(item) for item in awaitables]
         try:
             return await asyncio.gather(*tasks)
@@ -39,7 +41,11 @@ def _event_loop() -> asyncio.AbstractEventLoop:
     return loop
 
 
-class _Overdue(BaseException):
+class TimeLimitError(TimeoutError):
+    """`time_limit` has interrupted its block. A TimeoutError that the block raises itself is not one of these."""
+
+
+class _Interrupt(BaseException):
     """Not an `Exception`, so that the interrupted code's own handlers let it through."""
 
 
@@ -53,39 +59,48 @@ def check_timeout(seconds: float | None) -> None:
 
 
 @contextmanager
-def limited(seconds: float | None, message: Callable[[], str]) -> Iterator[None]:
-    """Raise a TimeoutError in the block once it has run that long.
+def time_limit(seconds: float | None) -> Iterator[None]:
+    """Interrupt the block once it has run that long, and raise a `TimeLimitError`. None sets no limit.
+
+    The block stays on the main thread, so it may use signals and whatever state that thread has. A deadline kept by
+    another thread would not do: it cannot stop the block, nor even run while the block holds the GIL.
 
     The signal is not SIGALRM, which rewards use themselves. A thread sends it to code that waits, and the CPU timer to
-    code that spins without ever letting that thread run.
+    code that holds the GIL.
     """
     if seconds is None:
         yield
         return
     check_timeout(seconds)
-    deadline, done, main = time.monotonic() + seconds, threading.Event(), threading.get_ident()
+    deadline = time.monotonic() + seconds
+    main_thread = threading.get_ident()
+    done = threading.Event()
 
     def interrupt(*_: object) -> None:
         if not done.is_set() and time.monotonic() >= deadline:
-            raise _Overdue(message())
+            raise _Interrupt
 
     def watch() -> None:
-        while not done.wait(max(deadline - time.monotonic(), 0) or _AGAIN):
-            signal.pthread_kill(main, signal.SIGVTALRM)
+        done.wait(seconds)
+        while not done.is_set():
+            signal.pthread_kill(main_thread, signal.SIGVTALRM)
+            done.wait(_REPEAT)
 
-    earlier, watcher = signal.signal(signal.SIGVTALRM, interrupt), threading.Thread(target=watch, daemon=True)
+    watcher = threading.Thread(target=watch, daemon=True)
+    earlier_handler = signal.signal(signal.SIGVTALRM, interrupt)
     try:
         try:
-            signal.setitimer(signal.ITIMER_VIRTUAL, _AGAIN, _AGAIN)
+            signal.setitimer(signal.ITIMER_VIRTUAL, _REPEAT, _REPEAT)
             watcher.start()
             yield
         finally:
             done.set()
-    except _Overdue as overdue:
-        raise TimeoutError(str(overdue)).with_traceback(overdue.__traceback__) from None
+    except _Interrupt as interruption:
+        raise TimeLimitError(f"Interrupted after {seconds} s.").with_traceback(interruption.__traceback__) from None
     finally:
-        done.set()
+        done.set()  # The interruption may have come just before the `set` above.
         signal.setitimer(signal.ITIMER_VIRTUAL, 0)
         if watcher.is_alive():
             watcher.join()
-        signal.signal(signal.SIGVTALRM, earlier or signal.SIG_IGN)  # By default a late signal would end the process.
+        # Under the default handler, a late signal would end the process.
+        signal.signal(signal.SIGVTALRM, earlier_handler or signal.SIG_IGN)

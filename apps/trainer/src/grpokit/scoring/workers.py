@@ -1,4 +1,8 @@
-"""Score each group on threads, whole or in chunks, while other groups are still being sampled."""
+"""Score each group on threads, whole or in chunks, while other groups are still being sampled.
+
+Python runs signal handlers on the main thread only, so the signal with which `Rewards` interrupts a late function
+cannot serve here. The pool stops waiting for a late call, and leaves its thread behind.
+"""
 
 import threading
 import time
@@ -19,16 +23,18 @@ _ON_A_THREAD = (
     "training, drop that setting."
 )
 _IN_CHUNKS = "If it needs the whole group, drop reward_chunk_size."
-_POLL = 0.1  # seconds between looks at the time limit
+_POLL = 0.1  # seconds between checks of the running calls
 
 
 @dataclass
 class _Call:
+    """One call of the reward functions."""
+
     group: Group
     chunk: Group  # some or all of its members
     result: Future[JudgedGroup] = field(default_factory=Future)
     logged: list[tuple[str, float]] = field(default_factory=list)
-    started: float | None = None
+    started: float | None = None  # by `time.monotonic`; None while it is queued
 
     def log_metric(self, name: str, value: float) -> None:
         self.logged.append((name, value))
@@ -37,9 +43,21 @@ class _Call:
     def share(self) -> float:
         return len(self.chunk.members) / len(self.group.members)
 
+    def has_run_over(self, seconds: float) -> bool:
+        return self.started is not None and time.monotonic() > self.started + seconds
+
+    def explain(self, error: BaseException) -> None:
+        note = f"The call was for {self}."
+        if self.share < 1:
+            note += f" {_IN_CHUNKS}"
+        error.add_note(note)
+        error.add_note(_ON_A_THREAD)
+
     def __str__(self) -> str:
-        part = f"{len(self.chunk.members)} of the {len(self.group.members)} completions"
-        return f"{part if self.share < 1 else 'the group'} of dataset row {self.group.prompt.index}"
+        row = f"dataset row {self.group.prompt.index}"
+        if self.share < 1:
+            return f"{len(self.chunk.members)} of the {len(self.group.members)} completions of {row}"
+        return f"the group of {row}"
 
 
 class RewardPool:
@@ -48,15 +66,19 @@ class RewardPool:
     def __init__(
         self, judge: Judge, *, workers: int, chunk_size: int | None, timeout: float | None, device: torch.device
     ) -> None:
-        self._judge, self._workers, self._chunk_size, self._timeout = judge, workers, chunk_size, timeout
+        self._judge = judge
+        self._workers = workers
+        self._chunk_size = chunk_size
+        self._timeout = timeout
         self._gpu = torch.cuda.current_device() if device.type == "cuda" else None
-        self._queue: SimpleQueue[_Call | None] = SimpleQueue()
+        self._queue: SimpleQueue[_Call | None] = SimpleQueue()  # None ends a worker
         self._calls: dict[int, list[_Call]] = {}  # by the prompt's seed, which no other prompt of a rollout has
         self._started: Future[None] = Future()
         # Starting a thread waits for it to run, which would hold up the decoding loop once for each.
         threading.Thread(target=self._start, name="grpokit-reward-starter", daemon=True).start()
 
     def submit(self, group: Group) -> None:
+        """Start scoring a group, unless this same group was submitted before."""
         if earlier := self._calls.get(group.prompt.seed):  # A rollout that runs out of memory starts again.
             if earlier[0].group is group or earlier[0].group.members == group.members:
                 return
@@ -64,24 +86,25 @@ class RewardPool:
                 call.result.cancel()
         size = self._chunk_size or len(group.members)
         chunks = [group.members[first : first + size] for first in range(0, len(group.members), size)]
-        self._calls[group.prompt.seed] = calls = [_Call(group, Group(group.prompt, chunk)) for chunk in chunks]
+        calls = [_Call(group, Group(group.prompt, chunk)) for chunk in chunks]
+        self._calls[group.prompt.seed] = calls
         for call in calls:
             self._queue.put(call)
 
     def results(self, groups: Sequence[Group], metrics: Averages) -> list[JudgedGroup]:
-        """In the order of `groups`, whichever ended first."""
+        """Wait for the groups' scores, and return them in the order of `groups`."""
         for group in groups:
             self.submit(group)
         self._started.result()
         by_group = [self._calls[group.prompt.seed] for group in groups]
-        calls = [call for theirs in by_group for call in theirs]
+        calls = [call for group_calls in by_group for call in group_calls]
         for call in calls:
             while not wait([call.result], _POLL).done:
-                self._check_running(calls)
-            call.result.result()
+                self._raise_if_failed_or_late(calls)
+            call.result.result()  # Raises the call's error, if any.
             for name, value in call.logged:
                 metrics.add(name, value, call.share)  # A group's last chunk may be shorter.
-        return list(map(_joined, by_group))
+        return [_join(group_calls) for group_calls in by_group]
 
     def close(self) -> None:
         for calls in self._calls.values():
@@ -90,11 +113,11 @@ class RewardPool:
         for _ in range(self._workers):
             self._queue.put(None)
 
-    def _check_running(self, calls: Sequence[_Call]) -> None:
+    def _raise_if_failed_or_late(self, calls: Sequence[_Call]) -> None:
         for call in calls:
             if call.result.done():
                 call.result.result()
-            elif self._timeout and call.started and time.monotonic() > call.started + self._timeout:
+            elif self._timeout and call.has_run_over(self._timeout):
                 raise TimeoutError(
                     f"The reward functions took over {self._timeout} s on {call}. Mend them, or raise reward_timeout."
                 )
@@ -110,28 +133,29 @@ class RewardPool:
 
     def _work(self) -> None:
         if self._gpu is not None:
-            torch.cuda.set_device(self._gpu)  # A new thread starts on the first.
+            torch.cuda.set_device(self._gpu)  # A new thread starts on the first GPU.
         while call := self._queue.get():
-            if call.result.set_running_or_notify_cancel():
-                call.started = time.monotonic()
-                try:
-                    call.result.set_result(self._judge(call.chunk, call.log_metric))
-                except BaseException as error:
-                    error.add_note(f"The call was for {call}. {_IN_CHUNKS if call.share < 1 else ''}".rstrip())
-                    error.add_note(_ON_A_THREAD)
-                    call.result.set_exception(error)
+            if not call.result.set_running_or_notify_cancel():
+                continue
+            call.started = time.monotonic()
+            try:
+                call.result.set_result(self._judge(call.chunk, call.log_metric))
+            except BaseException as error:
+                call.explain(error)
+                call.result.set_exception(error)
 
 
-def _joined(calls: Sequence[_Call]) -> JudgedGroup:
-    """A column of `log_extra` that only some chunks gave is None in the others."""
+def _join(calls: Sequence[_Call]) -> JudgedGroup:
+    """One group from its chunks. A column of `log_extra` that only some chunks gave is None in the others."""
     chunks = [call.result.result() for call in calls]
-    columns = {column: None for chunk in chunks for column in chunk.extras}
+    extras: dict[str, list[object]] = {column: [] for chunk in chunks for column in chunk.extras}
+    for chunk in chunks:
+        missing = [None] * len(chunk.texts)
+        for column, values in extras.items():
+            values.extend(chunk.extras.get(column, missing))
     return JudgedGroup(
         calls[0].group,
         texts=tuple(text for chunk in chunks for text in chunk.texts),
         scores=tuple(row for chunk in chunks for row in chunk.scores),
-        extras={
-            column: [value for chunk in chunks for value in chunk.extras.get(column, [None] * len(chunk.texts))]
-            for column in columns
-        },
+        extras=extras,
     )
