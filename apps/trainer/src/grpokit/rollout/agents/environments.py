@@ -112,7 +112,7 @@ class Environments:
 class EnvironmentReward:
     """The `get_reward` of one class of environments, as a reward function of that class's name."""
 
-    def __init__(self, cls: type) -> None:
+    def __init__(self, cls: type[Any]) -> None:
         self._class = cls
         self.__name__ = cls.__name__
 
