@@ -22,8 +22,8 @@ import pyarrow.parquet as pq
 from tokenizers import Tokenizer, models
 from transformers import PreTrainedTokenizerFast
 
-from grpokit.cli.data import load_rows
 from grpokit.cli.job import Job
+from grpokit.data.files.loading import load_rows
 from grpokit.data.prompts import PromptReader, check_dataset
 
 FORMATS = ("jsonl", "json", "csv", "parquet")

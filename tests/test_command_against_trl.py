@@ -11,7 +11,7 @@ from trl.scripts.grpo import make_parser
 from grpokit import GRPOConfig
 from grpokit.cli.adapters import lora_config, quantization_config
 from grpokit.cli.flags import read_flags
-from grpokit.cli.mixture import load_mixture
+from grpokit.data.files.mixture import load_mixture
 
 
 def read_both(tmp_path, settings):

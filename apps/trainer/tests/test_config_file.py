@@ -2,8 +2,8 @@ import json
 
 import pytest
 
-from grpokit.cli.errors import UsageError
 from grpokit.cli.flags import read_flags
+from grpokit.errors import UsageError
 
 
 @pytest.fixture

@@ -5,12 +5,12 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from grpokit.cli import decoding
-from grpokit.cli.errors import UsageError
-from grpokit.cli.files import read_file
 from grpokit.data import limits
+from grpokit.data.files import decoding
+from grpokit.data.files.single import read_file
 from grpokit.data.prompt_shape import prompt_fault
 from grpokit.data.prompts import check_dataset
+from grpokit.errors import UsageError
 
 ROWS = [{"prompt": "Café, 1;2\nor 3?", "answer": "007"}, {"prompt": "NA", "answer": "1/2"}]
 BODY = '"Café, 1;2\nor 3?",007\nNA,1/2\n'

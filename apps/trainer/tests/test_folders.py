@@ -10,9 +10,9 @@ import pyarrow.parquet as pq
 import pytest
 from command import command  # noqa: F401
 
-from grpokit.cli.data import load_rows
-from grpokit.cli.errors import UsageError
 from grpokit.cli.job import Job
+from grpokit.data.files.loading import load_rows
+from grpokit.errors import UsageError
 
 CELLS = ["007", "1.10", "NA", "", "True"]
 CSV = "prompt,answer\n" + "".join(f"q{i},{cell}\n" for i, cell in enumerate(CELLS))

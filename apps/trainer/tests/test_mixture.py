@@ -4,9 +4,9 @@ from pathlib import Path
 import pytest
 from datasets import Dataset
 
-from grpokit.cli.errors import UsageError
 from grpokit.cli.job import Job
-from grpokit.cli.mixture import load_mixture
+from grpokit.data.files.mixture import load_mixture
+from grpokit.errors import UsageError
 
 A, B = {"path": "a.csv"}, {"path": "b.jsonl"}
 

@@ -9,6 +9,7 @@ from transformers import AutoModelForCausalLM, AutoModelForSequenceClassificatio
 from grpokit import GRPOConfig
 from grpokit.records import Group, Member, Prompt
 from grpokit.rewards import think_format_reward
+from grpokit.scoring.judge import Judge
 from grpokit.scoring.loading import load_rewards
 from grpokit_generation import Completion
 from grpokit_profiling import Profiler

@@ -28,7 +28,7 @@ def test_an_epoch_trains_on_every_completion_once_per_iteration(epoch):
         for step in range(epoch * steps_in_epoch(plan), (epoch + 1) * steps_in_epoch(plan)):
             for share in plan.shares(step):
                 assert share.epoch == epoch
-                drawn = plan.draw(plan.span(epoch, share.rollout))
+                drawn = plan.draw(plan.places(epoch, share.rollout))
                 seen.update((drawn[row // 4][0], row % 4) for row in share.rows)
         assert seen == dict.fromkeys(product(range(plan.prompts), range(4)), plan.iterations), geometry
 
@@ -46,15 +46,15 @@ def test_a_rollout_is_kept_exactly_when_the_next_step_needs_it():
 def test_order_and_seeds_change_with_the_epoch_and_the_seed():
     plan = schedule(prompts=50, batches_per_rollout=25)
     draws = [
-        plan.draw(plan.span(0, 0)),
-        plan.draw(plan.span(1, 0)),
+        plan.draw(plan.places(0, 0)),
+        plan.draw(plan.places(1, 0)),
         schedule(prompts=50, batches_per_rollout=25, seed=5, data_seed=5).draw(range(50)),
     ]
     assert len({tuple(row for row, _ in draw) for draw in draws}) == 3
     assert len({seed for draw in draws for _, seed in draw}) == 150
-    assert plan.draw(plan.span(0, 0)) == draws[0]
+    assert plan.draw(plan.places(0, 0)) == draws[0]
 
 
 def test_unshuffled_prompts_come_in_the_order_of_the_file():
     plan = schedule(shuffle=False)
-    assert [[row for row, _ in plan.draw(plan.span(1, rollout))] for rollout in (0, 1)] == [[0, 1, 2, 3], [4, 5, 6]]
+    assert [[row for row, _ in plan.draw(plan.places(1, rollout))] for rollout in (0, 1)] == [[0, 1, 2, 3], [4, 5, 6]]

@@ -32,7 +32,7 @@ def steps_through(plan, epoch):
 
 def draws(plan, epoch):
     rollouts = dict.fromkeys(s.rollout for step in steps_through(plan, epoch) for s in step if s.epoch == epoch)
-    return {rollout: plan.draw(plan.span(epoch, rollout)) for rollout in rollouts}
+    return {rollout: plan.draw(plan.places(epoch, rollout)) for rollout in rollouts}
 
 
 @seeded

@@ -10,7 +10,7 @@ from transformers import Trainer
 from grpokit.checkpoint.lock import check_writable
 from grpokit.checkpoint.resume import check_same_kind
 from grpokit.config import GRPOConfig, settings
-from grpokit.data.prompts import PromptReader, Rows, UntokenizedReader, check_dataset, prompt_limit
+from grpokit.data.prompts import DatasetRows, PromptReader, UntokenizedReader, check_dataset, prompt_limit
 from grpokit.data.schedule import Schedule
 from grpokit.data.streams import is_stream, preview, whole
 from grpokit.distributed.launch import check_launch
@@ -91,7 +91,7 @@ def training_schedule(dataset: Any, args: GRPOConfig) -> Schedule:
     return settings.schedule(args, None if is_stream(dataset) else len(dataset))
 
 
-def evaluation_rows(dataset: Any, plugins: Plugins, args: GRPOConfig) -> Rows:
+def evaluation_rows(dataset: Any, plugins: Plugins, args: GRPOConfig) -> DatasetRows:
     if dataset is None:
         raise ValueError("There is nothing to evaluate on. Pass eval_dataset to GRPOTrainer or to evaluate.")
     rows = whole(dataset)
@@ -100,7 +100,7 @@ def evaluation_rows(dataset: Any, plugins: Plugins, args: GRPOConfig) -> Rows:
     return rows
 
 
-def check_rows(rows: Rows, name: str, plugins: Plugins, args: GRPOConfig) -> None:
+def check_rows(rows: DatasetRows, name: str, plugins: Plugins, args: GRPOConfig) -> None:
     agent = plugins.agent
     (agent.check_rows if agent else check_dataset)(rows, name)
     if plugins.rollout_func is None:  # which may add any argument

@@ -25,7 +25,7 @@ from grpokit.checkpoint.resume import Run, find_checkpoint
 from grpokit.checkpoint.stopping import Stopper
 from grpokit.config import GRPOConfig, settings, trl_fields
 from grpokit.data.evaluation import evaluation_batches
-from grpokit.data.prompts import Rows
+from grpokit.data.prompts import DatasetRows
 from grpokit.data.schedule import derive_seed
 from grpokit.data.streams import Stream, is_stream
 from grpokit.data.training import TrainingData
@@ -96,8 +96,8 @@ class GRPOTrainer(Overrides):
         model: Model | str,
         reward_funcs: RewardFunc | Sequence[RewardFunc] | None = None,
         args: GRPOConfig | None = None,
-        train_dataset: Rows | None = None,
-        eval_dataset: Rows | Mapping[str, Rows] | None = None,
+        train_dataset: DatasetRows | None = None,
+        eval_dataset: DatasetRows | Mapping[str, DatasetRows] | None = None,
         processing_class: Any = None,
         reward_processing_classes: Any = None,
         callbacks: list[TrainerCallback] | None = None,

@@ -15,7 +15,7 @@ from peft import PeftModel
 from grpokit.config import GRPOConfig
 from grpokit.config.secrets import without_secrets
 from grpokit.config.trl_fields import OBJECTIVE, SUPPORTED
-from grpokit.data.prompts import Rows
+from grpokit.data.prompts import DatasetRows
 from grpokit.data.streams import preview
 from grpokit.model.places import Model
 from grpokit.model.reference import checksum_of
@@ -62,7 +62,7 @@ def differences(saved: Recipe, recipe: Recipe, gained_encoders: bool) -> list[st
     return found
 
 
-def _checksum_of_rows(rows: Rows) -> int:
+def _checksum_of_rows(rows: DatasetRows) -> int:
     chosen: Iterable[Mapping[str, Any]]
     if isinstance(rows, Dataset):  # It reads many rows at once, and would decode every image.
         media = [name for name, feature in rows.features.items() if getattr(feature, "decode", False)]

@@ -9,7 +9,7 @@ import traceback
 from collections.abc import Sequence
 
 from grpokit.checkpoint.folders import SaveError
-from grpokit.cli.errors import UsageError
+from grpokit.errors import UsageError
 from grpokit.escaping import notify
 
 # Each is a function in a module of the same name, which is imported late because most take seconds.

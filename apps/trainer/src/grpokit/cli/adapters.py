@@ -10,10 +10,10 @@ import torch
 from peft import LoraConfig, get_peft_model
 from transformers import BitsAndBytesConfig
 
-from grpokit.cli.columns import listing
-from grpokit.cli.errors import UsageError
 from grpokit.cli.job import Job
 from grpokit.config import GRPOConfig
+from grpokit.data.files.columns import listing
+from grpokit.errors import UsageError
 from grpokit.model.multimodal import auto_class
 from grpokit.model.places import is_adapter, load_config
 

@@ -3,7 +3,7 @@
 import random
 from typing import Any
 
-from grpokit.cli.columns import Record
+from grpokit.data.files.columns import Record
 
 HELD_OUT = 100
 

@@ -7,7 +7,6 @@ from datetime import timedelta
 from statistics import fmean, pstdev
 
 from grpokit.checkpoint.weights import load_weights
-from grpokit.cli.errors import as_usage_errors
 from grpokit.cli.flags import read_flags
 from grpokit.cli.output import starting_point, with_output_dir
 from grpokit.cli.processes import ran_in_processes
@@ -16,6 +15,7 @@ from grpokit.cli.setup import UNRECORDED, devices, make_config, say, task_and_tr
 from grpokit.config import GRPOConfig
 from grpokit.data.prompts import PromptReader
 from grpokit.data.schedule import Schedule
+from grpokit.errors import as_usage_errors
 from grpokit.escaping import shortened
 from grpokit.records import ScoredGroup
 from grpokit.reporting.console import one_line

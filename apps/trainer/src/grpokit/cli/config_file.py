@@ -7,9 +7,9 @@ from typing import Any
 
 import yaml
 
-from grpokit.cli.decoding import text_chunks
-from grpokit.cli.errors import FileError, UsageError
 from grpokit.data import limits
+from grpokit.data.files.decoding import text_chunks
+from grpokit.errors import FileError, UsageError
 
 _TOO_LARGE = f"over the limit of {limits.CONFIG_CHARACTERS:,} characters"
 

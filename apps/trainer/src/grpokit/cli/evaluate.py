@@ -11,12 +11,12 @@ from typing import Any
 import torch
 
 from grpokit.cli.adapters import lora_config, quantization_config
-from grpokit.cli.errors import UsageError, as_usage_errors
 from grpokit.cli.flags import read_flags
 from grpokit.cli.job import Job
 from grpokit.cli.processes import ran_in_processes
 from grpokit.cli.setup import UNRECORDED, Task, devices, load_task, make_config, say, warn, warn_of_plain_text
 from grpokit.config import GRPOConfig, settings
+from grpokit.errors import UsageError, as_usage_errors
 from grpokit.metrics.evaluation import EvalSamples
 from grpokit.metrics.pass_rule import question
 from grpokit.model.places import is_adapter

@@ -13,9 +13,9 @@ from transformers import HfArgumentParser
 from transformers.hf_argparser import string_to_bool
 
 from grpokit.cli.config_file import read_config
-from grpokit.cli.errors import FileError, UsageError, did_you_mean
 from grpokit.cli.job import LORA_SETTINGS, NAMES, Job
 from grpokit.config import GRPOConfig
+from grpokit.errors import FileError, UsageError, did_you_mean
 
 # `trl grpo` hands the flags that it does not know to torchrun or to `accelerate launch`.
 _PROCESS_COUNTS = ("nnodes", "nproc_per_node", "num_machines")

@@ -4,7 +4,7 @@ from contextlib import nullcontext
 from dataclasses import replace
 
 from grpokit.cli.setup import say
-from grpokit.data.prompts import Rows
+from grpokit.data.prompts import DatasetRows
 from grpokit.distributed.ranks import ranks_of
 from grpokit.metrics.averages import Averages
 from grpokit.reporting.console import one_line
@@ -17,7 +17,7 @@ _SAMPLES_PER_PROMPT = 2
 _SHOWN = 4
 
 
-def report_accuracy(trainer: GRPOTrainer, rows: Rows, when: str) -> float:
+def report_accuracy(trainer: GRPOTrainer, rows: DatasetRows, when: str) -> float:
     """Sample as evaluation does, with the same seeds each time, and print the accuracy and a few completions."""
     say(f"\nSampling {len(rows)} held-out problems {when} training ...")
     sampler = replace(trainer.algorithm.eval_sampler, group_size=_SAMPLES_PER_PROMPT)
@@ -29,9 +29,8 @@ def report_accuracy(trainer: GRPOTrainer, rows: Rows, when: str) -> float:
     judged = judge.judge([scored.group for scored in groups], trainer.state, Averages().add)
     marks = [[score for (score,) in group.scores] for group in judged]
     for scored, (mark, *_) in zip(groups[:_SHOWN], marks, strict=False):
-        say(
-            f"  {one_line(scored.group.prompt.content):18} {'right' if mark == 1 else 'wrong'}  {one_line(scored.texts[0])}"
-        )
+        verdict = "right" if mark == 1 else "wrong"
+        say(f"  {one_line(scored.group.prompt.content):18} {verdict}  {one_line(scored.texts[0])}")
     accuracy = sum(mark == 1 for group in marks for mark in group) / sum(map(len, marks))
     say(f"Held-out accuracy {when}: {accuracy:.1%}\n")
     return accuracy

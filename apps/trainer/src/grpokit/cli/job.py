@@ -3,20 +3,14 @@
 from collections.abc import Iterator
 from dataclasses import dataclass, field, fields
 from pathlib import Path
-from typing import Any
 
-from grpokit.cli.decoding import check_encoding
+from grpokit.data.files.options import DataOptions, option
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
-def option(default: Any, text: str) -> Any:
-    # `grpokit.config` has the same, but imports torch.
-    return field(default=default, metadata={"help": text})
-
-
 @dataclass(frozen=True)
-class Job:
+class Job(DataOptions):
     """What to train, on what and for what. `GRPOConfig` says how."""
 
     _argument_group_name = "model, data and rewards"
@@ -28,31 +22,6 @@ class Job:
         metadata={"help": "Of the weights. Default: float32.", "choices": ["auto", "bfloat16", "float16", "float32"]},
     )
     attn_implementation: str | None = option(None, "transformers' attention, where grpokit's own does not run.")
-
-    dataset_name: str | None = option(
-        None, "A Hub id, a folder, or a JSONL, JSON, CSV, TSV or Parquet file. Default: a generated arithmetic task."
-    )
-    dataset_config: str | None = option(None, "The configuration of a Hub dataset.")
-    dataset_encoding: str | None = option(
-        None, "The encoding of every CSV, TSV and JSON file, such as cp1252. Default: UTF-8, UTF-16 or UTF-32."
-    )
-    dataset_train_split: str = option("train", "The split to train on. Default: train.")
-    dataset_test_split: str = option("test", "The split to evaluate on, if eval_strategy is set. Default: test.")
-    dataset_streaming: bool = option(False, "Read a folder or a Hub dataset as training goes. Needs --max_steps.")
-    datasets: str | None = option(
-        None,
-        "A mixture in place of dataset_name: a JSON list of objects with path, and optionally name, data_dir, "
-        "data_files, split, columns, fraction and encoding.",
-    )
-    streaming: bool = option(False, "Read the mixture as training goes. Needs --max_steps.")
-    test_split_size: float | None = option(None, "The share, or the number, of the mixture's rows to hold out.")
-    eval_dataset_name: str | None = option(None, "Another dataset or file to evaluate on.")
-    prompt_column: str = option("prompt", "The column of prompts. Default: prompt.")
-    answer_column: str | None = option(
-        None, "The column of right answers, which rewards get as `solution`. Default: solution or answer."
-    )
-    as_chat: bool = option(False, "Send text prompts through the chat template, as a user's message.")
-    system_prompt: str | None = option(None, "The system message of every prompt. Implies --as_chat.")
 
     reward_funcs: list[str] | None = option(
         None, "Each is a built-in name, file.py:function or module.function. Default: answer_reward, if no model."
@@ -80,10 +49,6 @@ class Job:
     max_restarts: int = option(0, "How often torchrun starts them again after a failure, from the last checkpoint.")
 
     ignore_bias_buffers: bool = option(False, "No effect, as in `trl grpo`.")
-
-    def __post_init__(self) -> None:
-        if self.dataset_encoding is not None:
-            check_encoding(self.dataset_encoding, "--dataset_encoding")
 
     @property
     def is_demo(self) -> bool:

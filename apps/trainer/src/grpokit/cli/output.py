@@ -9,10 +9,10 @@ from typing import Any
 from grpokit.checkpoint import folders
 from grpokit.checkpoint.lock import LOCK_NAME, check_writable, lock_folder
 from grpokit.checkpoint.resume import find_checkpoint
-from grpokit.cli.errors import UsageError
 from grpokit.config import GRPOConfig
 from grpokit.distributed.ranks import ranks_of
 from grpokit.distributed.restarts import is_restart
+from grpokit.errors import UsageError
 
 _RUNS = Path("grpokit-output")
 _FLAG = "--output_dir"

@@ -7,8 +7,8 @@ from typing import Any
 
 import torch
 
-from grpokit.cli.errors import UsageError
 from grpokit.cli.job import Job
+from grpokit.errors import UsageError
 
 
 def ran_in_processes(job: Job, values: Mapping[str, Any], command: Sequence[str]) -> bool:

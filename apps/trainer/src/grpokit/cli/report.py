@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NoReturn
 
-from grpokit.cli.errors import UsageError, as_usage_errors
+from grpokit.errors import UsageError, as_usage_errors
 from grpokit.escaping import escaped
 from grpokit.reporting.html import page
 

@@ -13,7 +13,7 @@ from types import ModuleType
 from typing import Any
 
 from grpokit import rewards
-from grpokit.cli.errors import UsageError, did_you_mean
+from grpokit.errors import UsageError, did_you_mean
 
 BUILT_IN = rewards.__all__
 

@@ -14,14 +14,14 @@ from transformers.integrations import get_reporting_integration_callbacks
 
 from grpokit.cli import arithmetic
 from grpokit.cli.adapters import check_lora, lora_config, quantization_config
-from grpokit.cli.columns import Record
-from grpokit.cli.data import Named, first_row, load_rows, name_columns
-from grpokit.cli.errors import UsageError
 from grpokit.cli.job import Job
-from grpokit.cli.mixture import load_mixture
 from grpokit.cli.rewards import load_reward
 from grpokit.config import GRPOConfig
 from grpokit.config.settings import data_seed, mapping
+from grpokit.data.files.columns import Record
+from grpokit.data.files.loading import Named, first_row, load_rows, name_columns
+from grpokit.data.files.mixture import load_mixture
+from grpokit.errors import UsageError
 from grpokit.escaping import escaped, notify
 from grpokit.model.places import load_config
 from grpokit.model.tokenizer import load_tokenizer

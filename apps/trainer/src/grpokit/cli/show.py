@@ -13,10 +13,10 @@ from dataclasses import fields
 from pathlib import Path
 from typing import Any, NoReturn
 
-from grpokit.cli.data import load_rows
-from grpokit.cli.errors import UsageError, as_usage_errors, did_you_mean
-from grpokit.cli.files import SUFFIXES
 from grpokit.cli.job import DATA_SETTINGS, Job
+from grpokit.data.files.loading import load_rows
+from grpokit.data.files.single import SUFFIXES
+from grpokit.errors import UsageError, as_usage_errors, did_you_mean
 from grpokit.escaping import ACTIVE, terminal_encoding
 
 

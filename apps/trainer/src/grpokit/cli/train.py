@@ -7,13 +7,13 @@ from pathlib import Path
 from peft import PeftModel
 
 from grpokit.checkpoint.placing import set_aside
-from grpokit.cli.errors import as_usage_errors
 from grpokit.cli.flags import read_flags
 from grpokit.cli.held_out import report_accuracy
 from grpokit.cli.job import Job
 from grpokit.cli.output import claimed, starting_point, with_output_dir
 from grpokit.cli.processes import ran_in_processes
 from grpokit.cli.setup import devices, make_config, say, task_and_trainer
+from grpokit.errors import as_usage_errors
 from grpokit.trainer import GRPOTrainer
 
 

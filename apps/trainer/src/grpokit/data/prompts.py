@@ -18,7 +18,7 @@ _ROLES = ("system", "user", "assistant", "tool")
 _MARKER = "grpokit-marker"
 
 
-class Rows(Protocol):
+class DatasetRows(Protocol):
     """A `datasets.Dataset`, or any sequence of dicts."""
 
     def __len__(self) -> int: ...
@@ -99,7 +99,7 @@ class PromptReader:
     keep_columns: bool
     max_tokens: int | None  # of a prompt
 
-    def read(self, dataset: Rows, draws: Iterable[tuple[int, int]]) -> list[Prompt]:
+    def read(self, dataset: DatasetRows, draws: Iterable[tuple[int, int]]) -> list[Prompt]:
         """The prompts for (row, seed) pairs."""
         clean = row_cleaner(dataset)
         rows = [(index, seed, clean(dataset[index])) for index, seed in draws]
@@ -109,7 +109,7 @@ class PromptReader:
             for (index, seed, columns), (_, content), ids in zip(rows, contents, self.encode_all(contents), strict=True)
         ]
 
-    def check_lengths(self, dataset: Rows) -> None:
+    def check_lengths(self, dataset: DatasetRows) -> None:
         """Raise now for a row that the template rejects or the model has no room for, not hours into the run."""
         self.check_contents(enumerate(prompt_contents(dataset)))
 

@@ -10,7 +10,7 @@ from typing import Any
 from torch.utils.data import IterableDataset
 
 from grpokit.data.arrow_nulls import row_cleaner
-from grpokit.data.prompts import Rows
+from grpokit.data.prompts import DatasetRows
 from grpokit.data.schedule import Schedule
 
 logger = logging.getLogger("grpokit")
@@ -20,12 +20,12 @@ def is_stream(dataset: object) -> bool:
     return isinstance(dataset, IterableDataset)
 
 
-def preview(dataset: Any) -> Rows:
+def preview(dataset: Any) -> DatasetRows:
     """As much as can be checked before training: all rows, or a stream's first."""
     return list(islice(_rows_of(dataset), 1)) if is_stream(dataset) else dataset
 
 
-def whole(dataset: Any) -> Rows:
+def whole(dataset: Any) -> DatasetRows:
     """All rows by position, for which a stream is read to its end."""
     return list(_rows_of(dataset)) if is_stream(dataset) else dataset
 
@@ -43,7 +43,7 @@ def _takes_a_seed(shuffle: object) -> bool:
 class Stream:
     """The passes over a dataset, end to end. Going back, as a resumed run does, reads it again from the start."""
 
-    def __init__(self, dataset: Any, schedule: Schedule, check: Callable[[Rows, str], None]) -> None:
+    def __init__(self, dataset: Any, schedule: Schedule, check: Callable[[DatasetRows, str], None]) -> None:
         self._dataset, self._schedule, self._check = dataset, schedule, check
         self._shuffles = schedule.shuffle and _takes_a_seed(getattr(dataset, "shuffle", None))
         if schedule.shuffle and not self._shuffles:

@@ -2,14 +2,14 @@
 
 from dataclasses import dataclass
 
-from grpokit.data.prompts import PromptReader, Rows
+from grpokit.data.prompts import DatasetRows, PromptReader
 from grpokit.data.schedule import Schedule
 from grpokit.records import Prompt
 
 
 @dataclass(frozen=True)
 class TrainingData:
-    rows: Rows
+    rows: DatasetRows
     schedule: Schedule
     reader: PromptReader
 

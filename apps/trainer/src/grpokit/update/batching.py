@@ -22,7 +22,7 @@ class Batcher:
     mask_truncated: bool
     packed: bool
     device: torch.device
-    skips_zero_advantage: bool  # whether such rows may be left out, as nothing else needs them
+    skips_zero_advantage: bool  # whether such rows may be left out
     reads_sampler: bool  # whether the loss compares with the sampler's log-probs
     fixed_rows: int | None  # set where the loss depends on the split: every row is computed, this many at a time
     rank: int = 0
@@ -31,7 +31,7 @@ class Batcher:
     def step_batch(self, rows: Sequence[Row], token_budget: int, *, keep_all: bool = False) -> StepBatch:
         """Weigh the tokens over the whole step first, so that each micro-batch's loss is a plain weighted sum.
 
-        Zero-advantage rows still count in the weights, and with `keep_all` they are computed too. Each rank gets a part.
+        Zero-advantage rows still count in the weights, and with `keep_all` they are computed too.
         """
         counts = [self._trained_tokens(row) for row in rows]
         weights = row_weights(torch.tensor(counts), self.objective)

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from grpokit.config import GRPOConfig
-from grpokit.data.prompts import PromptReader, Rows, check_dataset, prompt_contents
+from grpokit.data.prompts import DatasetRows, PromptReader, check_dataset, prompt_contents
 from grpokit.memory.planner import Planner
 from grpokit.records import Span
 from grpokit.rollout.agents.chat import ToolChat, ToolTemplate
@@ -42,7 +42,7 @@ class Agent:
         self.reward_funcs = self._environments.reward_funcs()
         self.reward_arguments = ["environments"]
 
-    def default_rows(self, args: GRPOConfig) -> Rows | None:
+    def default_rows(self, args: GRPOConfig) -> DatasetRows | None:
         """One rollout's worth of empty prompts, for an environment that makes up its own tasks."""
         if self._environments is None:
             return None
@@ -56,7 +56,7 @@ class Agent:
         assert args.generation_batch_size is not None
         return [{"prompt": EMPTY_PROMPT}] * (args.generation_batch_size // args.num_generations)
 
-    def check_rows(self, rows: Rows, name: str) -> None:
+    def check_rows(self, rows: DatasetRows, name: str) -> None:
         check_dataset(rows, name, needs_prompt=self._environments is None)
         for index, content in enumerate(prompt_contents(rows)):
             check_is_chat(content, index)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from grpokit.data.arrow_nulls import row_cleaner
-from grpokit.data.prompts import PromptReader, Rows, prompt_contents
+from grpokit.data.prompts import DatasetRows, PromptReader, prompt_contents
 from grpokit.records import Prompt
 from grpokit.rollout.agents.chat import ToolTemplate
 from grpokit.rollout.agents.environments import EMPTY_PROMPT, Environments
@@ -28,7 +28,7 @@ class AgentReader(PromptReader):
             max_tokens=self.max_tokens,
         )
 
-    def read(self, dataset: Rows, draws: Iterable[tuple[int, int]]) -> list[Prompt]:
+    def read(self, dataset: DatasetRows, draws: Iterable[tuple[int, int]]) -> list[Prompt]:
         """With environments a prompt has no tokens yet, as `reset` adds to it. A row without one gets no messages."""
         prompts, clean = [], row_cleaner(dataset)
         for index, seed in draws:
@@ -40,7 +40,7 @@ class AgentReader(PromptReader):
             prompts.append(Prompt(index, content, ids, columns, seed))
         return prompts
 
-    def check_lengths(self, dataset: Rows) -> None:
+    def check_lengths(self, dataset: DatasetRows) -> None:
         contents: dict[Any, list[tuple[int, Any]]] = {name: [] for name in self.schemas}
         router = self.environments if self.environments and self.environments.chosen_by_row else None
         for index, content in enumerate(prompt_contents(dataset)):

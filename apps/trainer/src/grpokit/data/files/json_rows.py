@@ -8,9 +8,9 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from grpokit.cli.columns import Record
-from grpokit.cli.errors import FileError
 from grpokit.data import limits
+from grpokit.data.files.columns import Record
+from grpokit.errors import FileError
 
 _TOKEN = re.compile(r"[^\s\ufeff]")  # Joined files have a byte-order mark at each joint.
 _CUT_CHARACTERS = 16  # A word or an escape that a chunk's end cuts is reported this near that end.

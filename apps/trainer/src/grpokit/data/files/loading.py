@@ -5,12 +5,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from grpokit.cli.columns import Record, find_column, require_column
-from grpokit.cli.errors import UsageError
-from grpokit.cli.files import SUFFIXES, read_file
-from grpokit.cli.job import Job
-from grpokit.cli.rows import Table
+from grpokit.data.files.columns import Record, find_column, require_column
+from grpokit.data.files.options import DataOptions
+from grpokit.data.files.single import SUFFIXES, read_file
+from grpokit.data.files.table import Table
 from grpokit.data.prompt_shape import unfilled
+from grpokit.errors import UsageError
 
 
 @dataclass(frozen=True)
@@ -39,11 +39,11 @@ class Naming:
 Named = Any  # a `Table` or a `RowStream`
 
 
-def load_rows(name: str, split: str, job: Job, wanted: Sequence[str] = ()) -> Named:
-    streaming = job.dataset_streaming if job.datasets is None else job.streaming
-    config = job.dataset_config if job.datasets is None else None
-    rows = load_split(name, split, job.prompt_column, job.dataset_encoding, streaming, name=config)
-    return name_columns(rows, name, job, wanted)
+def load_rows(name: str, split: str, options: DataOptions, wanted: Sequence[str] = ()) -> Named:
+    streaming = options.dataset_streaming if options.datasets is None else options.streaming
+    config = options.dataset_config if options.datasets is None else None
+    rows = load_split(name, split, options.prompt_column, options.dataset_encoding, streaming, name=config)
+    return name_columns(rows, name, options, wanted)
 
 
 def load_split(
@@ -55,7 +55,7 @@ def load_split(
         return Table.of(read_file(path, prompt_column, encoding))
     if not path.exists() and (path.suffix.lower() in SUFFIXES or path.is_absolute() or source.startswith(".")):
         raise UsageError(f"The dataset {source!r} does not exist. Check the path; the working folder is {Path.cwd()}.")
-    from grpokit.cli.folders import Choice, load_folder  # Only these wait for datasets to load.
+    from grpokit.data.files.folders import Choice, load_folder  # Only these wait for datasets to load.
 
     rows = load_folder(
         str(path) if path.exists() else source, split, Choice(**choice), streaming, prompt_column, encoding
@@ -65,20 +65,20 @@ def load_split(
     return rows
 
 
-def name_columns(rows: Any, source: str, job: Job, wanted: Sequence[str] = ()) -> Named:
+def name_columns(rows: Any, source: str, options: DataOptions, wanted: Sequence[str] = ()) -> Named:
     """`wanted` holds the rewards' parameters. A column also goes by their spelling of its name."""
     rows = Table.of(rows) if isinstance(rows, list) else rows
     columns = rows.columns
-    prompt = require_column(job.prompt_column, "--prompt_column", columns, source)
+    prompt = require_column(options.prompt_column, "--prompt_column", columns, source)
     names = {column: column for column in sorted(columns)}
     names |= {name: column for name in wanted if (column := find_column(name, columns, source))}
-    naming = Naming(prompt, _answer_columns(columns, source, job), job.as_chat, job.system_prompt, names)
+    naming = Naming(prompt, _answer_columns(columns, source, options), options.as_chat, options.system_prompt, names)
     return rows.map(naming, list(naming({})))
 
 
-def _answer_columns(columns: Sequence[str], source: str, job: Job) -> list[str]:
-    if job.answer_column is not None:
-        return [require_column(job.answer_column, "--answer_column", columns, source)]
+def _answer_columns(columns: Sequence[str], source: str, options: DataOptions) -> list[str]:
+    if options.answer_column is not None:
+        return [require_column(options.answer_column, "--answer_column", columns, source)]
     # The files of one folder or mixture may differ in which they have, and a stream shows only its first columns.
     found = {name: find_column(name, columns, source) for name in ("solution", "answer")}
     return [column or name for name, column in found.items()] if any(found.values()) else []

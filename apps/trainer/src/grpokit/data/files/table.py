@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from itertools import accumulate, chain
 
-from grpokit.cli.columns import Record
+from grpokit.data.files.columns import Record
 
 
 @dataclass(frozen=True)

@@ -4,8 +4,8 @@ from collections.abc import Collection, Iterable
 from pathlib import Path
 from typing import Any
 
-from grpokit.cli.errors import FileError, UsageError
 from grpokit.data import limits
+from grpokit.errors import FileError, UsageError
 
 Record = dict[str, Any]
 

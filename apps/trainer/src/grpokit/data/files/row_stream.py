@@ -7,8 +7,8 @@ from itertools import chain, islice
 
 from torch.utils.data import IterableDataset
 
-from grpokit.cli.columns import Record
-from grpokit.cli.rows import column_names
+from grpokit.data.files.columns import Record
+from grpokit.data.files.table import column_names
 
 _BUFFER_ROWS = 1000
 

@@ -10,13 +10,13 @@ from typing import Any
 
 import datasets
 
-from grpokit.cli.columns import Record, find_column
-from grpokit.cli.data import Named, load_split, name_columns
-from grpokit.cli.decoding import check_encoding
-from grpokit.cli.errors import UsageError, did_you_mean
-from grpokit.cli.job import Job
-from grpokit.cli.row_stream import RowStream
-from grpokit.cli.rows import Table
+from grpokit.data.files.columns import Record, find_column
+from grpokit.data.files.decoding import check_encoding
+from grpokit.data.files.loading import Named, load_split, name_columns
+from grpokit.data.files.options import DataOptions
+from grpokit.data.files.row_stream import RowStream
+from grpokit.data.files.table import Table
+from grpokit.errors import UsageError, did_you_mean
 
 
 @dataclass(frozen=True)
@@ -31,16 +31,16 @@ class Part:
     encoding: str | None = None
 
 
-def load_mixture(job: Job, splits: Sequence[str], seed: int, wanted: Sequence[str] = ()) -> list[Named]:
+def load_mixture(options: DataOptions, splits: Sequence[str], seed: int, wanted: Sequence[str] = ()) -> list[Named]:
     """The named splits. The seed chooses the test rows, so that a resumed run holds out the same."""
-    parts = _read_parts(str(job.datasets))
-    _check(parts, splits, job)
-    loaded = _in_proportion(_spelt_alike([_load(part, job) for part in parts]), [part.fraction for part in parts])
-    if job.streaming:
-        return [name_columns(RowStream.joined(loaded), "The mixture", job, wanted) for _ in splits]
+    parts = _read_parts(str(options.datasets))
+    _check(parts, splits, options)
+    loaded = _in_proportion(_spelt_alike([_load(part, options) for part in parts]), [part.fraction for part in parts])
+    if options.streaming:
+        return [name_columns(RowStream.joined(loaded), "The mixture", options, wanted) for _ in splits]
     whole = Table.joined(loaded)
-    found = _divided(whole, job.test_split_size, seed) if job.test_split_size else {"train": whole}
-    return [name_columns(found[split], "The mixture", job, wanted) for split in splits]
+    found = _divided(whole, options.test_split_size, seed) if options.test_split_size else {"train": whole}
+    return [name_columns(found[split], "The mixture", options, wanted) for split in splits]
 
 
 def _divided(whole: Table, size: float, seed: int) -> dict[str, Table]:
@@ -76,38 +76,38 @@ def _read_parts(text: str) -> list[Part]:
     return [Part(**{key: value for key, value in entry.items() if value is not None}) for entry in entries]
 
 
-def _check(parts: Sequence[Part], splits: Sequence[str], job: Job) -> None:
+def _check(parts: Sequence[Part], splits: Sequence[str], options: DataOptions) -> None:
     fractions = [part.fraction for part in parts if part.fraction is not None]
     if fractions and (len(fractions) < len(parts) or not sum(fractions)):
         raise UsageError("Give a fraction to every entry of datasets, one of them above 0, or give it to none.")
-    if job.streaming and fractions:
+    if options.streaming and fractions:
         raise UsageError("A fraction needs the size of its dataset, which a stream lacks. Drop it, or drop streaming.")
-    if job.streaming and job.test_split_size:
+    if options.streaming and options.test_split_size:
         raise UsageError("test_split_size cannot split a stream. Name other data with --eval_dataset_name.")
     for split in splits:
-        if split == "test" and not job.test_split_size:
+        if split == "test" and not options.test_split_size:
             raise UsageError("The mixture has no test split to evaluate on. Set test_split_size or eval_dataset_name.")
         if split not in ("train", "test"):
             raise UsageError(f"A mixture has the splits train and test, not {split!r}. Set `split` in its entries.")
 
 
-def _load(part: Part, job: Job) -> Any:
-    options = {"name": part.name, "data_dir": part.data_dir, "data_files": part.data_files}
-    given = [key for key in (*options, "split") if getattr(part, key) != getattr(Part, key)]
+def _load(part: Part, options: DataOptions) -> Any:
+    choice = {"name": part.name, "data_dir": part.data_dir, "data_files": part.data_files}
+    given = [key for key in (*choice, "split") if getattr(part, key) != getattr(Part, key)]
     if given and Path(part.path).expanduser().is_file():
         raise UsageError(f"{part.path} is a single file, so `{given[0]}` cannot apply. Remove it from that entry.")
-    encoding = part.encoding or job.dataset_encoding
-    rows = load_split(part.path, part.split, job.prompt_column, encoding, job.streaming, **options)
+    encoding = part.encoding or options.dataset_encoding
+    rows = load_split(part.path, part.split, options.prompt_column, encoding, options.streaming, **choice)
     columns = rows.columns
     if missing := [column for column in part.columns or () if not find_column(str(column), columns, part.path)]:
         raise UsageError(f"{part.path} has no column {missing[0]!r}. Choose `columns` among: {', '.join(columns)}.")
     kept = [find_column(str(column), columns, part.path) or column for column in part.columns or columns]
-    if not find_column(job.prompt_column, kept, part.path):
+    if not find_column(options.prompt_column, kept, part.path):
         raise UsageError(
-            f"{part.path} gives the mixture no column {job.prompt_column!r}. "
+            f"{part.path} gives the mixture no column {options.prompt_column!r}. "
             f"Set --prompt_column to one of: {', '.join(kept)}."
         )
-    if job.streaming and isinstance(rows, Table):
+    if options.streaming and isinstance(rows, Table):
         rows = RowStream.of([partial(map, rows.__getitem__, range(len(rows)))])
     return rows.map(partial(_only, kept), kept) if part.columns else rows
 

@@ -8,13 +8,13 @@ from itertools import chain
 from pathlib import Path
 from typing import BinaryIO
 
-from grpokit.cli.columns import Record, listing, plain_name, plain_names, require_column
-from grpokit.cli.decoding import text_chunks
-from grpokit.cli.errors import FileError, UsageError
-from grpokit.cli.json_rows import read_json
-from grpokit.cli.table_rows import read_table
 from grpokit.data import limits
+from grpokit.data.files.columns import Record, listing, plain_name, plain_names, require_column
+from grpokit.data.files.csv_rows import read_table
+from grpokit.data.files.decoding import text_chunks
+from grpokit.data.files.json_rows import read_json
 from grpokit.data.prompt_shape import prompt_fault
+from grpokit.errors import FileError, UsageError
 from grpokit.escaping import notify
 
 SUFFIXES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet")
@@ -88,7 +88,7 @@ def _numbered_rows(file: DataFile, reading: Reading) -> Generator[tuple[int, Rec
     try:
         with file.open() as opened:
             if file.suffix == ".parquet":
-                from grpokit.cli.parquet_rows import read_parquet  # Only this format waits for pyarrow to load.
+                from grpokit.data.files.parquet_rows import read_parquet  # Only this format waits for pyarrow to load.
 
                 yield from read_parquet(opened, path, reading.prompt_column)
             else:

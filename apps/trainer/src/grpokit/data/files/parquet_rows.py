@@ -10,10 +10,10 @@ from typing import Any, BinaryIO
 import pyarrow
 import pyarrow.parquet
 
-from grpokit.cli.columns import Record, plain_name, plain_names
-from grpokit.cli.errors import FileError, UsageError
 from grpokit.data import limits
 from grpokit.data.arrow_nulls import without_added_nulls
+from grpokit.data.files.columns import Record, plain_name, plain_names
+from grpokit.errors import FileError, UsageError
 
 _PANDAS_INDEX = re.compile(r"__index_level_\d+__")
 _BATCH_ROWS, _BATCH_BYTES = 1024, 2**31

@@ -8,7 +8,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import BinaryIO
 
-from grpokit.cli.errors import FileError, UsageError
+from grpokit.errors import FileError, UsageError
 
 CHUNK_BYTES = 2**16
 

@@ -17,16 +17,16 @@ import huggingface_hub
 from datasets.data_files import DataFilesDict, get_data_patterns, sanitize_patterns
 from datasets.utils.file_utils import xopen
 
-from grpokit.cli.columns import find_column, listing
-from grpokit.cli.decoding import text_chunks
-from grpokit.cli.errors import UsageError
-from grpokit.cli.files import ENCODING_ADVICE, SUFFIXES, DataFile, Reading, file_rows
-from grpokit.cli.rows import Table, column_names
 from grpokit.data import limits
 from grpokit.data.arrow_nulls import row_cleaner
+from grpokit.data.files.columns import find_column, listing
+from grpokit.data.files.decoding import text_chunks
+from grpokit.data.files.single import ENCODING_ADVICE, SUFFIXES, DataFile, Reading, file_rows
+from grpokit.data.files.table import Table, column_names
+from grpokit.errors import UsageError
 
 if TYPE_CHECKING:  # A stream needs torch, which `grpokit data` does without.
-    from grpokit.cli.row_stream import RowStream
+    from grpokit.data.files.row_stream import RowStream
 
 _TEXT_FORMATS = ("csv", "json")
 _NO_NUMBER = ["", "NA", "N/A", "n/a", "#N/A", "<NA>", "NaN", "nan", "NULL", "null", "None"]
@@ -174,7 +174,7 @@ def _file_rows(
 ) -> "Table | RowStream":
     """Unless it is streamed, `split` may join and slice splits, as in `train[:10%]+test`."""
     if streaming:
-        from grpokit.cli.row_stream import RowStream
+        from grpokit.data.files.row_stream import RowStream
 
         _check_split(source, split, splits)
         files = [file for name in splits[split] for file in _unpacked(name, name, kind)]
@@ -210,6 +210,6 @@ def _arrow_rows(dataset: Any, source: str, prompt_column: str) -> "Table | RowSt
     clean = row_cleaner(dataset, find_column(prompt_column, columns, source) or prompt_column)
     if isinstance(dataset, datasets.Dataset):
         return Table(columns, range(len(dataset)), lambda index: clean(dataset[index]))
-    from grpokit.cli.row_stream import RowStream
+    from grpokit.data.files.row_stream import RowStream
 
     return RowStream(columns, lambda seed: map(clean, dataset if seed is None else dataset.shuffle(seed=seed)))

@@ -7,8 +7,9 @@ from dataclasses import dataclass
 from itertools import chain, islice
 from pathlib import Path
 
-from grpokit.cli.columns import Record, plain_name, plain_names
-from grpokit.cli.errors import FileError
+from grpokit.data import limits
+from grpokit.data.files.columns import Record, plain_name, plain_names
+from grpokit.errors import FileError
 
 _DELIMITERS = ",;\t|"
 _HEADER_LINES = 50  # how far down a title may push the header
