@@ -3,7 +3,6 @@
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import Any
 
 import torch
 
@@ -11,28 +10,36 @@ from grpokit.cli.errors import UsageError
 from grpokit.cli.job import Job
 
 
-def ran_in_processes(job: Job, values: Mapping[str, Any], command: Sequence[str]) -> bool:
+def ran_in_processes(job: Job, values: Mapping[str, object], command: Sequence[str]) -> bool:
     """Start the processes that the flags ask for and wait for them, unless this is one of them."""
     if command[0] != "train":
         job = replace(job, max_restarts=0)
-    if needed := _needs_launcher(job, values.get("use_cpu", False), bool(values.get("fsdp"))):
-        _launch(job, command)
-    return needed
-
-
-def _needs_launcher(job: Job, use_cpu: bool, sharded: bool) -> bool:
-    """Whether the processes have yet to be started. Raises if others were started than were asked for."""
     asked = job.num_processes
     if (asked is not None and asked < 1) or job.max_restarts < 0:
         raise UsageError("--num_processes must be 1 or more, and --max_restarts 0 or more.")
     if "LOCAL_RANK" in os.environ:
-        started = os.environ.get("WORLD_SIZE")
-        if asked is not None and str(asked) not in (started, os.environ.get("LOCAL_WORLD_SIZE")):
-            raise UsageError(f"--num_processes is {asked}, but the launcher started {started}. Drop one of the two.")
+        _check_started(asked)
         return False
-    if asked and not use_cpu and 0 < (gpus := torch.cuda.device_count()) < asked:
+    if asked and not values.get("use_cpu"):
+        _check_gpus(asked)
+    several = asked is not None and asked > 1
+    sharded = asked is not None and values.get("fsdp")
+    if not (several or sharded or job.max_restarts):
+        return False
+    _launch(job, command)
+    return True
+
+
+def _check_started(asked: int | None) -> None:
+    started = os.environ.get("WORLD_SIZE")
+    if asked is not None and str(asked) not in (started, os.environ.get("LOCAL_WORLD_SIZE")):
+        raise UsageError(f"--num_processes is {asked}, but the launcher started {started}. Drop one of the two.")
+
+
+def _check_gpus(asked: int) -> None:
+    gpus = torch.cuda.device_count()
+    if 0 < gpus < asked:
         raise UsageError(f"--num_processes is {asked}, but {gpus} GPUs are visible. Each process needs its own.")
-    return (asked or 1) > 1 or job.max_restarts > 0 or (asked is not None and sharded)
 
 
 def _launch(job: Job, command: Sequence[str]) -> None:
@@ -43,6 +50,9 @@ def _launch(job: Job, command: Sequence[str]) -> None:
     count = job.num_processes or 1
     os.environ.setdefault("OMP_NUM_THREADS", str(max(1, torch.get_num_threads() // count)))
     os.environ.setdefault("TORCH_ELASTIC_SHUTDOWN_TIMEOUT", "600")  # 30 s may not do to save a large model.
+    if job.max_restarts:
+        # torchrun, which runs in this process, would keep one store over its restarts, with the dead ranks' addresses.
+        os.environ["TORCH_DISABLE_SHARE_RDZV_TCP_STORE"] = "1"
     here = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
     options = [*here, f"--nproc-per-node={count}", f"--max-restarts={job.max_restarts}"]
     try:
