@@ -14,9 +14,10 @@ HERE = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.
 _TIMED = ("profiling/", "step_time", "_per_second", "_runtime", "ranks/", "logp_difference")
 
 
-def torchrun(options, *arguments, script=scenarios.__file__):
+def torchrun(options, *arguments, script=scenarios.__file__, **variables):
     command = [sys.executable, "-m", "torch.distributed.run", *options, script, *map(str, arguments)]
-    return subprocess.Popen(command, env=ENVIRONMENT, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
+    environment = ENVIRONMENT | variables
+    return subprocess.Popen(command, env=environment, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
 
 
 def finish(process, seconds=500):

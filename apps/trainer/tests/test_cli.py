@@ -165,6 +165,11 @@ def test_a_setting_may_be_a_number_or_a_word():
     ]
 
 
+def test_a_mapping_that_takes_no_text_is_read(tmp_path):
+    (tmp_path / "run.yaml").write_text("liger_kernel_config: {rope: false}\n")
+    assert read_flags(["--config", str(tmp_path / "run.yaml")])[1] == {"liger_kernel_config": {"rope": False}}
+
+
 def test_a_yaml_null_switches_a_default_off(tmp_path):
     (tmp_path / "run.yaml").write_text("vllm_importance_sampling_clip_max: null\n")
     assert read_flags(["--config", str(tmp_path / "run.yaml")])[1] == {"vllm_importance_sampling_clip_max": None}

@@ -17,6 +17,16 @@ from tiny import flat, make_model
 slow = pytest.mark.slow
 both_modes = pytest.mark.parametrize("mode", ["ddp", "fsdp"])
 
+DYING_REWARD = """
+import os
+
+def length(completions, trainer_state, **_):
+    if trainer_state.global_step == 1 and os.environ["RANK"] == "1" and not os.path.exists("killed"):
+        open("killed", "w").close()
+        os._exit(9)
+    return [len(text) for text in completions]
+"""
+
 
 @pytest.mark.parametrize(
     ("variables", "settings", "words"),
@@ -34,6 +44,14 @@ def test_a_launch_that_is_not_what_was_asked_for_is_refused(make_trainer, monkey
         monkeypatch.setenv(name, value)
     with pytest.raises(ValueError, match=words):
         make_trainer(**settings)
+
+
+@pytest.mark.parametrize(("restarts", "shared", "notices"), [("3", "True", 1), ("3", "False", 0), ("0", "True", 0)])
+def test_restarts_on_one_store_get_one_notice(make_trainer, monkeypatch, caplog, restarts, shared, notices):
+    monkeypatch.setenv("TORCHELASTIC_MAX_RESTARTS", restarts)
+    monkeypatch.setenv("TORCHELASTIC_USE_AGENT_STORE", shared)
+    make_trainer().train()
+    assert caplog.text.count("Set TORCH_DISABLE_SHARE_RDZV_TCP_STORE=1") == notices
 
 
 @slow
@@ -59,11 +77,27 @@ def test_four_ranks_on_two_nodes_match_one_process(tmp_path):
 @slow
 @both_modes
 def test_torchrun_carries_on_after_a_rank_is_killed(tmp_path, mode):
-    code, output = finish(torchrun([*HERE, "--nproc-per-node=2", "--max-restarts=1"], tmp_path, f"killed-once:{mode}"))
+    options = [*HERE, "--nproc-per-node=2", "--max-restarts=1"]
+    code, output = finish(torchrun(options, tmp_path, f"killed-once:{mode}", TORCH_DISABLE_SHARE_RDZV_TCP_STORE="1"))
     assert code == 0, output[-5000:]
+    assert "A restart may fail" not in output
     assert (tmp_path / f"killed-once-{mode}.killed").exists()
     assert "Resuming from" in output
     assert_same_update(results(tmp_path, "killed-once", mode, 2), scenarios.play("saved", tmp_path / "alone"))
+
+
+@slow
+def test_the_command_carries_on_after_a_rank_is_killed(grpokit, model_folder):
+    Path("dying.py").write_text(DYING_REWARD)
+    flags = f"{DATA} --model_name_or_path {model_folder} --reward_funcs dying.py:length --use_cpu --output_dir run"
+    flags += " --max_steps 2 --save_steps 1 --max_completion_length 6 --num_processes 2 --max_restarts 1"
+    done = subprocess.run(
+        [sys.executable, "-m", "grpokit", "train", *flags.split()], env=ENVIRONMENT, capture_output=True, text=True
+    )
+    assert done.returncode == 0, done.stderr[-5000:]
+    assert "Resuming from" in done.stdout + done.stderr
+    assert "A restart may fail" not in done.stderr
+    assert json.loads(Path("run/trainer_state.json").read_text())["global_step"] == 2
 
 
 @slow

@@ -7,9 +7,9 @@ from typing import Any
 import torch
 
 from grpokit.config import GRPOConfig, settings
+from grpokit.config.sharding import Sharding, sharding
 from grpokit.data.prompts import PromptReader
 from grpokit.distributed.ddp import Replicas, start_alike
-from grpokit.distributed.launch import Sharding, sharding
 from grpokit.distributed.partition import pieces_per_group
 from grpokit.distributed.ranks import Ranks, ranks_of
 from grpokit.memory.footprint import measure_footprint

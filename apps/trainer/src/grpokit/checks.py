@@ -10,6 +10,7 @@ from grpokit.build import Plugins
 from grpokit.checkpoint import resume as resuming
 from grpokit.config import GRPOConfig, settings
 from grpokit.data.prompts import PromptReader, Rows, UntokenizedReader, check_dataset, prompt_limit
+from grpokit.data.schedule import schedule_of
 from grpokit.data.streams import is_stream, preview
 from grpokit.distributed.launch import check_launch
 from grpokit.model.places import Model, is_adapter, load_config
@@ -26,7 +27,7 @@ def config_for(model: Model | str, args: GRPOConfig | None) -> GRPOConfig:
     if not isinstance(args, GRPOConfig):
         kind = f"{type(args).__module__}.{type(args).__name__}"
         raise TypeError(f"args is a {kind}. Build it with `from grpokit import GRPOConfig`.")
-    args._settle_again()
+    args.settle()
     return args
 
 
@@ -58,7 +59,7 @@ def checked_reader(
 ) -> PromptReader:
     """The reader of these datasets, once their rows have passed. It loads the tokenizer, and no weights."""
     if is_stream(train):
-        settings.schedule(args, None)
+        schedule_of(args, None)
     evaluations = evaluation.values() if isinstance(evaluation, Mapping) else [evaluation]
     named = [("train_dataset", train), *(("eval_dataset", rows) for rows in evaluations)]
     datasets = [(name, preview(rows)) for name, rows in named if rows is not None]

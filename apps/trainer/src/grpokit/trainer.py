@@ -20,7 +20,7 @@ from grpokit.checkpoint.recipe import recipe_of
 from grpokit.checkpoint.state import Progress
 from grpokit.config import GRPOConfig, settings, trl_fields
 from grpokit.data.prompts import PromptReader, Rows
-from grpokit.data.schedule import Schedule, derive_seed
+from grpokit.data.schedule import Schedule, derive_seed, schedule_of
 from grpokit.data.streams import Stream, is_stream
 from grpokit.hf import callbacks as upstream
 from grpokit.hf.attributes import Mirrors, with_mirrors
@@ -183,9 +183,8 @@ class GRPOTrainer(DurableTrainer):
             for prompts in dataloader:
                 reports.append(self._pipeline.evaluate(prompts, settings.eval_group_size(self.args), self.state))
                 self.control = self.callback_handler.on_prediction_step(self.args, self.state, self.control)
-            found = evaluation_metrics(
-                reports, self._pipeline.scorer.names, self.args.pass_threshold, self.compute_metrics
-            )
+            threshold = 1.0 if self.args.pass_threshold is None else self.args.pass_threshold
+            found = evaluation_metrics(reports, self._pipeline.scorer.names, threshold, self.compute_metrics)
         groups = [scored for report in reports for scored in report.groups]
         self._journal.add_evaluation(groups, metric_key_prefix, self.state)
         metrics = {f"{metric_key_prefix}_{name}": value for name, value in found.items()}
@@ -249,7 +248,7 @@ class GRPOTrainer(DurableTrainer):
     def _schedule(self) -> Schedule:
         if self.train_dataset is None:
             raise ValueError("There is nothing to train on. Pass train_dataset to GRPOTrainer.")
-        return settings.schedule(self.args, None if is_stream(self.train_dataset) else len(self.train_dataset))
+        return schedule_of(self.args, None if is_stream(self.train_dataset) else len(self.train_dataset))
 
     def _get_ready(self, resume: str | Path | bool | None) -> tuple[Path | None, list[str]]:
         """The checks and set-up before a run. Returns the checkpoint to resume, and what has changed since it."""

@@ -10,14 +10,15 @@ from peft import PeftModel
 
 from grpokit.build import Plugins
 from grpokit.config import GRPOConfig
-from grpokit.config.trl_fields import OBJECTIVE, SUPPORTED
+from grpokit.config.trl_fields import OBJECTIVE_FIELDS
 from grpokit.data.streams import preview
 from grpokit.model.places import Model
 from grpokit.model.reference import checksum_of
 
 _IN_OPTIMIZER = ("learning_rate", "weight_decay", "adam_beta1", "adam_beta2", "adam_epsilon")
 _SETTINGS = f"""
-    {" ".join(_IN_OPTIMIZER)} {SUPPORTED[OBJECTIVE]} optim optim_args lr_scheduler_type lr_scheduler_kwargs warmup_steps
+    {" ".join(_IN_OPTIMIZER)} {" ".join(OBJECTIVE_FIELDS)}
+    optim optim_args lr_scheduler_type lr_scheduler_kwargs warmup_steps
     max_grad_norm bf16 fp16 master_weights cast_lm_head_to_fp32 router_aux_loss_coef max_completion_length temperature
     top_p top_k min_p repetition_penalty generation_kwargs chat_template_kwargs max_tool_calling_iterations
     dynamic_sampling dynamic_sampling_max_rounds"""

@@ -118,7 +118,8 @@ def _table(metrics: Mapping[str, float], args: GRPOConfig, prompts: int) -> str:
     others = r"eval_(reward|rewards/.*/mean|completions/(mean_length|clipped_ratio))"
     names = [name for name in metrics if re.fullmatch(others, name)]
     lines += ["", *(f"{name:<{max(map(len, names))}}  {metrics[name]:.4g}" for name in names)]
-    rule = f"Of {size} completions a prompt, one passes when its total reward reaches {args.pass_threshold:g}."
+    threshold = 1.0 if args.pass_threshold is None else args.pass_threshold
+    rule = f"Of {size} completions a prompt, one passes when its total reward reaches {threshold:g}."
     return "\n".join(["", "", f"{rule} (--pass_threshold)", *lines])
 
 

@@ -7,7 +7,7 @@ import re
 from collections.abc import Sequence
 from dataclasses import fields
 from pathlib import Path
-from typing import Any, NoReturn, get_args, get_type_hints
+from typing import Any, NoReturn, get_args, get_origin, get_type_hints
 
 from transformers import HfArgumentParser
 from transformers.hf_argparser import string_to_bool
@@ -16,6 +16,7 @@ from grpokit.cli.config_file import read_config
 from grpokit.cli.errors import FileError, UsageError, did_you_mean
 from grpokit.cli.job import LORA_SETTINGS, NAMES, Job
 from grpokit.config import GRPOConfig
+from grpokit.config.fields import number_or_word
 
 # `trl grpo` hands the flags that it does not know to torchrun or to `accelerate launch`.
 _PROCESS_COUNTS = ("nnodes", "nproc_per_node", "num_machines")
@@ -40,6 +41,8 @@ _PURPOSES = {
 }
 _TEXT_KEYS = ("path", "name", "data_dir", "split", "revision")
 _EXPONENT = re.compile(r"[-+]?(\d+(\.\d*)?|\.\d+)[eE][-+]?\d+")
+_DEFAULTS = {item.name: item.default for item in (*fields(Job), *fields(GRPOConfig)) if item.init}
+_HINTS = get_type_hints(Job) | get_type_hints(GRPOConfig)
 
 
 class _Parser(HfArgumentParser):
@@ -60,19 +63,12 @@ class _Parser(HfArgumentParser):
         for name in _PROCESS_COUNTS:
             self.add_argument(f"--{name}", f"--{name.replace('_', '-')}", type=int, help=argparse.SUPPRESS)
         self._negative_number_matcher = re.compile(r"-\.?\d")  # argparse would take -1e-3 for a flag.
-        self.source = ""
-        for action in self._actions:
-            action.default = argparse.SUPPRESS
-            if action.type is string_to_bool:
-                action.nargs, action.const = "?", True
-            elif action.dest == "report_to":
-                action.nargs, action.type = "+", str
-            elif action.type is int and action.dest in _HINTS and str in _types(action.dest):
-                action.type = _number_or_word
         self.register("type", int, _whole_number)
+        for action in self._actions:
+            _adapt(action)
 
     def error(self, message: str) -> NoReturn:
-        raise UsageError(f"{self.source}{message}")
+        raise UsageError(message)
 
     def given(self, argv: Sequence[str]) -> dict[str, Any]:
         values, unknown = self.parse_known_args(argv)
@@ -83,9 +79,14 @@ class _Parser(HfArgumentParser):
             self.error(f"{flag} is not a flag.{_advice(flag.lstrip('-'), '--')} --help lists them all.")
         return vars(values)
 
-
-_DEFAULTS = {item.name: item.default for item in (*fields(Job), *fields(GRPOConfig)) if item.init}
-_HINTS = get_type_hints(Job) | get_type_hints(GRPOConfig)
+    def given_in_file(self, path: str) -> dict[str, Any]:
+        """Each value is parsed as its flag would be, and so gets its field's type: YAML alone reads 1e-6 as text."""
+        settings = _read_yaml(path)
+        flags = [word for name, value in settings.items() for word in _as_flag(name, value)]
+        try:
+            return _nulls(settings) | self.given(flags)
+        except UsageError as error:
+            raise UsageError(f"{path}: {error}") from None
 
 
 def read_flags(argv: Sequence[str], command: str = "train") -> tuple[Job, dict[str, Any]]:
@@ -93,13 +94,12 @@ def read_flags(argv: Sequence[str], command: str = "train") -> tuple[Job, dict[s
     parser = _Parser(command)
     values = parser.given(argv)
     if path := values.pop("config", None):
-        parser.source = f"{path}: "
-        settings = _read_yaml(path)
-        values = {**_nulls(settings, path), **parser.given(_as_flags(settings)), **values}
+        values = parser.given_in_file(path) | values
     if "nproc_per_node" in values:
         values.setdefault("num_processes", values.pop("nproc_per_node"))
     for name in ("nnodes", "num_machines"):
-        if (machines := values.pop(name, 1)) != 1:
+        machines = values.pop(name, 1)
+        if machines != 1:
             raise UsageError(f"{name} is {machines}, and the command starts one machine's processes. {_FOR_A_LAUNCHER}")
     lora = [name for name in values if name in LORA_SETTINGS and values[name] != _DEFAULTS[name]]
     if lora and "use_peft" not in values:
@@ -110,17 +110,30 @@ def read_flags(argv: Sequence[str], command: str = "train") -> tuple[Job, dict[s
     return job, values
 
 
-def _types(name: str) -> tuple[Any, ...]:
+def _adapt(action: argparse.Action) -> None:
+    """Drop a flag's default, and let it take all that its field does."""
+    action.default = argparse.SUPPRESS
+    if action.type is string_to_bool:
+        action.nargs = "?"
+        action.const = True
+    elif action.dest == "report_to":
+        action.nargs = "+"
+        action.type = str
+    elif action.type is str and int in _types(action.dest):
+        action.type = number_or_word
+    elif get_origin(action.type) is dict:
+        action.type = json.loads
+
+
+def _types(name: str) -> tuple[object, ...]:
     """The members of a setting's union. The parser keeps only one, and overwrites the field's own type with it."""
-    return get_args(_HINTS[name])
+    return get_args(_HINTS.get(name))
 
 
 def _whole_number(text: str) -> int:
-    return int(float(text)) if _EXPONENT.fullmatch(text) and float(text).is_integer() else int(text)
-
-
-def _number_or_word(text: str) -> int | str:
-    return int(text) if text.isdecimal() else text
+    if _EXPONENT.fullmatch(text) and float(text).is_integer():
+        return int(float(text))
+    return int(text)
 
 
 def _advice(name: str, prefix: str = "") -> str:
@@ -132,16 +145,16 @@ def _advice(name: str, prefix: str = "") -> str:
     return did_you_mean(name, _DEFAULTS, prefix)
 
 
-def _nulls(settings: dict[str, Any], path: str) -> dict[str, None]:
+def _nulls(settings: dict[str, object]) -> dict[str, None]:
     """The settings that a null switches off. No flag can spell that."""
     names = [name for name, value in settings.items() if value is None and _DEFAULTS.get(name) is not None]
     for name in names:
         if type(None) not in _types(name):
-            raise UsageError(f"{path}: {name} cannot be null. Give it a value, or remove the line.")
+            raise UsageError(f"{name} cannot be null. Give it a value, or remove the line.")
     return dict.fromkeys(names)
 
 
-def _read_yaml(path: str) -> dict[str, Any]:
+def _read_yaml(path: str) -> dict[str, object]:
     settings, lines = read_config(Path(path))
     environment = settings.pop("env", None) or {}
     if not isinstance(environment, dict):
@@ -153,27 +166,26 @@ def _read_yaml(path: str) -> dict[str, Any]:
     return settings
 
 
-def _as_flags(settings: dict[str, Any]) -> list[str]:
-    """Spell the values as flags, so that each gets its field's type: YAML alone reads 1e-6 as text."""
-    flags = []
-    for name, value in settings.items():
-        if name == "datasets":
-            entries = value if isinstance(value, str) else json.dumps(_with_numbers(value), default=str)
-            flags += [f"--datasets={entries}"] if value else []
-        elif isinstance(value, list):
-            flags += [f"--{name}", *map(str, value)] if value else []
-        elif value is False and name.endswith("_strategy"):  # YAML reads a bare `no` as a boolean.
-            flags.append(f"--{name}=no")
-        elif isinstance(value, dict | bool):
-            flags.append(f"--{name}={json.dumps(_with_numbers(value))}")
-        elif value is not None:
-            flags.append(f"--{name}={value}")
-    return flags
+def _as_flag(name: str, value: object) -> list[str]:
+    if value is None or value == []:
+        return []
+    if name == "datasets" and not value:
+        return []
+    if value is False and name.endswith("_strategy"):  # YAML reads a bare `no` as a boolean.
+        return [f"--{name}=no"]
+    if isinstance(value, list) and name != "datasets":
+        return [f"--{name}", *map(str, value)]
+    if isinstance(value, dict | list | bool):
+        return [f"--{name}={json.dumps(_with_numbers(value), default=str)}"]
+    return [f"--{name}={value}"]
 
 
-def _with_numbers(value: Any) -> Any:
+def _with_numbers(value: object) -> object:
+    """Turn text such as 1e-6 into a number, at any depth."""
     if isinstance(value, dict):
         return {key: item if key in _TEXT_KEYS else _with_numbers(item) for key, item in value.items()}
     if isinstance(value, list):
         return [_with_numbers(item) for item in value]
-    return float(value) if isinstance(value, str) and _EXPONENT.fullmatch(value) else value
+    if isinstance(value, str) and _EXPONENT.fullmatch(value):
+        return float(value)
+    return value

@@ -1,23 +1,26 @@
-"""What becomes of each field of TRL's config: it is supported, harmless or refused. None is ignored in silence.
+"""What becomes of each field of the config: it is supported, harmless or refused. None is ignored in silence.
 
 `python -m grpokit.config.trl_fields` prints the table of `docs/trl.md`.
 """
 
-from __future__ import annotations
-
 import logging
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import MISSING, fields
-from typing import TYPE_CHECKING, Any
+from typing import NamedTuple
 
-from grpokit.distributed.launch import sharding
-
-if TYPE_CHECKING:
-    from grpokit.config import GRPOConfig
+from grpokit.config.fields import EngineFields, EvaluationFields, Fields, ObjectiveFields, TrainerFields
+from grpokit.config.sharding import sharding
 
 logger = logging.getLogger("grpokit")
 
-OBJECTIVE = "See [objectives](objectives.md)"
+
+def _declared_by(group: type) -> str:
+    return " ".join(field.name for field in fields(group))
+
+
+OBJECTIVE_FIELDS = tuple(field.name for field in fields(ObjectiveFields))
+
+# Each table maps a note to the names that it applies to. Only the fields that no group declares are spelled out.
 SUPPORTED = {
     "As in transformers": """
         output_dir num_train_epochs max_steps learning_rate lr_scheduler_type lr_scheduler_kwargs warmup_steps optim
@@ -29,31 +32,16 @@ SUPPORTED = {
         hub_model_id hub_strategy hub_always_push hub_revision load_best_model_at_end metric_for_best_model
         greater_is_better restore_callback_states_from_checkpoint full_determinism seed data_seed use_cpu
         accelerator_config debug skip_memory_metrics do_train do_eval do_predict resume_from_checkpoint""",
-    "See [the trainer](trainer.md#settings)": """
+    "See [the trainer](trainer.md#settings)": f"""
         per_device_train_batch_size per_device_eval_batch_size gradient_accumulation_steps bf16 fp16
         activation_checkpointing activation_checkpointing_kwargs gradient_checkpointing gradient_checkpointing_kwargs
-        use_liger_kernel liger_kernel_config remove_unused_columns model_init_kwargs trust_remote_code
-        router_aux_loss_coef cast_lm_head_to_fp32 num_generations num_generations_eval max_completion_length
-        shuffle_dataset generation_batch_size steps_per_generation num_iterations temperature top_p top_k min_p
-        generation_kwargs chat_template_kwargs repetition_penalty cache_implementation max_tool_calling_iterations
-        log_completions num_completions_to_print log_unique_prompts""",
+        use_liger_kernel liger_kernel_config remove_unused_columns {_declared_by(TrainerFields)}""",
+    "See [evaluation](evaluation.md)": _declared_by(EvaluationFields),
     "See [several GPUs](distributed.md)": "fsdp fsdp_config ddp_backend ddp_timeout log_on_each_node log_level_replica",
-    OBJECTIVE: """
-        loss_type beta use_bias_correction_kl epsilon epsilon_high delta sapo_temperature_pos sapo_temperature_neg
-        vespo_k_pos vespo_lambda_pos vespo_k_neg vespo_lambda_neg importance_sampling_level reward_weights
-        multi_objective_aggregation scale_rewards mask_truncated_completions sync_ref_model ref_model_mixup_alpha
-        ref_model_sync_steps top_entropy_quantile entropy_coef use_adaptive_entropy entropy_coef_min entropy_coef_max
-        entropy_coef_delta entropy_target off_policy_mask_threshold vllm_importance_sampling_correction
-        vllm_importance_sampling_mode vllm_importance_sampling_clip_max vllm_importance_sampling_clip_min
-        vllm_importance_sampling_cap use_vllm""",
+    "See [objectives](objectives.md)": _declared_by(ObjectiveFields),
 }
-_ENGINE = "rollouts run on grpokit's own engine, which max_cache_gib sizes"
 HARMLESS = {
-    _ENGINE: """
-        use_transformers_continuous_batching use_transformers_paged transformers_continuous_batching_config
-        vllm_model_impl vllm_enable_sleep_mode vllm_gpu_memory_utilization vllm_max_model_length
-        vllm_tensor_parallel_size vllm_server_base_url vllm_server_host vllm_server_port vllm_server_timeout
-        vllm_group_port use_cache""",
+    "rollouts run on grpokit's own engine, which max_cache_gib sizes": f"{_declared_by(EngineFields)} use_cache",
     "dropout is always off": "disable_dropout",
     "decoding runs in CUDA graphs, and the update's shapes change at every step": """
         torch_compile torch_compile_backend torch_compile_mode""",
@@ -84,75 +72,99 @@ REFUSED = {
     "Evaluation runs in the precision of training. Set bf16 or fp16.": "bf16_full_eval fp16_full_eval",
     "Upload the folder `completions` of output_dir with `hf upload --repo-type dataset`.": "log_completions_hub_repo",
 }
-# Supported fields that wait on another setting.
-_WAITING: dict[str, tuple[Callable[[GRPOConfig], object], str]] = {
-    "loss_type is not sapo": (lambda a: a.loss_type == "sapo", "sapo_temperature_pos sapo_temperature_neg"),
-    "loss_type is not vespo": (
-        lambda a: a.loss_type == "vespo",
+
+
+class _Conditional(NamedTuple):
+    """Supported fields that act only while another setting allows it."""
+
+    names: str
+    applies: Callable[[Fields], object]
+    otherwise: str
+
+
+_CONDITIONAL = (
+    _Conditional(
+        "sapo_temperature_pos sapo_temperature_neg", lambda args: args.loss_type == "sapo", "loss_type is not sapo"
+    ),
+    _Conditional(
         "vespo_k_pos vespo_lambda_pos vespo_k_neg vespo_lambda_neg",
+        lambda args: args.loss_type == "vespo",
+        "loss_type is not vespo",
     ),
-    "this loss_type does not clip": (lambda a: a.loss_type not in ("cispo", "sapo", "vespo"), "epsilon delta"),
-    "this loss_type has no upper bound": (lambda a: a.loss_type not in ("sapo", "vespo"), "epsilon_high"),
-    "vespo weighs whole rows itself": (lambda a: a.loss_type != "vespo", "importance_sampling_level"),
-    "normalize_then_sum does its own scaling": (
-        lambda a: a.multi_objective_aggregation == "sum_then_normalize",
+    _Conditional(
+        "epsilon delta", lambda args: args.loss_type not in ("cispo", "sapo", "vespo"), "this loss_type does not clip"
+    ),
+    _Conditional(
+        "epsilon_high", lambda args: args.loss_type not in ("sapo", "vespo"), "this loss_type has no upper bound"
+    ),
+    _Conditional("importance_sampling_level", lambda args: args.loss_type != "vespo", "vespo weighs whole rows itself"),
+    _Conditional(
         "scale_rewards",
+        lambda args: args.multi_objective_aggregation == "sum_then_normalize",
+        "normalize_then_sum does its own scaling",
     ),
-    "fsdp is off": (sharding, "fsdp_config"),
-    "beta is 0": (lambda a: a.beta, "use_bias_correction_kl"),
-    "sync_ref_model is off": (lambda a: a.sync_ref_model, "ref_model_mixup_alpha ref_model_sync_steps"),
-    "use_adaptive_entropy is off": (
-        lambda a: a.use_adaptive_entropy,
+    _Conditional("fsdp_config", sharding, "fsdp is off"),
+    _Conditional("use_bias_correction_kl", lambda args: args.beta, "beta is 0"),
+    _Conditional(
+        "ref_model_mixup_alpha ref_model_sync_steps", lambda args: args.sync_ref_model, "sync_ref_model is off"
+    ),
+    _Conditional(
         "entropy_target entropy_coef_delta entropy_coef_min entropy_coef_max",
+        lambda args: args.use_adaptive_entropy,
+        "use_adaptive_entropy is off",
     ),
-    "the sampler correction is off": (
-        lambda a: a.use_vllm and a.vllm_importance_sampling_correction,
+    _Conditional(
         """vllm_importance_sampling_mode vllm_importance_sampling_clip_max vllm_importance_sampling_clip_min
         vllm_importance_sampling_cap""",
+        lambda args: args.use_vllm and args.vllm_importance_sampling_correction,
+        "the sampler correction is off",
     ),
-    "use_vllm is off": (lambda a: a.use_vllm, "vllm_mode vllm_structured_outputs_regex"),
-    "log_completions is off": (lambda a: a.log_completions, "num_completions_to_print"),
-    "no table of completions goes to wandb": (
-        lambda a: a.log_completions and "wandb" in (a.report_to or ()),
+    _Conditional("vllm_mode vllm_structured_outputs_regex", lambda args: args.use_vllm, "use_vllm is off"),
+    _Conditional("num_completions_to_print", lambda args: args.log_completions, "log_completions is off"),
+    _Conditional(
         "log_unique_prompts",
+        lambda args: args.log_completions and "wandb" in (args.report_to or ()),
+        "no table of completions goes to wandb",
     ),
-}
+)
+# The fields that may be refused or have no effect.
+WATCHED = " ".join([*HARMLESS.values(), *REFUSED.values(), *(entry.names for entry in _CONDITIONAL)]).split()
 
 
-def defaults(args: GRPOConfig) -> dict[str, Any]:
-    """Of the fields that may be refused or have no effect."""
-    watched = " ".join([*HARMLESS.values(), *REFUSED.values(), *(names for _, names in _WAITING.values())]).split()
-    return {
-        field.name: field.default if field.default_factory is MISSING else field.default_factory()
-        for field in fields(args)
-        if field.name in watched
-    }
+def defaults(args: Fields) -> dict[str, object]:
+    """The default of each watched field that this version of transformers has."""
+    found: dict[str, object] = {}
+    for field in fields(args):
+        if field.name in WATCHED:
+            found[field.name] = field.default if field.default_factory is MISSING else field.default_factory()
+    return found
 
 
-def screen(args: GRPOConfig, earlier: Mapping[str, Any]) -> list[str]:
-    """The fields that differ from `earlier`. Raises for a refused one, and keeps harmless ones from acting."""
-    changed = [name for name, value in earlier.items() if getattr(args, name) != value]
+def screen(args: Fields) -> None:
+    """Raise for a refused field, and keep harmless ones from acting."""
     for alternative, names in REFUSED.items():
         for name in names.split():
-            value = getattr(args, name, None)
-            if value and (not name.startswith("vllm_") or (args.use_vllm and value != "colocate")):
-                raise ValueError(f"{name}={value!r:.80} is not supported. {alternative}")
-    args.torch_compile, args.torch_compile_backend, args.torch_compile_mode = False, None, None
-    args.enable_jit_checkpoint = args.ignore_data_skip = False
-    return changed
+            if _is_in_use(args, name):
+                raise ValueError(f"{name}={getattr(args, name)!r:.80} is not supported. {alternative}")
+    args.torch_compile = False
+    args.torch_compile_backend = None
+    args.torch_compile_mode = None
+    args.enable_jit_checkpoint = False
+    args.ignore_data_skip = False
 
 
-def announce(args: GRPOConfig, has_tools: bool) -> None:
+def announce(args: Fields, has_tools: bool) -> None:
     """One notice for all that was set in vain."""
-    idle = HARMLESS | {reason: names for reason, (applies, names) in _WAITING.items() if not applies(args)}
-    found = {reason: [name for name in names.split() if name in args._given] for reason, names in idle.items()}
-    notes = ["vLLM is not used, as rollouts run on grpokit's own engine."] if args.use_vllm else []
+    notes = []
+    if args.use_vllm:
+        notes.append("vLLM is not used, as rollouts run on grpokit's own engine.")
     if args.log_completions and "trackio" in (args.report_to or ()):
         notes.append("log_completions sends no table to trackio. Find it in the folder `completions` of output_dir.")
+    unused = _unused_settings(args)
     if args.max_tool_calling_iterations is not None and not has_tools:
-        found["there are no tools"] = ["max_tool_calling_iterations"]
-    if listed := "; ".join(f"{', '.join(names)} ({reason})" for reason, names in found.items() if names):
-        notes.append(f"These settings have no effect: {listed}.")
+        unused.append("max_tool_calling_iterations (there are no tools)")
+    if unused:
+        notes.append(f"These settings have no effect: {'; '.join(unused)}.")
     if notes:
         logger.warning(" ".join(notes))
 
@@ -164,6 +176,24 @@ def table() -> str:
             listed = ", ".join(f"`{name}`" for name in names.split())
             lines.append(f"| {label} | {listed} | {note[0].upper()}{note[1:]} |")
     return "\n".join(lines)
+
+
+def _is_in_use(args: Fields, name: str) -> bool:
+    value = getattr(args, name, None)
+    if name.startswith("vllm_") and (not args.use_vllm or value == "colocate"):
+        return False
+    return bool(value)
+
+
+def _unused_settings(args: Fields) -> list[str]:
+    """For each reason, the fields that were set and have no effect."""
+    switched_off = {entry.otherwise: entry.names for entry in _CONDITIONAL if not entry.applies(args)}
+    unused = []
+    for reason, names in (HARMLESS | switched_off).items():
+        changed = [name for name in names.split() if name in args.changed_fields]
+        if changed:
+            unused.append(f"{', '.join(changed)} ({reason})")
+    return unused
 
 
 if __name__ == "__main__":

@@ -11,6 +11,9 @@ from itertools import groupby
 import numpy as np
 import torch
 
+from grpokit.config import GRPOConfig
+from grpokit.config.settings import data_seed
+
 
 @dataclass(frozen=True, slots=True)
 class Share:
@@ -90,6 +93,32 @@ class Schedule:
         total = len(self._positions(rollout)) * self.group_size
         first = slot % _ceil_div(total, self.rows_per_slot) * self.rows_per_slot
         return range(first, min(first + self.rows_per_slot, total))
+
+
+def schedule_of(args: GRPOConfig, prompts: int | None) -> Schedule:
+    """`prompts` is None for a stream, which counts as one epoch that is just long enough."""
+    assert args.steps_per_generation is not None
+    rows_per_slot = args.per_device_train_batch_size * args.world_size
+    streamed = prompts is None
+    if prompts is None:
+        if args.max_steps <= 0:
+            raise ValueError("A streaming train_dataset has no length to count epochs by. Set max_steps.")
+        slots = args.max_steps * args.gradient_accumulation_steps
+        rollouts = _ceil_div(slots, args.steps_per_generation * args.num_iterations)
+        prompts = rollouts * args.steps_per_generation * rows_per_slot // args.num_generations
+    return Schedule(
+        prompts=prompts,
+        group_size=args.num_generations,
+        rows_per_slot=rows_per_slot,
+        processes=args.world_size,
+        slots_per_rollout=args.steps_per_generation,
+        slots_per_step=args.gradient_accumulation_steps,
+        iterations=args.num_iterations,
+        seed=args.seed,
+        data_seed=data_seed(args),
+        shuffle=args.shuffle_dataset,
+        streamed=streamed,
+    )
 
 
 def derive_seed(seed: int, stream: int, position: int) -> int:

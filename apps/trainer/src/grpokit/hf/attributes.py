@@ -6,14 +6,15 @@ from typing import Any, TypeVar
 from transformers import GenerationConfig
 
 from grpokit.config import GRPOConfig
-from grpokit.config.trl_fields import OBJECTIVE, SUPPORTED
+from grpokit.config.trl_fields import OBJECTIVE_FIELDS
 from grpokit_generation import SamplingConfig
 from grpokit_rewards import Rewards
 
 Class = TypeVar("Class", bound=type)
 
 _NAMES = f"""
-    {SUPPORTED[OBJECTIVE]} epsilon_low reward_funcs reward_func_names ref_model generation_config generation_kwargs
+    {" ".join(OBJECTIVE_FIELDS)}
+    epsilon_low reward_funcs reward_func_names ref_model generation_config generation_kwargs
     num_generations num_generations_eval num_iterations max_completion_length max_tool_calling_iterations temperature
     top_p top_k min_p repetition_penalty chat_template_kwargs shuffle_dataset router_aux_loss_coef"""
 _FIXED = "is fixed once the trainer is built. Set it in GRPOConfig, or vary a reward by its trainer_state."

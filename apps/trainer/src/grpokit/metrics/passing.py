@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from statistics import fmean, variance
 
+from grpokit.config.settings import reported_ks
 from grpokit.records import Metrics, ScoredGroup
 
 ANSWERS = "answer_parsed"  # the `log_extra` column in which a reward gives the answers that it read
@@ -27,10 +28,6 @@ def passing_metrics(groups: Sequence[ScoredGroup], threshold: float) -> Metrics:
         votes = [majority(scored.extras.get(ANSWERS, ()), group) for scored, group in zip(groups, marks, strict=True)]
         metrics |= _with_interval(f"maj@{size}", votes, 1)
     return metrics
-
-
-def reported_ks(size: int) -> list[int]:
-    return sorted({size, *(2**power for power in range(size.bit_length()))})
 
 
 def pass_at(k: int, size: int, passed: int) -> float:
