@@ -26,3 +26,9 @@ def model_folder(tmp_path_factory):
     make_model("llama").save_pretrained(folder)
     make_tokenizer().save_pretrained(folder)
     return str(folder)
+
+
+@pytest.fixture(autouse=True)
+def own_cache(tmp_path_factory, monkeypatch):
+    """A failed save puts a spare copy of the model there."""
+    monkeypatch.setattr("grpokit.checkpoint.output.SPARE_FOLDER", tmp_path_factory.getbasetemp() / "cache")

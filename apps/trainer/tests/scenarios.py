@@ -220,6 +220,15 @@ def different_seeds(folder, mode):
     return train(build(folder, mode, model, optimizers=(optimizer, None), **SAME["masked"]()))
 
 
+def own_folders(folder, mode):
+    """As in a script that puts the time into output_dir. The adapter's base was never stored."""
+    trainer = build(folder / f"rank-{RANK}", mode, peft_config=LoraConfig(), save_strategy="steps", save_steps=1)
+    result = train(trainer)
+    trainer.save_model()
+    with torch.no_grad():
+        return {**result, "logits": trainer.model(torch.tensor([[5, 6, 7]])).logits}
+
+
 def killed_once(folder, mode):
     def die(_):
         if not (mark := folder.with_suffix(".killed")).exists():
@@ -280,6 +289,7 @@ OTHERS = {
     "different-seeds": different_seeds,
     "other-rows": lambda folder, mode: train(build(folder, mode, rows=ROWS[:: -1 if RANK else 1], num_generations=8)),
     "fewer-rows": lambda folder, mode: train(build(folder, mode, rows=ROWS[RANK:])),
+    "own-folders": own_folders,
     "killed-once": killed_once,
     "stuck": stuck,
 }

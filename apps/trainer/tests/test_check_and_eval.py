@@ -12,6 +12,12 @@ DIGITS = f"{DATA} --reward_funcs rewards.py:digits"
 MORE_REWARDS = """
 def constant(completions):
     return [0.0] * len(completions)
+
+calls = []
+
+def lucky(completions):
+    calls.append(1)
+    return [float(len(calls) == 1 and i == 0) for i in range(len(completions))]
 """
 
 
@@ -42,6 +48,7 @@ def test_check_describes_a_run_and_leaves_nothing_behind(grpokit):
     ("flags", "cause"),
     [
         (f"{DATA} --reward_funcs more.py:constant", "In each of 32 groups all completions got the same reward"),
+        (f"{DATA} --reward_funcs more.py:lucky", "only 1 of 32 groups"),
         (f"{DIGITS} --learning_rate 0", "--learning_rate is 0"),
         (f'{DIGITS} --mask_truncated_completions --generation_kwargs {{"min_new_tokens":6}}', "leaves nothing"),
     ],
@@ -85,6 +92,18 @@ def test_eval_of_a_saved_run_repeats_its_last_evaluation(grpokit, kind):
     assert sorted(Path("run").rglob("*")) == files
     status, _, err = grpokit(f"{flags} --results after.json", "eval")
     assert (status, "after.json exists" in err) == (2, True)
+
+
+def test_eval_asks_which_reward_means_correct(grpokit):
+    Path("more.py").write_text(MORE_REWARDS)
+    flags = f"{DIGITS} more.py:constant --eval_dataset_name sums.jsonl"
+    status, out, err = grpokit(flags, "eval")
+    assert status == 0, err
+    assert "eval_pass@" not in out
+    assert "--pass_reward (digits, constant)" in out
+    assert re.search(
+        r"when constant reaches 1.\neval_pass@1 +0.0%", grpokit(f"{flags} --pass_reward constant", "eval")[1]
+    )
 
 
 def test_eval_takes_any_group_size_and_says_what_it_measured(grpokit):

@@ -7,6 +7,7 @@ import torch
 from tiny import PROMPTS, Recorder, flat, make_model
 
 from grpokit.metrics.passing import interval, majority, pass_at
+from grpokit.rewards import answer_reward, think_format_reward
 
 ROWS = [{"prompt": prompt, "solution": str(i)} for i, prompt in enumerate(PROMPTS)]
 
@@ -64,6 +65,64 @@ def test_the_metrics_of_known_marks(make_trainer):
     assert make_trainer(**settings, pass_threshold=0.5).evaluate()["eval_pass@1"] == 1
     with pytest.raises(TypeError, match="dict of numbers"):
         make_trainer(**settings, compute_metrics=lambda samples: samples.rewards).evaluate()
+
+
+def tidy(completions):
+    return [1.0] * len(completions)
+
+
+def never_right(completions):
+    return [0.0] * len(completions)
+
+
+def test_a_format_reward_does_not_make_a_wrong_answer_pass(make_trainer):
+    rows = [{"prompt": prompt, "solution": "12345678901234"} for prompt in PROMPTS[:2]]
+    metrics = make_trainer(reward=[tidy, answer_reward], rows=rows, eval_dataset=rows).evaluate()
+    assert (metrics["eval_reward"], metrics["eval_pass@1"], metrics["eval_pass@4"]) == (1, 0, 0)
+
+
+@pytest.mark.parametrize("rewards", [[tidy, never_right], [think_format_reward], [Recorder(lambda *_: 7.5)]])
+def test_without_a_reward_of_correctness_it_asks_and_reports_no_pass_at_k(make_trainer, caplog, rewards):
+    metrics = make_trainer(reward=rewards, eval_dataset=ROWS[:2]).evaluate()
+    assert [name for name in metrics if "@" in name] == []
+    assert "Say which reward means a correct answer with pass_reward" in caplog.text
+
+
+def test_pass_reward_names_the_reward_whatever_its_weight(make_trainer):
+    settings = {"reward": [tidy, never_right], "reward_weights": [0.1, 1], "eval_dataset": ROWS[:2]}
+    assert make_trainer(**settings, pass_reward="never_right").evaluate()["eval_pass@1"] == 0
+    assert make_trainer(**settings, pass_reward="tidy").evaluate()["eval_pass@1"] == 1
+    with pytest.raises(ValueError, match="one of: tidy, never_right"):
+        make_trainer(**settings, pass_reward="right")
+    with pytest.raises(ValueError, match=r"cannot be measured.*pass_reward"):
+        make_trainer(**settings, metric_for_best_model="pass@1")
+
+
+def peaking(completion_ids, trainer_state):
+    return [sum(ids) % 3 - 10 * abs(trainer_state.global_step - 2) for ids in completion_ids]
+
+
+EACH_STEP = {"eval_strategy": "steps", "eval_steps": 1, "save_strategy": "steps", "save_steps": 1}
+
+
+@pytest.mark.parametrize("held_out", [ROWS[:1], {"sums": ROWS[:1]}])
+def test_the_best_model_is_that_of_the_highest_reward(make_trainer, held_out):
+    trainer = make_trainer(reward=peaking, eval_dataset=held_out, max_steps=4, load_best_model_at_end=True, **EACH_STEP)
+    trainer.train()
+    assert trainer.state.best_global_step == 2
+    with pytest.raises(ValueError, match="one of a_reward, b_reward"):
+        make_trainer(eval_dataset={"a": ROWS, "b": ROWS}, load_best_model_at_end=True, **EACH_STEP)
+
+
+def test_a_resumed_run_does_not_compare_rewards_with_a_stored_loss(make_trainer):
+    def reward(completion_ids, trainer_state):
+        return [score - 100 for score in peaking(completion_ids, trainer_state)]  # below any loss
+
+    settings = {"reward": reward, "eval_dataset": ROWS[:1], "load_best_model_at_end": True, **EACH_STEP}
+    make_trainer(max_steps=1, metric_for_best_model="loss", **settings).train()
+    resumed = make_trainer(max_steps=3, **settings)
+    resumed.train("auto")
+    assert resumed.state.best_global_step == 2
 
 
 def test_its_own_sampling_settings_leave_the_training_alone(make_trainer):

@@ -14,6 +14,7 @@ from grpokit.checkpoint import folders
 
 MODES = ("ddp", "fsdp")
 FAULTS = ("extra-key", "raises", "terminated", "two-steps", "nan-once", "nan-fp16", "nan-always", "different-seeds")
+FAULTS += ("own-folders",)
 JOBS = [f"{name}:{mode}" for name in (*scenarios.SAME, "resumed", "same-bits", *FAULTS) for mode in MODES]
 JOBS += ["out-of-memory:ddp", "other-rows:ddp", "fewer-rows:ddp", "counted:ddp"]
 INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1" and find_spec("triton") is not None
@@ -80,6 +81,16 @@ def test_bf16_weights_resume_on_the_same_bits_and_load_as_a_plain_model(played, 
 def test_a_key_that_one_rank_logs_reaches_the_log(played, mode):
     first, _ = results(played, "extra-key", mode, 2)
     assert [log.get("rare") for log in first["logs"][:3]] == [None, 5, None]
+
+
+@both_modes
+def test_the_first_ranks_output_dir_is_that_of_all(played, mode):
+    first, second = results(played, "own-folders", mode, 2)
+    assert first["error"] is second["error"] is None
+    [folder] = (played / f"own-folders-{mode}").iterdir()
+    assert folder.name == "rank-0"
+    loaded = AutoModelForCausalLM.from_pretrained(folder)
+    torch.testing.assert_close(loaded(torch.tensor([[5, 6, 7]])).logits, second["logits"])
 
 
 def test_metrics_add_no_collective(played):

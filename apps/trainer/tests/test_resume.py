@@ -3,6 +3,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from datasets import Dataset
 from peft import LoraConfig
 from tiny import PROMPTS, Recorder, flat, make_model
 from transformers import AutoModelForCausalLM, AutoTokenizer
@@ -152,9 +153,45 @@ def test_another_adapter_or_base_model_is_named(make_trainer, caplog):
     build(4).train()
     build(4).train(resume_from_checkpoint=True)
     assert "will differ" not in caplog.text
-    build(64, initializer_range=0.2).train(resume_from_checkpoint=True)
+    build(64).train(resume_from_checkpoint=True)
     assert "lora_alpha was 4 and is 64" in caplog.text
-    assert "frozen base model" in caplog.text
+    with pytest.raises(ValueError, match="given another model: one with other weights"):
+        build(4, initializer_range=0.2).train(resume_from_checkpoint=True)
+
+
+@pytest.mark.parametrize("kind", [list, Dataset.from_list])
+def test_one_changed_answer_is_named(make_trainer, caplog, kind):
+    rows = [{"prompt": "a", "solution": str(i), "tool": None} for i in range(500)]
+    make_trainer(rows=rows, **SAVING, max_steps=3).train()
+    make_trainer(rows=kind(rows), max_steps=3).train(resume_from_checkpoint=True)
+    assert "will differ" not in caplog.text
+    rows[333]["solution"] = "other"
+    make_trainer(rows=kind(rows), max_steps=3).train(resume_from_checkpoint=True)
+    assert "rows, answers included" in caplog.text
+
+
+@pytest.mark.parametrize("adapter", [False, True])
+def test_another_model_is_refused_and_the_same_one_may_have_moved(make_trainer, tmp_path, adapter):
+    def resume(folder):
+        lora = LoraConfig(task_type="CAUSAL_LM") if adapter else None
+        make_trainer(str(tmp_path / folder), peft_config=lora, **SAVING, max_steps=3).train("auto")
+
+    make_model().save_pretrained(tmp_path / "first")
+    make_model(initializer_range=0.2).save_pretrained(tmp_path / "other")
+    resume("first")
+    with pytest.raises(ValueError, match=r"training of '.*first', and this run is given another model: '.*other'"):
+        resume("other")
+    (tmp_path / "first").rename(tmp_path / "moved")
+    resume("moved")
+
+
+def test_a_checkpoint_may_be_given_as_its_own_model(make_trainer, tmp_path):
+    whole = make_trainer(**SAVING, max_steps=5)
+    whole.train()
+    checkpoint = str(tmp_path / "run/checkpoint-3")
+    resumed = make_trainer(checkpoint, max_steps=5)
+    resumed.train(checkpoint)
+    assert torch.equal(flat(resumed.model), flat(whole.model))
 
 
 def test_resuming_a_finished_run_adds_no_step(make_trainer):

@@ -12,6 +12,7 @@ from tiny import PROMPTS, Recorder, make_model
 from transformers import TrainerCallback, TrainerState
 
 from grpokit import GRPOConfig
+from grpokit.checkpoint.lock import LOCK_NAME
 from grpokit.records import Group, Member, Prompt, ScoredGroup, StepReport
 from grpokit.reporting.html import log, runs
 from grpokit.reporting.runlog import RunLog
@@ -160,7 +161,7 @@ def test_a_full_disk_costs_only_the_lines_that_did_not_fit(make_trainer, folder,
     run = runs.load(folder)
     assert run["curves"]["reward"]["steps"] == [1, 3]
     assert "Damaged lines" in run["warnings"][0]["text"]
-    assert [path.name for path in folder.iterdir()] == [log.NAME]
+    assert {path.name for path in folder.iterdir()} == {log.NAME, LOCK_NAME}
 
 
 def test_an_upload_would_hold_no_prompt(folder):

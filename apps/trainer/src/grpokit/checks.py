@@ -11,7 +11,7 @@ from grpokit.checkpoint.lock import check_writable
 from grpokit.checkpoint.resume import check_same_kind
 from grpokit.config import GRPOConfig, settings
 from grpokit.data.prompts import DatasetRows, PromptReader, UntokenizedReader, check_dataset, prompt_limit
-from grpokit.data.schedule import Schedule
+from grpokit.data.schedule import Schedule, schedule_of
 from grpokit.data.streams import is_stream, preview, whole
 from grpokit.distributed.launch import check_launch
 from grpokit.distributed.partition import check_same_data
@@ -53,7 +53,7 @@ def config_for(model: Model | str, args: GRPOConfig | None) -> GRPOConfig:
     if not isinstance(args, GRPOConfig):
         kind = f"{type(args).__module__}.{type(args).__name__}"
         raise TypeError(f"args is a {kind}. Build it with `from grpokit import GRPOConfig`.")
-    args._settle_again()
+    args.settle()
     # A script may put the time or a random name into it, and each rank would then have its own.
     args.output_dir = ranks_of(args).all_gather(args.output_dir)[0]
     return args
@@ -88,7 +88,7 @@ def settle_best_metric(args: GRPOConfig, eval_dataset: object) -> None:
 def training_schedule(dataset: Any, args: GRPOConfig) -> Schedule:
     if dataset is None:
         raise ValueError("There is nothing to train on. Pass train_dataset to GRPOTrainer.")
-    return settings.schedule(args, None if is_stream(dataset) else len(dataset))
+    return schedule_of(args, None if is_stream(dataset) else len(dataset))
 
 
 def evaluation_rows(dataset: Any, plugins: Plugins, args: GRPOConfig) -> DatasetRows:
@@ -113,7 +113,7 @@ def checked_reader(
 ) -> PromptReader:
     """The reader of these datasets, once their rows have passed. It loads the tokenizer, and no weights."""
     if is_stream(train):
-        settings.schedule(args, None)
+        schedule_of(args, None)
     evaluations = evaluation.values() if isinstance(evaluation, Mapping) else [evaluation]
     named = [("train_dataset", train), *(("eval_dataset", rows) for rows in evaluations)]
     datasets = [(name, preview(rows)) for name, rows in named if rows is not None]

@@ -19,6 +19,7 @@ from grpokit.escaping import notify
 
 WriteModel = Callable[[str], None]  # fills an empty folder
 
+SPARE_FOLDER = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "grpokit")
 WRITE_ERRORS = (OSError, RuntimeError, SafetensorError)  # torch reports a full disk as a RuntimeError.
 
 
@@ -74,8 +75,7 @@ class OutputFolder:
 
     def spare_copy(self, write: WriteModel) -> str:
         """After a failed save, try other disks. Returns a sentence that says where the model is."""
-        cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "grpokit")
-        for place in (cache, Path(tempfile.gettempdir())):
+        for place in (SPARE_FOLDER, Path(tempfile.gettempdir())):
             with suppress(*WRITE_ERRORS), ExitStack() as on_failure:
                 place.mkdir(parents=True, exist_ok=True)
                 spare = Path(tempfile.mkdtemp(prefix="saved-model-", dir=place))
@@ -84,7 +84,7 @@ class OutputFolder:
                     write(str(staging))
                 on_failure.pop_all()
                 return f"The trained model is in {spare} instead: move it to a lasting place."
-        return f"Nor could it be written to {cache}. In Python, make room and call save_model again."
+        return f"Nor could it be written to {SPARE_FOLDER}. In Python, make room and call save_model again."
 
     @contextmanager
     def new_checkpoint(self, step: int, last_saved: int) -> Iterator[Path]:

@@ -25,7 +25,8 @@ from grpokit.trainer import GRPOTrainer
 
 _OF_TRAINING = """
     num_generations per_device_train_batch_size gradient_accumulation_steps generation_batch_size steps_per_generation
-    eval_strategy load_best_model_at_end metric_for_best_model optim_args beta sync_ref_model""".split()  # noqa: SIM905
+    eval_strategy load_best_model_at_end metric_for_best_model greater_is_better save_strategy lr_scheduler_type
+    lr_scheduler_kwargs optim_args beta sync_ref_model""".split()  # noqa: SIM905
 _LEAN = {"optim": "sgd", "master_weights": False}  # No optimizer state may count against the memory.
 _SHOWN = 3
 

@@ -1,11 +1,10 @@
 """The attributes of TRL's trainer that scripts and callbacks read. Changing one is an error, as it would do nothing."""
 
-from dataclasses import fields
 from functools import cached_property
 from typing import Any
 
 from peft import PeftModel
-from transformers import GenerationConfig, TrainingArguments
+from transformers import GenerationConfig
 
 from grpokit.config import GRPOConfig, trl_fields
 from grpokit.model.places import Model
@@ -67,6 +66,10 @@ class _Attribute:
         raise AttributeError(f"{self._name} {_FIXED}")
 
 
+_SAMPLING_AND_LOGGING = """
+    chat_template_kwargs generation_kwargs log_completions log_unique_prompts max_completion_length
+    max_tool_calling_iterations min_p num_completions_to_print num_generations num_generations_eval num_iterations
+    repetition_penalty router_aux_loss_coef shuffle_dataset temperature top_k top_p""".split()  # noqa: SIM905
 _COMPUTED = (
     "aux_loss_enabled",
     "entropy_coef",
@@ -82,8 +85,5 @@ _COMPUTED = (
 
 
 def add_trl_attributes(trainer_class: type) -> None:
-    """Also each setting that TRL's config adds to transformers'."""
-    inherited = {field.name for field in fields(TrainingArguments)}
-    settings = [name for name in trl_fields.names() if name not in inherited]
-    for name in (*settings, *_COMPUTED):
+    for name in (*trl_fields.OBJECTIVE_FIELDS, *_SAMPLING_AND_LOGGING, *_COMPUTED):
         setattr(trainer_class, name, _Attribute(name))
