@@ -45,10 +45,11 @@ def tests(session: nox.Session, member: str) -> None:
 
 @nox.session
 def lint(session: nox.Session) -> None:
-    """ruff on everything, and mypy on the source."""
+    """ruff on everything, and the layers of imports and mypy on the source."""
     sync(session, "--group=dev", "--group=lint")
     session.run("ruff", "check", ".")
     session.run("ruff", "format", "--check", ".")
+    session.run("lint-imports", "--no-cache")
     session.run("mypy")
 
 
@@ -80,6 +81,7 @@ def distributed(session: nox.Session) -> None:
 def lowest(session: nox.Session) -> None:
     """All tests on the oldest supported torch, transformers, triton and accelerate, outside the lock."""
     floors = ["torch==2.11.*", "transformers==5.17.*", "triton==3.6.*", "accelerate==1.15.*", "datasets==4.8.*"]
+    floors += ["peft==0.22.0", "math-verify==0.9.0"]
     groups = [f"--group={folder}/pyproject.toml:test" for folder in MEMBERS.values()]
     session.install(*floors, *groups, "trl==1.20.0", *MEMBERS.values())
     for folder in [*MEMBERS.values(), "."]:

@@ -53,6 +53,7 @@ def test_timings_and_completions_reach_offline_wandb(make_trainer, tmp_path, mon
     for name in ("DIR", "CONFIG_DIR", "CACHE_DIR", "DATA_DIR"):
         monkeypatch.setenv(f"WANDB_{name}", str(tmp_path))
     monkeypatch.setenv("WANDB_MODE", "offline")
+    monkeypatch.setenv("WANDB_CONSOLE", "off")  # It would go on capturing the output of later tests.
     monkeypatch.setenv("WANDB_ERROR_REPORTING", "false")
     try:
         make_trainer(reward=slow_on_second_step, max_steps=3, report_to="wandb", log_completions=True).train()

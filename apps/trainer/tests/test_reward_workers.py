@@ -43,7 +43,10 @@ def test_chunks_give_the_serial_training_logs_and_evaluation(make_trainer):
     def trained(**settings):
         seen, recorder = [], Recorder()
         trainer = make_trainer(
-            reward=[by_row, waiting, recorder], compute_metrics=lambda samples: seen.append(samples) or {}, **settings
+            reward=[by_row, waiting, recorder],
+            pass_reward="waiting",
+            compute_metrics=lambda samples: seen.append(samples) or {},
+            **settings,
         )
         trainer.train()
         log, metrics = trainer.state.log_history[0], trainer.evaluate([{"prompt": prompt} for prompt in PROMPTS[:2]])

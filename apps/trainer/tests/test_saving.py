@@ -152,7 +152,7 @@ def test_an_adapter_acts_on_the_multimodal_checkpoint_that_it_was_trained_from(t
     for model in (
         PeftModel.from_pretrained(AutoModelForImageTextToText.from_pretrained(source), run),
         AutoModelForImageTextToText.from_pretrained(run),
-        AutoPeftModel.from_pretrained(run),
+        (AutoPeftModelForCausalLM if family == "gemma3" else AutoPeftModel).from_pretrained(run),
     ):
         torch.testing.assert_close(logits(model), trained)
 

@@ -56,6 +56,14 @@ def continue_adapter(model: Any) -> Any:
     return adapted
 
 
+def forget_stored_adapter_names(model: Any) -> None:
+    """After loading an adapter, transformers would save the base's weights under its names, which nothing loads."""
+    base = model.get_base_model() if isinstance(model, PeftModel) else model
+    conversions = getattr(base, "_weight_conversions", None) or ()
+    if any("base_model" in pattern for conversion in conversions for pattern in conversion.source_patterns):
+        base._weight_conversions = None
+
+
 def check_adapter(model: PeftModel) -> None:
     """Raise unless the saved adapter will hold all that is trained."""
     if model.active_peft_config.is_prompt_learning:

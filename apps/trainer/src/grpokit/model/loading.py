@@ -46,6 +46,7 @@ def load_model(given: Model | str, args: GRPOConfig, peft_config: PeftConfig | N
         raise TypeError(f"{type(model).__name__} is not a causal language model. Load it with AutoModelForCausalLM.")
     if any(map(is_sharded, model.parameters())):
         raise ValueError("The model is already sharded. Save it with save_model, and pass that folder.")
+    adapters.forget_stored_adapter_names(model)
     origin = Origin(base.name, base.options)
     name = given if by_name else base.name
     if origin.revision not in (None, "main"):
