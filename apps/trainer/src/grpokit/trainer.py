@@ -208,6 +208,7 @@ class GRPOTrainer(Overrides):
         with self._stopper.stoppable(is_step=True):
             report = self.algorithm.step(self._run.data, self._run.progress, self.state, self.accelerator.backward)
             self._run.progress = report.progress
+        self._paths.check_graphs(self.algorithm.sampler.engine)
         finite = self._gradients.check(self.state.global_step + 1, self.accelerator.scaler)
         self.observers.add_step(report, self.state, self.optimizer, skipped=not finite, zero=self._gradients.all_zero)
         return torch.tensor(report.loss, device=self.args.device)
@@ -286,7 +287,7 @@ class GRPOTrainer(Overrides):
     def _build(self) -> None:
         model, args = self.model, self.args
         hooks.adapt_accelerator(self.accelerator, args, self._ranks)
-        paths = FastPaths(model, args)
+        self._paths = paths = FastPaths(model, args)
         builder = Builder(
             model=model,
             args=args,

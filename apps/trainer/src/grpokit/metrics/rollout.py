@@ -20,11 +20,15 @@ _BUILT_IN = re.compile(
 )
 
 
+def is_built_in(name: str, reward_names: Sequence[str]) -> bool:
+    of_rewards = (f"rewards/{reward}/{statistic}" for reward in reward_names for statistic in ("mean", "std"))
+    return bool(_BUILT_IN.fullmatch(str(name))) or name in of_rewards
+
+
 @functools.lru_cache(maxsize=1024)  # so that it warns once
 def free_name(name: str, reward_names: tuple[str, ...]) -> str:
     """The name under which a reward function's metric neither mixes with one of the trainer's nor is lost to it."""
-    of_rewards = (f"rewards/{reward}/{statistic}" for reward in reward_names for statistic in ("mean", "std"))
-    if not _BUILT_IN.fullmatch(str(name)) and name not in of_rewards:
+    if not is_built_in(name, reward_names):
         return name
     logger.warning("log_metric(%r) names one of the trainer's own metrics, so it is logged as logged/%s.", name, name)
     return f"logged/{name}"

@@ -31,11 +31,20 @@ class FastPaths:
             _try_generate(self._model, sampling, dtype)
         if reason and sampling.cache_implementation in (None, "static") and not replaced:
             logger.warning("Rollouts go through transformers' generate, which is slower: %s", reason)
-        self.reasons["Rollout engine"] = reason = "rollout_func samples instead" if replaced else reason
-        no_graphs = "this GPU or dtype is not served" if self._model.device.type == "cuda" else _NO_GPU
-        graphs = "they are part of the engine" if reason else None if sampler.captures else no_graphs
-        self.reasons["CUDA graphs"] = graphs
+        if replaced:
+            self.reasons["Rollout engine"] = self.reasons["CUDA graphs"] = "rollout_func samples instead"
+            return sampler
+        self.reasons["Rollout engine"] = reason
+        self.reasons["CUDA graphs"] = None
+        self.check_graphs(sampler)
         return sampler
+
+    def check_graphs(self, sampler: Sampler) -> None:
+        """A capture can fail in any rollout, and decoding then goes on without graphs."""
+        if self.reasons["CUDA graphs"] is None and sampler.no_graphs_reason:
+            self.reasons["CUDA graphs"] = sampler.no_graphs_reason
+            if self._model.device.type == "cuda" and not sampler.fallback_reason:
+                logger.warning("Decoding runs without CUDA graphs, which is slower: %s", sampler.no_graphs_reason)
 
     def layer_kernels(self) -> LayerKernels:
         asked, kernels, reason = self._args.use_liger_kernel, LayerKernels(), None

@@ -11,6 +11,7 @@ from grpokit.records import StepReport
 from grpokit.reporting.console import LogPrinter, ProgressBar
 from grpokit.reporting.journal import Journal
 from grpokit.reporting.runlog import RunLog
+from grpokit.reporting.table import LogTable
 from grpokit_profiling import Profiler
 from grpokit_rewards import Rewards
 
@@ -25,12 +26,13 @@ class Observers:
     def attach(self, trainer: Trainer) -> None:
         if trainer.is_world_process_zero():
             trainer.add_callback(self.runlog)
+        table = LogTable(self._rewards.names, has_kl=bool(self._args.beta))
         if self._args.disable_tqdm:
             trainer.remove_callback(PrinterCallback)
-            trainer.add_callback(LogPrinter())
+            trainer.add_callback(LogPrinter(table))
         else:
             trainer.remove_callback(ProgressCallback)
-            trainer.add_callback(ProgressBar(self.journal.latest))
+            trainer.add_callback(ProgressBar(table, self.journal.latest))
 
     def start_run(self) -> None:
         self._health = Health(self._args, self._rewards.names, self._rewards.weights)
