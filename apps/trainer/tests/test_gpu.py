@@ -28,7 +28,7 @@ def test_bf16_error_is_no_worse_than_eager_autocasts(make_trainer, caplog, famil
     assert trainer.args.bf16
     assert pipeline.sampler.engine.captures
     assert pipeline.updater.policy.kernels.patches
-    assert (pipeline.fast_paths["Fused layers"] is None) == family.startswith("qwen")
+    assert (trainer.fast_paths["Fused layers"] is None) == family.startswith("qwen")
 
     exact, eager = copy.deepcopy(start).double(), copy.deepcopy(start).cuda()
     sgd_step(exact, reward.rows(0), trainer.args)
