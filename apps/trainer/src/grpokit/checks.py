@@ -1,6 +1,7 @@
 """Check and load what a trainer is given, the quick checks first."""
 
 from collections.abc import Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +13,8 @@ from grpokit.checkpoint.resume import check_same_kind
 from grpokit.config import GRPOConfig, settings
 from grpokit.data.prompts import DatasetRows, PromptReader, UntokenizedReader, check_dataset, prompt_limit
 from grpokit.data.schedule import Schedule, schedule_of
-from grpokit.data.streams import is_stream, preview, whole
+from grpokit.data.streams import Stream, is_stream, preview, whole
+from grpokit.data.training import TrainingData
 from grpokit.distributed.launch import check_launch
 from grpokit.distributed.partition import check_same_data
 from grpokit.distributed.ranks import ranks_of
@@ -91,6 +93,14 @@ def training_schedule(dataset: Any, args: GRPOConfig) -> Schedule:
     return schedule_of(args, None if is_stream(dataset) else len(dataset))
 
 
+def training_data(dataset: Any, reader: PromptReader, plugins: Plugins, args: GRPOConfig) -> TrainingData:
+    schedule = training_schedule(dataset, args)
+    check_same_data(schedule.prompts, ranks_of(args))
+    if is_stream(dataset):  # Its rows are checked as they arrive.
+        dataset = Stream(dataset, schedule, partial(check_rows, plugins=plugins, args=args))
+    return TrainingData(dataset, schedule, reader)
+
+
 def evaluation_rows(dataset: Any, plugins: Plugins, args: GRPOConfig) -> DatasetRows:
     if dataset is None:
         raise ValueError("There is nothing to evaluate on. Pass eval_dataset to GRPOTrainer or to evaluate.")
@@ -101,11 +111,16 @@ def evaluation_rows(dataset: Any, plugins: Plugins, args: GRPOConfig) -> Dataset
 
 
 def check_rows(rows: DatasetRows, name: str, plugins: Plugins, args: GRPOConfig) -> None:
-    agent = plugins.agent
-    (agent.check_rows if agent else check_dataset)(rows, name)
+    columns: list[str] = []
+    if plugins.agent:
+        plugins.agent.check_rows(rows, name)
+        columns += plugins.agent.reward_arguments
+    else:
+        check_dataset(rows, name)
+    if not args.remove_unused_columns:
+        columns = [*rows[0], *columns]
     if plugins.rollout_func is None:  # which may add any argument
-        columns = [] if args.remove_unused_columns else list(rows[0])
-        check_columns(plugins.rewards, [*columns, *(agent.reward_arguments if agent else ())])
+        check_columns(plugins.rewards, columns)
 
 
 def checked_reader(
@@ -114,19 +129,24 @@ def checked_reader(
     """The reader of these datasets, once their rows have passed. It loads the tokenizer, and no weights."""
     if is_stream(train):
         schedule_of(args, None)
-    evaluations = evaluation.values() if isinstance(evaluation, Mapping) else [evaluation]
-    named = [("train_dataset", train), *(("eval_dataset", rows) for rows in evaluations)]
+    named = [("train_dataset", train)]
+    if isinstance(evaluation, Mapping):
+        named += [("eval_dataset", rows) for rows in evaluation.values()]
+    else:
+        named.append(("eval_dataset", evaluation))
     datasets = [(name, preview(rows)) for name, rows in named if rows is not None]
     for name, rows in datasets:
         check_rows(rows, name, plugins, args)
     config = load_config(model, args)
-    reader = (UntokenizedReader if plugins.rollout_func else PromptReader)(
+    kind = UntokenizedReader if plugins.rollout_func else PromptReader
+    reader = kind(
         tokenizer=load_tokenizer(model, args, tokenizer),
         template_kwargs=settings.mapping(args.chat_template_kwargs),
         keep_columns=not args.remove_unused_columns,
         max_tokens=prompt_limit(config, max(args.max_completion_length, args.eval_max_completion_length or 0)),
     )
-    reader = plugins.agent.reader(reader) if plugins.agent else reader
+    if plugins.agent:
+        reader = plugins.agent.reader(reader)
     for _, rows in datasets:
         reader.check_lengths(rows)
     return reader

@@ -1,9 +1,7 @@
 """`GRPOTrainer`: a shell that plugs the algorithm into `transformers.Trainer`. The algorithm is in `step.py`."""
 
-import logging
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from functools import partial
 from pathlib import Path
 from types import MappingProxyType
 from typing import Any, NoReturn
@@ -11,15 +9,17 @@ from typing import Any, NoReturn
 import torch
 from accelerate.optimizer import AcceleratedOptimizer
 from peft import PeftConfig
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LambdaLR
 from torch.utils.data import DataLoader
-from transformers import ProcessorMixin, TrainerCallback, set_seed
+from transformers import PreTrainedTokenizerBase, ProcessorMixin, TrainerCallback, set_seed
 from transformers.trainer_utils import EvalLoopOutput, TrainOutput
+from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from grpokit import checks
 from grpokit.build import Builder
 from grpokit.checkpoint.model_files import ModelWriter
 from grpokit.checkpoint.output import OutputFolder
-from grpokit.checkpoint.placing import set_aside
 from grpokit.checkpoint.recipe import recipe_of
 from grpokit.checkpoint.resume import Run, find_checkpoint
 from grpokit.checkpoint.stopping import Stopper
@@ -27,11 +27,7 @@ from grpokit.config import GRPOConfig, settings, trl_fields
 from grpokit.data.evaluation import evaluation_batches
 from grpokit.data.prompts import DatasetRows
 from grpokit.data.schedule import derive_seed
-from grpokit.data.streams import Stream, is_stream
-from grpokit.data.training import TrainingData
-from grpokit.distributed.partition import check_same_data
 from grpokit.distributed.ranks import ranks_of
-from grpokit.escaping import notify
 from grpokit.hf import callbacks as hooks
 from grpokit.hf.attributes import TrlValues, add_trl_attributes
 from grpokit.hf.hub import Hub
@@ -41,10 +37,10 @@ from grpokit.model.fast_paths import FastPaths
 from grpokit.model.loading import load_model
 from grpokit.model.places import Model, processor_files
 from grpokit.plugins import Plugins
-from grpokit.reporting import model_card
 from grpokit.reporting.observers import Observers
 from grpokit.reporting.runlog import RunLog
 from grpokit.rollout.agents import load_agent
+from grpokit.rollout.agents.environments import EnvironmentFactory
 from grpokit.rollout.custom import bound_to
 from grpokit.scoring.advantages import AdvantageFunc, AdvantageRule
 from grpokit.scoring.blame import blaming_last
@@ -52,8 +48,6 @@ from grpokit.scoring.loading import RewardFunc, load_rewards
 from grpokit.update.checks import FiniteGradients, check_optimizer
 from grpokit_checkpointing import keep_master_weights
 from grpokit_profiling import Profiler, profiling_context
-
-logger = logging.getLogger("grpokit")
 
 Resume = str | Path | bool | None
 
@@ -98,15 +92,15 @@ class GRPOTrainer(Overrides):
         args: GRPOConfig | None = None,
         train_dataset: DatasetRows | None = None,
         eval_dataset: DatasetRows | Mapping[str, DatasetRows] | None = None,
-        processing_class: Any = None,
-        reward_processing_classes: Any = None,
+        processing_class: PreTrainedTokenizerBase | ProcessorMixin | None = None,
+        reward_processing_classes: PreTrainedTokenizerBase | Sequence[PreTrainedTokenizerBase | None] | None = None,
         callbacks: list[TrainerCallback] | None = None,
-        optimizers: tuple[Any, Any] = (None, None),
-        quantization_config: Any = None,
+        optimizers: tuple[Optimizer | None, LambdaLR | None] = (None, None),
+        quantization_config: QuantizationConfigMixin | None = None,
         peft_config: PeftConfig | None = None,
-        tools: Sequence[Callable[..., Any]] | None = None,
-        rollout_func: Callable[..., Any] | None = None,
-        environment_factory: Any = None,
+        tools: Sequence[Callable[..., object]] | None = None,
+        rollout_func: Callable[..., object] | None = None,
+        environment_factory: EnvironmentFactory | None = None,
         *,
         policy_loss_func: settings.PolicyLossFunc | None = None,
         advantage_func: AdvantageFunc | None = None,
@@ -162,11 +156,8 @@ class GRPOTrainer(Overrides):
         """Train. `resume_from_checkpoint` is a folder, True for the newest whole one, or "auto" for that if any."""
         with self.observers.runlog.recording(), self._ranks.together(), self._output.locked():
             run = self.prepare_run(resume_from_checkpoint)
-            if run.changes:
-                changes = "; ".join(run.changes)
-                logger.warning("This run will differ from the one that wrote %s: %s.", run.checkpoint, changes)
-            if run.checkpoint and self._ranks.is_main:
-                notify(f"Resuming from {run.checkpoint}, after step {run.saved_step}.")
+            if self._ranks.is_main:
+                run.announce()
             self._output.start_run(run.checkpoint)
             self.observers.start_run()
             with (
@@ -182,8 +173,7 @@ class GRPOTrainer(Overrides):
     def prepare_run(self, resume_from_checkpoint: Resume = None) -> Run:
         """The checks and the set-up with which `train` begins. It writes nothing, and loads no weights."""
         args = self.args
-        data = self._training_data()
-        check_same_data(data.schedule.prompts, self._ranks)
+        data = checks.training_data(self.train_dataset, self._reader, self._plugins, args)
         recipe = recipe_of(args, self.model, self._plugins.names(), self.train_dataset)
         self._run = Run(data=data, recipe=recipe, identity=self._identity)
         resume = args.resume_from_checkpoint if resume_from_checkpoint is None else resume_from_checkpoint
@@ -199,7 +189,7 @@ class GRPOTrainer(Overrides):
     def get_train_dataloader(self) -> DataLoader[Any]:
         return hooks.empty_batches(checks.training_schedule(self.train_dataset, self.args).batches_per_epoch)
 
-    def training_step(self, model: torch.nn.Module, inputs: Any, num_items_in_batch: Any = None) -> torch.Tensor:
+    def training_step(self, model: torch.nn.Module, inputs: object, num_items_in_batch: object = None) -> torch.Tensor:
         """Wait for the last batch of an optimizer step, then do the whole step's work."""
         if not self.accelerator.sync_gradients:
             return torch.zeros((), device=self.args.device)
@@ -222,7 +212,7 @@ class GRPOTrainer(Overrides):
         return evaluation_batches(rows, self._reader, self.args)
 
     def evaluation_loop(
-        self, dataloader: DataLoader[Any], *args: Any, metric_key_prefix: str = "eval", **kwargs: Any
+        self, dataloader: DataLoader[Any], *args: object, metric_key_prefix: str = "eval", **kwargs: object
     ) -> EvalLoopOutput:
         hooks.set_mode(self.optimizer, "eval")
         self.callback_handler.eval_dataloader = dataloader
@@ -261,9 +251,7 @@ class GRPOTrainer(Overrides):
         """Write README.md in `output_dir`. A file of your own with that name is moved to a folder beside it."""
         self._hub.card = self._hub.card.updated(model_name=model_name, dataset_name=dataset_name, tags=tags)
         if self._ranks.is_main:
-            readme = self._output.path / model_card.NAME
-            set_aside(self._output.path, [readme] if model_card.is_users(readme) else [])
-            self._hub.card.refresh(self, self._output.path)
+            self._hub.card.write(self, self._output.path)
 
     def push_to_hub(
         self,
@@ -281,7 +269,7 @@ class GRPOTrainer(Overrides):
             return None
         return self._hub.push_model(blocking=blocking, commit_message=commit_message, token=token, revision=revision)
 
-    def predict(self, *args: Any, **kwargs: Any) -> NoReturn:
+    def predict(self, *args: object, **kwargs: object) -> NoReturn:
         raise NotImplementedError("GRPO has no labels to predict. Use evaluate, with log_completions to see samples.")
 
     def _build(self) -> None:
@@ -306,12 +294,6 @@ class GRPOTrainer(Overrides):
         self._gradients = FiniteGradients([weight for weight in model.parameters() if weight.requires_grad])
         self._hooks = hooks.Hooks(self.accelerator, self._span, self.algorithm.updater, self._stopper)
         self.callback_handler.callbacks.insert(0, self._hooks)
-
-    def _training_data(self) -> TrainingData:
-        rows, schedule = self.train_dataset, checks.training_schedule(self.train_dataset, self.args)
-        if is_stream(rows):
-            rows = Stream(rows, schedule, partial(checks.check_rows, plugins=self._plugins, args=self.args))
-        return TrainingData(rows, schedule, self._reader)
 
     @contextmanager
     def _span(self, name: str) -> Iterator[None]:

@@ -1,6 +1,7 @@
 """Find a checkpoint, check that this run can continue it, and carry the run's own state through it."""
 
 import json
+import logging
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -16,9 +17,12 @@ from grpokit.data.training import TrainingData
 from grpokit.distributed import optimizer_state
 from grpokit.distributed.ranks import ranks_of
 from grpokit.distributed.restarts import is_restart
+from grpokit.escaping import notify
 from grpokit.model.identity import Identity
 from grpokit.model.places import Model
 from grpokit.records import Progress
+
+logger = logging.getLogger("grpokit")
 
 _EVALUATION_DUE = "grpokit_evaluation_due"
 
@@ -64,6 +68,13 @@ class Run:
         self.saved_step = int(json.loads((folder / "trainer_state.json").read_text())["global_step"])
         self.evaluation_due = (folder / _EVALUATION_DUE).exists()
         stage.load_state(folder, self.saved_step, names)
+
+    def announce(self) -> None:
+        if self.changes:
+            changes = "; ".join(self.changes)
+            logger.warning("This run will differ from the one that wrote %s: %s.", self.checkpoint, changes)
+        if self.checkpoint:
+            notify(f"Resuming from {self.checkpoint}, after step {self.saved_step}.")
 
     def save(self, folder: Path, model: Model, stage: Stage) -> None:
         """On the first rank."""

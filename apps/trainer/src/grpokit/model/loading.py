@@ -64,7 +64,8 @@ def _from_pretrained(name: str, args: GRPOConfig, quantization: Any, trains_adap
     options = {key: value for key, value in settings.mapping(args.model_init_kwargs).items() if key not in HUB_OPTIONS}
     options |= base.loading_options
     options.setdefault("dtype", options.pop("torch_dtype", torch.float32))
-    options.setdefault("use_kernels", False)  # Hub kernels need the network, and would displace the fused layers.
+    if options.get("use_kernels") is None:  # Hub kernels need the network, and would displace the fused layers.
+        options["use_kernels"] = options.get("kernel_config") is not None
     if quantization is not None:
         if options.get("quantization_config") is not None:
             raise ValueError("quantization_config is both an argument and in model_init_kwargs. Drop one of them.")

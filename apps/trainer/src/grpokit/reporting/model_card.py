@@ -12,6 +12,7 @@ from huggingface_hub import ModelCardData
 from peft import PeftModel
 from transformers import Trainer
 
+from grpokit.checkpoint.placing import set_aside
 from grpokit.model.adapters import BASE_FOLDER
 from grpokit.model.multimodal import auto_class
 
@@ -38,11 +39,16 @@ class Card:
     def updated(self, **given: Any) -> "Card":
         return replace(self, **{name: value for name, value in given.items() if value is not None})
 
+    def write(self, trainer: Trainer, folder: Path) -> None:
+        if is_users(folder / NAME):
+            set_aside(folder, [folder / NAME])
+        (folder / NAME).write_bytes(self.text(trainer).encode())
+
     def refresh(self, trainer: Trainer, folder: Path) -> None:
         """Write it, unless the folder has a README.md of the user's."""
         if not is_users(folder / NAME):
             with suppress(OSError):  # The model is saved by now, and that is what counts.
-                (folder / NAME).write_bytes(self.text(trainer).encode())
+                self.write(trainer, folder)
 
     def text(self, trainer: Trainer) -> str:
         model: Any = trainer.model
