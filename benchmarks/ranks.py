@@ -7,16 +7,13 @@ that CPU ranks send, and nothing of what GPUs send each other. Nothing else on t
 import argparse
 import json
 import os
-import pickle
 import statistics
 import subprocess
 import sys
 import tempfile
-import timeit
 from dataclasses import replace
 from typing import Any
 
-import numpy as np
 import psutil
 import torch
 
@@ -24,9 +21,6 @@ from benchmarks.step_run import Stopwatch, make_prompts, make_tokenizer, silence
 from benchmarks.steps import RESULT_MARK
 from benchmarks.workloads import MODELS, STEPS
 from grpokit import GRPOConfig, GRPOTrainer
-from grpokit.distributed.partition import balanced, tokens_of
-from grpokit.records import Row
-from grpokit_generation import Completion
 
 ON_GPU = torch.cuda.is_available()
 WORKLOAD = STEPS["reasoning"] if ON_GPU else replace(STEPS["cpu-smoke"], prompts=16)
@@ -80,47 +74,6 @@ def launch(mode: str, ranks: int) -> str:
     return f"| {mode} | {ranks} | {seconds:.2f} | {sent / 1e6:.2f} | {sent / weights:.2f} | {imbalance:.3f} |"
 
 
-def made_up_rows(prompts: int, seed: int) -> list[Row]:
-    """With lengths drawn as in `reasoning`."""
-    load, chance = STEPS["reasoning"], np.random.default_rng(seed)
-    lengths = np.minimum(chance.geometric(1 / load.mean_completion, prompts * load.generations), load.max_completion)
-    completions = [
-        Completion(tuple(chance.integers(10**5, size=n).tolist()), tuple(chance.random(n).tolist()), True)
-        for n in lengths
-    ]
-    return [Row((i // load.generations,) * load.prompt_tokens, one, 1.0) for i, one in enumerate(completions)]
-
-
-def simulated_imbalance(ranks: int, prompts: int) -> float:
-    found = []
-    for seed in range(20):
-        rows = made_up_rows(prompts, seed)
-        tokens = [tokens_of(rows[part.start : part.stop], True) for part in balanced(rows, ranks, True)]
-        found.append(max(tokens) / statistics.mean(tokens))
-    return statistics.mean(found)
-
-
-def shared_seconds(ranks: int, prompts: int) -> float:
-    """The bulk of what every rank does for the whole batch: tokenize prompts, receive completions and deal them."""
-    load = STEPS["reasoning"]
-    tokenizer, texts = make_tokenizer(4096), list(make_prompts(load, prompts, 4096)["prompt"])
-    received = pickle.dumps(made_up_rows(prompts, 0))
-
-    def work() -> None:
-        for text in texts:
-            tokenizer(text)
-        balanced(pickle.loads(received), ranks, True)
-
-    return statistics.median(timeit.repeat(work, number=1, repeat=5))
-
-
-def simulate() -> None:
-    for ranks in (8, 64):
-        fixed, grown = simulated_imbalance(ranks, 16), simulated_imbalance(ranks, 16 * ranks)
-        print(f"Simulated imbalance on {ranks} ranks: {fixed:.3f} with 16 prompts in all, {grown:.3f} with 16 a rank")
-        print(f"Host work on the whole batch, with 16 a rank: {shared_seconds(ranks, 16 * ranks):.2f} s")
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--ranks", type=int, nargs="+", default=[1] if ON_GPU else [1, 2, 4])
@@ -140,7 +93,6 @@ def main() -> None:
     for mode in ("DDP", "FSDP2"):
         for ranks in options.ranks:
             print(launch(mode, ranks), flush=True)
-    simulate()
 
 
 if __name__ == "__main__":

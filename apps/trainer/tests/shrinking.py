@@ -31,6 +31,15 @@ _SIZES = {
 }
 SMALL = {name: size for size, names in _SIZES.items() for name in names.split()}
 SMALL |= {"bos_token_id": 2, "is_decoder": True, "initializer_range": 0.1}
+SPECIAL = {
+    "bamba": {"attn_layer_indices": [1], "mamba_expand": 2},
+    "gemma3n_text": {"intermediate_size": [48] * LAYERS},
+    "granitemoehybrid": {"layer_types": ["mamba", "attention"] * 2},
+    "jamba": {"attn_layer_period": 2, "attn_layer_offset": 1},
+    "lfm2_moe": {"layer_types": ["conv", "full_attention"] * 2},
+    "mamba2": {"num_heads": 4},
+    "minicpm3": {"scale_emb": 1},
+}
 _MOST_WEIGHTS = 30_000_000
 
 
@@ -42,10 +51,15 @@ def settings_of(kind):
     settings = {name: SMALL[name] for name in names if name in SMALL}
     if "qk_rope_head_dim" in settings:
         settings.pop("head_dim", None)
-    if "mamba2" in kind.model_type:
-        settings["num_heads"] = 4
+    default = kind()
+    for name in names:  # A list with an entry for each layer keeps one of each kind.
+        value = getattr(default, name, None)
+        if isinstance(value, list) and len(value) == getattr(default, "num_hidden_layers", None):
+            kinds = [entry for at, entry in enumerate(value) if entry not in value[:at]]
+            settings.setdefault(name, (kinds * LAYERS)[:LAYERS])
+    settings |= SPECIAL.get(kind.model_type, {})
     for name in kind.sub_configs:
-        if (part := getattr(kind(), name, None)) is not None:
+        if (part := getattr(default, name, None)) is not None:
             settings[name] = {"model_type": part.model_type, **settings_of(type(part))}
     return settings
 

@@ -1,6 +1,6 @@
 """One step on every causal language model that transformers can build tiny, against unbatched float64."""
 
-import copy
+import random
 
 import pytest
 import torch
@@ -16,31 +16,41 @@ IN_WIDE_USE = """
     olmo3 olmoe deepseek_v3 glm4 granite lfm2 smollm3 cohere2 gpt2""".split()  # noqa: SIM905
 
 
+IDS = torch.arange(5, 21)[None]
+
+
 def stock_model(model_type):
-    """It and its float64 twin, if transformers itself can run, differentiate and sample them, and they are causal."""
-    model = shrunk(model_type)
-    exact = copy.deepcopy(model).double()
-    ids = torch.arange(5, 21)[None]
-    logits = exact(input_ids=ids, use_cache=False).logits
+    """Raises unless it is causal, and transformers itself can run and differentiate it in float64."""
+    exact = shrunk(model_type).double()
+    logits = exact(input_ids=IDS, use_cache=False).logits.double()
     logits.sum().backward()
-    torch.testing.assert_close(
-        model(input_ids=ids[:, :9], use_cache=False).logits.double(), logits[:, :9], atol=1e-3, rtol=0
-    )
-    model.generate(ids, attention_mask=torch.ones_like(ids), min_new_tokens=3, max_new_tokens=3)
-    return model, exact
+    start = shrunk(model_type)(input_ids=IDS[:, :9], use_cache=False).logits.double()
+    torch.testing.assert_close(start, logits[:, :9], atol=1e-3, rtol=0)
+    return shrunk(model_type)
+
+
+def generates_as_it_scores(model):
+    """transformers' own `generate` does not for RoBERTa and Moshi. A run warns of that gap."""
+    options = {"min_new_tokens": 3, "max_new_tokens": 3, "output_logits": True, "return_dict_in_generate": True}
+    output = model.generate(IDS, attention_mask=torch.ones_like(IDS), **options)
+    scored = model(input_ids=output.sequences[:, :-1], use_cache=False).logits[:, -1]
+    return torch.allclose(output.logits[-1], scored, atol=1e-3)
 
 
 @pytest.mark.parametrize("model_type", MODEL_FOR_CAUSAL_LM_MAPPING_NAMES)
 def test_one_step_is_exact(make_trainer, model_type):
     try:
-        model, exact = stock_model(model_type)
+        model = stock_model(model_type)
+        is_consistent = generates_as_it_scores(model)
     except Exception as error:
         if model_type in IN_WIDE_USE:
             raise
-        pytest.skip(f"no tiny causal model: {error!r:.100}")
-    start, reward = copy.deepcopy(exact), Recorder()
+        pytest.skip(f"{model_type} is no tiny causal model: {error!r:.100}")
+    start, exact = shrunk(model_type).double(), shrunk(model_type).double()
+    reward = Recorder(lambda _, ids: random.Random(len(ids) + sum(ids)).random())
     trainer = make_trainer(model, reward, use_cpu=True, router_aux_loss_coef=0.0, max_completion_length=8)
     trainer.train()
     sgd_step(exact, reward.rows(0), trainer.args)
     assert update_error(model, exact, start) < 1e-3
-    assert trainer.state.log_history[0]["sampling/sampling_logp_difference/max"] < 1e-3
+    if is_consistent or model_type in IN_WIDE_USE:
+        assert trainer.state.log_history[0]["sampling/sampling_logp_difference/max"] < 1e-3

@@ -1,5 +1,6 @@
 """No token is stored, and no prompt or file of the user's is uploaded."""
 
+import shutil
 import zipfile
 from concurrent.futures import Future
 from io import BytesIO
@@ -9,7 +10,8 @@ from types import SimpleNamespace
 import pytest
 import torch
 from huggingface_hub import HfApi
-from tiny import WORDS, flat
+from peft import AutoPeftModelForCausalLM, LoraConfig
+from tiny import WORDS, flat, make_model
 from transformers import AutoModelForCausalLM
 
 TOKEN = "hf_" + "notreal" * 4
@@ -80,3 +82,18 @@ def test_an_upload_holds_the_model_and_nothing_private(make_trainer, hub, tmp_pa
     if place := {"checkpoint": "last-checkpoint", "all_checkpoints": "checkpoint-3"}.get(strategy):
         resumed = make_trainer(**RUN | {"max_steps": 4}, output_dir=str(tmp_path / "again"))
         assert resumed.train(tmp_path / "clone" / place).global_step == 4
+
+
+def test_an_adapter_on_a_base_of_its_own_loads_from_its_repository(make_trainer, hub, tmp_path, monkeypatch):
+    adapter = LoraConfig(task_type="CAUSAL_LM")
+    trainer = make_trainer(make_model("llama"), peft_config=adapter, hub_token=TOKEN, use_cpu=True, max_steps=2)
+    trainer.train()
+    trainer.push_to_hub()
+    shutil.rmtree(tmp_path / "run")
+    monkeypatch.chdir(tmp_path)
+    Path("me/run").mkdir(parents=True)  # A folder of the repository's name stands in for it.
+    for name, content in hub.items():
+        Path("me/run", name).write_bytes(content)
+    ids = torch.tensor([[5, 6, 7]])
+    for loader in (AutoModelForCausalLM, AutoPeftModelForCausalLM):
+        torch.testing.assert_close(loader.from_pretrained("me/run")(ids).logits, trainer.model(ids).logits)

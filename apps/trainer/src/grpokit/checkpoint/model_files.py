@@ -45,6 +45,7 @@ class ModelWriter:
             home = folder.parent if folder.name == STAGING else self._run
             self._write_adapter(model, folder, home.resolve() / BASE_FOLDER, tokenizer)
         else:
+            self.keeps_base, self._judged = False, None
             self._write_whole(model, folder)
         self._write_processing(folder, tokenizer)
         torch.save(args, folder / "training_args.bin")

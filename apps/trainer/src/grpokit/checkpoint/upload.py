@@ -4,7 +4,7 @@ import json
 import os
 import shutil
 import tempfile
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -19,24 +19,39 @@ Files = Mapping[str, Path | bytes]  # by their path in the repository
 _PUBLIC = ("LICENSE", "trainer_state.json", "all_results.json", "train_results.json", "eval_results.json")
 
 
-def public_files(run: Path, *, base: bool, tensorboard: bool) -> Files:
+def public_files(run: Path, *, tensorboard: bool) -> Files:
     """Those in the run's folder that go with its model."""
-    patterns = list(_PUBLIC)
-    if base:
-        patterns.append(f"{BASE_FOLDER}/**/*")
-    if tensorboard:
-        patterns.append("runs/*/events.out.tfevents.*")
+    patterns = [*_PUBLIC, "runs/*/events.out.tfevents.*"] if tensorboard else _PUBLIC
     paths = [path for pattern in patterns for path in run.glob(pattern) if path.is_file()]
     return {path.relative_to(run).as_posix(): path for path in paths}
 
 
-def checkpoint_files(folder: Path) -> Files:
+def base_files(run: Path) -> Files:
+    """An adapter's own base goes to the top of the repository, as an adapter's config cannot name a subfolder."""
+    return {path.name: path for path in (run / BASE_FOLDER).iterdir() if path.is_file()}
+
+
+def model_files(folder: Path, names: Iterable[str], base: str | None) -> Files:
+    """With `base`, an adapter names that as its base model."""
+    files: dict[str, Path | bytes] = {name: folder / name for name in names}
+    for name in files:
+        if base and Path(name).name == "adapter_config.json":
+            files[name] = _changed(folder / name, base_model_name_or_path=base)
+    return files
+
+
+def checkpoint_files(folder: Path, base: str | None) -> Files:
     """Without the rollout that later steps train on, which holds prompts. A run resumed from it samples a new one."""
     manifest = json.loads((folder / folders.MANIFEST).read_text())
-    state = json.dumps(json.loads((folder / FILE_NAME).read_text()) | {"rollout": None}).encode()
-    files: dict[str, Path | bytes] = {name: folder / name for name in manifest["files"]}
-    manifest["files"][FILE_NAME] = folders.describe_bytes(state)
-    return files | {FILE_NAME: state, folders.MANIFEST: json.dumps(manifest, indent=1).encode()}
+    files = {**model_files(folder, manifest["files"], base), FILE_NAME: _changed(folder / FILE_NAME, rollout=None)}
+    for name, content in files.items():
+        if isinstance(content, bytes):
+            manifest["files"][name] = folders.describe_bytes(content)
+    return files | {folders.MANIFEST: json.dumps(manifest, indent=1).encode()}
+
+
+def _changed(path: Path, **changes: object) -> bytes:
+    return json.dumps(json.loads(path.read_text()) | changes).encode()
 
 
 def upload(files: Files, run: Path, *, blocking: bool, **options: Any) -> Any:

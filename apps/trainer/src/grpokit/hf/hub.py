@@ -8,7 +8,7 @@ from transformers import Trainer
 from transformers.utils import PushInProgress
 
 from grpokit.checkpoint.model_files import ModelWriter
-from grpokit.checkpoint.upload import Files, checkpoint_files, public_files, upload
+from grpokit.checkpoint.upload import Files, base_files, checkpoint_files, model_files, public_files, upload
 from grpokit.reporting import model_card
 from grpokit.reporting.model_card import Card
 
@@ -48,7 +48,7 @@ class Hub:
         if args.hub_strategy != "every_save":
             place = folder.name if args.hub_strategy == "all_checkpoints" else "last-checkpoint"
             options = {"commit_message": f"{message}, checkpoint", "path_in_repo": place}
-            jobs.append(self._upload(checkpoint_files(folder), False, **options))
+            jobs.append(self._upload(checkpoint_files(folder, self._base), False, **options))
         trainer.push_in_progress = running or PushInProgress()
         trainer.push_in_progress.jobs.extend(jobs)
 
@@ -56,11 +56,17 @@ class Hub:
     def _run(self) -> Path:
         return Path(self._trainer.args.output_dir or ".")
 
+    @property
+    def _base(self) -> str | None:
+        """The repository itself, if the adapter's base model exists nowhere else."""
+        return self._trainer.hub_model_id if self._writer.keeps_base else None
+
     def _model_files(self, folder: Path) -> Files:
         tensorboard = "tensorboard" in (self._trainer.args.report_to or ())
         return {
-            **public_files(self._run, base=self._writer.keeps_base, tensorboard=tensorboard),
-            **{name: folder / name for name in self._writer.names},
+            **public_files(self._run, tensorboard=tensorboard),
+            **(base_files(self._run) if self._base else {}),
+            **model_files(folder, self._writer.names, self._base),
             model_card.NAME: self._card(),
         }
 

@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 
 import torch
-from torch.nn.utils.rnn import pad_sequence
 
 from grpokit.records import Padded
 
@@ -16,10 +15,12 @@ def pad(prompts: Sequence[Sequence[int]], completions: Sequence[Sequence[int]], 
     pairs = list(zip(prompts, completions, strict=True))
     rows = [torch.tensor([*prompt, *(completion if seen else completion[:-1])]) for prompt, completion in pairs]
     width = max(map(len, rows))
+    # A real token, as Gemma 3n's gradient is NaN at a pad token's zero embedding, even where nothing reads it.
+    input_ids = torch.stack([torch.cat([row, row[-1].expand(width - len(row))]) for row in rows])
     ends = [len(prompt) + count for prompt, count in zip(prompts, seen, strict=True)] if seen else [*map(len, rows)]
     positions = [torch.arange(len(completion)) + len(prompt) - 1 for prompt, completion in pairs]
     return Padded(
-        input_ids=pad_sequence(rows, batch_first=True),
+        input_ids=input_ids,
         attention_mask=(torch.arange(width) < torch.tensor(ends)[:, None]).long(),
         row_index=torch.repeat_interleave(torch.tensor([len(completion) for completion in completions])),
         predictors=torch.cat(positions) - width,

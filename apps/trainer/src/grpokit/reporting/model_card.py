@@ -13,7 +13,6 @@ from peft import PeftModel
 from transformers import Trainer
 
 from grpokit.checkpoint.placing import set_aside
-from grpokit.model.adapters import BASE_FOLDER
 from grpokit.model.multimodal import auto_class
 
 NAME = "README.md"
@@ -90,8 +89,7 @@ def _how_to_load(model: Any) -> str:
         return f"`{_loader(model)}.from_pretrained` loads it."
     return (
         f"It is an adapter. Load the base model that `adapter_config.json` names with "
-        f"`{_loader(model)}.from_pretrained`, and the adapter onto it with `PeftModel.from_pretrained`. "
-        f"If a folder `{BASE_FOLDER}` comes with it, that is the base model."
+        f"`{_loader(model)}.from_pretrained`, and the adapter onto it with `PeftModel.from_pretrained`."
     )
 
 
