@@ -1,9 +1,11 @@
 """What the tests of every member share. It imports no member, so each still runs in a venv of its own."""
 
+import io
 import os
 import re
 import subprocess
 import sys
+from contextlib import redirect_stdout
 
 import pytest
 import torch
@@ -20,15 +22,31 @@ def pytest_runtest_setup(item):
         pytest.skip("needs a CUDA device")
 
 
+def _examples(readme):
+    blocks = re.findall(r"^```python\n(.*?)^```", readme.read_text(), flags=re.DOTALL | re.MULTILINE)
+    assert blocks, f"{readme} has no Python example"
+    return "\n".join(blocks)
+
+
+@pytest.fixture
+def exec_readme():
+    """Like `run_readme`, but in this process, which saves importing torch again."""
+
+    def run(readme):
+        with redirect_stdout(io.StringIO()) as printed:
+            exec(compile(_examples(readme), readme, "exec"), {"__name__": "__main__"})
+        return printed.getvalue()
+
+    return run
+
+
 @pytest.fixture
 def run_readme(tmp_path):
     """Run the Python blocks of a Markdown file as one script, as a user would, and return what it prints."""
 
     def run(readme):
-        blocks = re.findall(r"^```python\n(.*?)^```", readme.read_text(), flags=re.DOTALL | re.MULTILINE)
-        assert blocks, f"{readme} has no Python example"
         script = tmp_path / "example.py"
-        script.write_text("\n".join(blocks))
+        script.write_text(_examples(readme))
         env = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
         result = subprocess.run([sys.executable, script], cwd=tmp_path, env=env, capture_output=True, text=True)
         assert result.returncode == 0, result.stderr

@@ -9,6 +9,7 @@ nox.options.sessions = ["tests", "lint"]
 
 MEMBERS = {
     "profiling": "packages/profiling",
+    "models": "packages/models",
     "checkpointing": "packages/checkpointing",
     "loss": "packages/loss",
     "packing": "packages/packing",
@@ -56,7 +57,7 @@ def lint(session: nox.Session) -> None:
 @nox.session(python="3.11")
 def old_torch(session: nox.Session) -> None:
     """grpokit-checkpointing on a torch whose autocast loses gradients: they must be lost without the helper."""
-    session.install("torch==2.1.2", "pytest", "--editable", MEMBERS["checkpointing"])
+    session.install("torch==2.1.2", "pytest", "--editable", MEMBERS["models"], "--editable", MEMBERS["checkpointing"])
     files = [f"{MEMBERS['checkpointing']}/tests/test_{name}.py" for name in ("autocast", "stacks", "readme")]
     session.run("pytest", "-q", *files, *session.posargs, env={"GRPOKIT_REQUIRE_AUTOCAST_FAULT": "1"})
 

@@ -11,7 +11,7 @@ harness = pytest.importorskip("triton_harness")
 SCRIPT = """
 import torch
 from grpokit_checkpointing import keep_master_weights
-from grpokit_checkpointing.triton_trial import reason_against_triton
+from grpokit_models import reason_against_triton
 
 weight = torch.randn(3, 700, device="cuda").bfloat16().requires_grad_()
 wide = weight.detach().float().requires_grad_()

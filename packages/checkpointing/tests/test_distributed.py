@@ -4,6 +4,7 @@ import socket
 import warnings
 from datetime import timedelta
 
+import pytest
 import torch
 from torch import distributed, nn
 
@@ -48,6 +49,7 @@ def check_rank(rank, store):
     distributed.destroy_process_group()
 
 
+@pytest.mark.slow
 def test_lora_on_two_ranks_matches_one_uncheckpointed_process(tmp_path, monkeypatch):
     loopback = next(name for _, name in socket.if_nameindex() if name.startswith("lo"))
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", loopback)

@@ -4,12 +4,12 @@ import torch
 
 import triton_harness
 from grpokit_generation import SamplingConfig
-from grpokit_generation.attention import Layer
+from grpokit_generation.attention import AttentionLayer
 from grpokit_generation.cache import Cache, CacheShape
 from grpokit_generation.kernels import attention, heads, projection, residual, sampling
 from grpokit_generation.kernels.gpu import Gpu
 from grpokit_generation.rows import RowTable
-from grpokit_generation.weights import Adapter, Linear
+from grpokit_models import Linear, Lora
 
 CPU = torch.device("cpu")
 GPUS = {86: Gpu(82, 99 * 1024), 90: Gpu(132, 227 * 1024)}  # by capability; the first has the least shared memory
@@ -21,8 +21,8 @@ class Compiler(triton_harness.Compiler):
         return GPUS[self.capability].shared_bytes
 
     def compile(self, *args, **kwargs):
-        if "CHAINED" in kwargs:
-            kwargs |= {"CHAINED": self.capability >= 90, "launch_pdl": self.capability >= 90}
+        if "PDL" in kwargs:
+            kwargs |= {"PDL": self.capability >= 90, "launch_pdl": self.capability >= 90}
         compiled = super().compile(*args, **kwargs)
         print(f"{self.kernel.__name__} sm_{self.capability}: {compiled.metadata.shared} bytes of shared memory")
         if self.kernel.__name__ in ("_attend", "_project"):
@@ -35,7 +35,7 @@ def attend(dtype, query_dtype, heads, kv_heads, dim, softcap, splits):
     rows = RowTable(SamplingConfig(max_new_tokens=1), 8, CPU).select(torch.arange(8))
     query, key = (torch.zeros(8, 1, count, dim, dtype=query_dtype).transpose(1, 2) for count in (heads, kv_heads))
     launcher = attention.DecodeAttention(Cache(CacheShape(1, kv_heads, dim), dtype, CPU), rows, splits)
-    launcher(Layer(0, 0.1, None, softcap), query, key, key.to(dtype))
+    launcher(AttentionLayer(0, 0.1, None, softcap), query, key, key.to(dtype))
 
 
 def sample(dtype, **options):
@@ -45,7 +45,7 @@ def sample(dtype, **options):
 
 def fused_layer(rows, rank=0, dtype=torch.bfloat16):
     def linear(outputs, inputs, bias=None):
-        adapter = Adapter(torch.empty(rank, inputs, dtype=dtype), torch.empty(outputs, rank, dtype=dtype), 2.0)
+        adapter = Lora(torch.empty(rank, inputs, dtype=dtype), torch.empty(outputs, rank, dtype=dtype), 2.0)
         return Linear(torch.empty(outputs, inputs, dtype=dtype), bias, adapter if rank else None)
 
     x, vector, rotation = torch.zeros(rows, 256, dtype=dtype), torch.zeros(256, dtype=dtype), torch.zeros(1, rows, 64)
@@ -55,7 +55,9 @@ def fused_layer(rows, rank=0, dtype=torch.bfloat16):
     raw = heads.RawHeads(parts, rotation, rotation, vector, vector, 1e-6)
     heads.finish_heads(raw, 4, dtype)
     table = RowTable(SamplingConfig(max_new_tokens=1), 8, CPU).select(torch.arange(rows))
-    attention.DecodeAttention(Cache(CacheShape(1, 4, 64), dtype, CPU), table).from_parts(Layer(0, 0.1, None, None), raw)
+    attention.DecodeAttention(Cache(CacheShape(1, 4, 64), dtype, CPU), table).from_parts(
+        AttentionLayer(0, 0.1, None, None), raw
+    )
     residual.add_and_normalise(x.float(), parts, vector, 1e-6, dtype)
 
 

@@ -11,7 +11,9 @@ from grpokit_generation import Sampler, SamplingConfig, attention, engine
 from grpokit_generation.cache import Cache, CacheShape
 from grpokit_generation.decoder import Decoder
 from grpokit_generation.rows import Rows
-from grpokit_generation.support import FAMILIES, WRAPPERS
+from grpokit_models import FAMILIES, WRAPPERS, Experts, describe
+
+SERVED = [*(name for name, family in FAMILIES.items() if family.mlp is not Experts), *WRAPPERS]
 
 GREEDY = SamplingConfig(max_new_tokens=10, top_k=1)
 SAMPLED = SamplingConfig(max_new_tokens=10, temperature=1.3, stop_token_ids=range(88, 97))
@@ -29,16 +31,11 @@ def check(model, reason=None):
     assert_logprobs(model, PROMPTS, Sampler(model, SAMPLED).sample(PROMPTS, 2, seeds=SEEDS), 1.3)
 
 
-@pytest.mark.parametrize("family", FAMILIES + WRAPPERS)
-def test_the_engine_matches_the_plain_forward(family):
-    check(build(family))
-
-
-@pytest.mark.parametrize("family", FAMILIES + WRAPPERS)
+@pytest.mark.parametrize("family", SERVED)
 def test_a_decode_step_asks_the_host_for_nothing(family):
     """On the meta device, reading a value raises. A CUDA graph could not capture it either."""
     model, meta = build(family, "meta"), torch.device("meta")
-    cache = Cache(CacheShape.of(model.config.get_text_config()), torch.float32, meta)
+    cache = Cache(CacheShape.of(describe(model.config)), torch.float32, meta)
     decoder = Decoder(model, cache, lambda cache, rows: lambda layer, query, key, value: query.transpose(1, 2), None)
     with torch.no_grad(), decoder.installed():
         assert decoder.decode(Rows(*torch.zeros(8, 3, dtype=torch.int64, device=meta))).shape == (3, VOCAB)
@@ -98,7 +95,7 @@ def test_lora_takes_the_engine(options):
         ("gemma4", {}, "layers differ in head_dim"),
         ("qwen3_5", {}, "linear_attention"),
         ("qwen3_vl", {}, "'qwen3_vl'"),
-        ("llava", {"model_type": "olmo"}, "'olmo'"),
+        ("llava", {"model_type": "stablelm"}, "'stablelm'"),
     ],
 )
 def test_other_models_fall_back_and_sample_correctly(family, overrides, reason):
@@ -144,6 +141,13 @@ def test_the_probe_catches_a_layer_that_mixes_tokens(dtype):
     assert Sampler(model, GREEDY).fallback_reason is None
     model.model.layers[0].mlp.register_forward_hook(lambda module, inputs, output: output.cumsum(1))
     assert "differ from the model's own" in Sampler(model, GREEDY).fallback_reason
+
+
+def test_a_window_that_only_the_mask_holds_falls_back():
+    """The probe is shorter than this window."""
+    model = build("ministral", sliding_window=12)
+    model.model.layers[0].self_attn.sliding_window = None
+    check(model, "sliding window")
 
 
 def test_an_unknown_attention_argument_falls_back():

@@ -7,8 +7,8 @@ import torch
 from tiny_models import DEVICE, PROMPTS, SEEDS, assert_logprobs, build, with_lora
 
 from grpokit_generation import Sampler, SamplingConfig, decoder, engine
-from grpokit_generation.fused import read_blocks
-from grpokit_generation.weights import Adapter, Linear
+from grpokit_generation.fusing import fusable_weights
+from grpokit_models import Linear, Lora, describe
 
 pytestmark = pytest.mark.usefixtures("kernels")
 
@@ -38,7 +38,14 @@ def sampler_for(monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("family", "changes"), [("llama", {"rope_parameters": LLAMA3_ROPE}), ("mistral", {}), ("qwen2", {}), ("qwen3", {})]
+    ("family", "changes"),
+    [
+        pytest.param("llama", {"rope_parameters": LLAMA3_ROPE}, marks=pytest.mark.slow),
+        pytest.param("mistral", {}, marks=pytest.mark.slow),
+        pytest.param("ministral", {}, marks=pytest.mark.slow),
+        pytest.param("qwen2", {}, marks=pytest.mark.slow),
+        ("qwen3", {}),
+    ],
 )
 def test_the_fused_step_matches_the_models_forward(sampler_for, family, changes):
     model = randomised(build(family, DEVICE, num_attention_heads=2, num_key_value_heads=1, **changes))
@@ -48,7 +55,9 @@ def test_the_fused_step_matches_the_models_forward(sampler_for, family, changes)
     assert_logprobs(model, PROMPTS[:2], groups)
 
 
-@pytest.mark.parametrize("targets", ["all-linear", ["q_proj", "v_proj", "up_proj"]])
+@pytest.mark.parametrize(
+    "targets", [pytest.param("all-linear", marks=pytest.mark.slow), ["q_proj", "v_proj", "up_proj"]]
+)
 def test_the_fused_step_adds_adapters(sampler_for, targets):
     model = randomised(build("llama", DEVICE, num_hidden_layers=1, num_attention_heads=2, num_key_value_heads=1))
     model = with_lora(model, target_modules=targets, rank_pattern={"v_proj": 20})
@@ -58,10 +67,11 @@ def test_the_fused_step_adds_adapters(sampler_for, targets):
     assert_logprobs(model, PROMPTS[:2], groups)
 
 
+@pytest.mark.slow
 def test_fused_decoding_goes_on_from_a_prefill_too_long_to_fuse(sampler_for, monkeypatch):
     model = randomised(build("llama", DEVICE, num_hidden_layers=1, num_attention_heads=2, num_key_value_heads=1))
     sampler = sampler_for(model)
-    monkeypatch.setattr(decoder, "MOST_PROMPT_TOKENS", 0)
+    monkeypatch.setattr(decoder, "MAX_FUSED_PROMPT_TOKENS", 0)
     through_modules, forward = [], decoder.Decoder._forward
 
     def counted(self, tokens, *rest):
@@ -74,7 +84,12 @@ def test_fused_decoding_goes_on_from_a_prefill_too_long_to_fuse(sampler_for, mon
     assert_logprobs(model, PROMPTS[:2], groups)
 
 
-def test_only_an_unaltered_model_is_fused():
+def fused_parts(model, dtype=torch.float32):
+    layers = fusable_weights(model, describe(model.config), dtype)
+    return [(layer.attention is not None, layer.mlp is not None) for layer in layers]
+
+
+def test_only_an_unaltered_model_is_fused_whole():
     hooked, scaled, turned = build(), build(), build()
     turned.model.rotary_emb.forward = build().model.rotary_emb.forward
     hooked.model.layers[1].mlp.register_forward_hook(lambda *_: None)
@@ -86,11 +101,40 @@ def test_only_an_unaltered_model_is_fused():
     others = [hooked, scaled, build(mlp_bias=True), build(hidden_act="gelu"), *(m.get_base_model() for m in unusual)]
 
     def can_fuse(model, dtype):
-        return read_blocks(model, list(model.modules()), dtype) is not None
+        return fused_parts(model, dtype) == [(True, True)] * 2
 
     assert can_fuse(build(), torch.float32)
     assert not can_fuse(build(), torch.bfloat16)
     assert not any(can_fuse(model, torch.float32) for model in [*others, turned, build("gemma")])
+
+
+@pytest.mark.parametrize(
+    ("name", "expected"),
+    [
+        ("model.layers.1.mlp", [(True, True), (True, False)]),
+        ("model.layers.0.mlp.down_proj", [(True, False), (True, True)]),
+        ("model.layers.0.self_attn.k_norm", [(False, True), (True, True)]),
+        ("model.layers.1.input_layernorm", []),
+        ("model.layers.1", []),
+        ("model.norm", []),
+        ("model", []),
+    ],
+)
+def test_a_hook_costs_only_the_part_that_holds_it(name, expected):
+    model = build("qwen3")
+    model.get_submodule(name).register_forward_hook(lambda *_: None)
+    assert fused_parts(model) == expected
+
+
+def test_unknown_parts_run_their_own_modules_beside_fused_ones(sampler_for):
+    model = randomised(build("qwen2", DEVICE, num_attention_heads=2, num_key_value_heads=1))
+    model.model.layers[0].mlp.act_fn = torch.nn.Tanh()
+    model = with_lora(model, target_modules=["k_proj"], layers_to_transform=[1], use_dora=True)
+    assert fused_parts(model.get_base_model()) == [(True, False), (False, True)]
+    sampler = sampler_for(model)
+    groups = sampler.sample(PROMPTS[:2], 2, seeds=SEEDS[:2])
+    assert sampler._engine.decoder.fused
+    assert_logprobs(model, PROMPTS[:2], groups)
 
 
 def test_a_wrapped_rotary_embedding_is_not_taken_for_the_stock_one(monkeypatch):
@@ -98,24 +142,24 @@ def test_a_wrapped_rotary_embedding_is_not_taken_for_the_stock_one(monkeypatch):
     kind = type(model.model.rotary_emb)
     stock = kind.forward
     monkeypatch.setattr(kind, "forward", functools.wraps(stock)(lambda *args, **options: stock(*args, **options)))
-    assert read_blocks(model, list(model.modules()), torch.float32) is None
+    assert fused_parts(model) == []
 
 
-def test_a_layer_that_the_fused_step_gets_wrong_decodes_through_its_modules(sampler_for):
+@pytest.mark.slow
+def test_a_layer_that_the_fused_step_gets_wrong_decodes_through_its_modules(sampler_for, monkeypatch):
     model = build(device=DEVICE, num_hidden_layers=1, num_attention_heads=2, num_key_value_heads=1)
-    mlp = model.model.layers[0].mlp
-    mlp.forward = lambda x: 2 * type(mlp).forward(mlp, x)
+    monkeypatch.setattr(torch.nn.functional, "silu", torch.tanh)  # No reader of the modules can see this.
     with pytest.warns(UserWarning, match="not the faster fused step"):
         sampler = sampler_for(model)
     assert sampler.fallback_reason is None
     assert_logprobs(model, PROMPTS[:1], sampler.sample(PROMPTS[:1], 2, seeds=[0]))
 
 
-def test_a_model_that_can_be_fused_only_later_is_probed_then(sampler_for):
+@pytest.mark.slow
+def test_a_model_that_can_be_fused_only_later_is_probed_then(sampler_for, monkeypatch):
     model = build(device=DEVICE, num_hidden_layers=1, num_attention_heads=2, num_key_value_heads=1)
-    mlp = model.model.layers[0].mlp
-    mlp.forward = lambda x: 2 * type(mlp).forward(mlp, x)
-    with mlp.register_forward_hook(lambda *_: None):
+    monkeypatch.setattr(torch.nn.functional, "silu", torch.tanh)  # No reader of the modules can see this.
+    with model.model.norm.register_forward_hook(lambda *_: None):
         sampler = sampler_for(model)
     with pytest.warns(UserWarning, match="not the faster fused step"):
         groups = sampler.sample(PROMPTS[:1], 1, seeds=[0])
@@ -144,19 +188,19 @@ def test_rotations_are_the_models_own_at_any_position(rope):
         (259, 32, (131, 7)),
     ],
 )
-def test_products_on_awkward_shapes(monkeypatch, dtype, rank, rows, depth, sizes):
+def test_matmuls_on_awkward_shapes(monkeypatch, dtype, rank, rows, depth, sizes):
     from grpokit_generation.kernels import gpu, projection
 
     def random(*shape):
         return torch.randn(shape, device=DEVICE).div(shape[-1] ** 0.5).to(dtype)
 
-    # With so few processors the 549 outputs take a second block.
+    # With so few SMs the 549 outputs take a second block.
     real = gpu.gpu_of(torch.device(DEVICE))
     monkeypatch.setattr(projection, "gpu_of", lambda _: gpu.Gpu(8, real.shared_bytes if DEVICE == "cuda" else 2**18))
     torch.manual_seed(0)
     x, linears, exact = random(rows, depth) * depth**0.5, [], []
     for size in (*sizes, sizes[0]):
-        adapter = Adapter(random(rank, depth), random(size, rank), 0.7) if rank else None
+        adapter = Lora(random(rank, depth), random(size, rank), 0.7) if rank else None
         linears.append(Linear(random(size, depth), None, adapter))
         change = 0.7 * adapter.up.double() @ adapter.down.double() if rank else 0
         exact.append(x.double() @ (linears[-1].weight.double() + change).T)

@@ -8,7 +8,7 @@ from tiny_models import DEVICE, PROMPTS, SEEDS, assert_logprobs, build, token_id
 
 from grpokit_generation import Sampler, SamplingConfig, attention, engine
 from grpokit_generation.cache import Cache, CacheShape
-from grpokit_generation.rows import EMPTY_SEAT, Rows, RowTable, advance
+from grpokit_generation.rows import EMPTY_BATCH_SLOT, Rows, RowTable, advance
 
 pytestmark = pytest.mark.usefixtures("kernels")
 
@@ -50,7 +50,7 @@ def attend(implementation, dtype, heads, kv_heads, dim, layer, rounding, done=0,
 def test_attention_matches_its_twin(heads, kv_heads, dim, window, softcap, splits):
     from grpokit_generation.kernels.attention import DecodeAttention
 
-    case = heads, kv_heads, dim, attention.Layer(1, 0.2, window, softcap), torch.float32
+    case = heads, kv_heads, dim, attention.AttentionLayer(1, 0.2, window, softcap), torch.float32
     actual = attend(DecodeAttention, torch.float32, *case, splits=splits)
     expected = attend(attention.DecodeAttention, torch.float64, *case)
     assert expected[0].isfinite().all()
@@ -62,7 +62,7 @@ def test_attention_matches_its_twin(heads, kv_heads, dim, window, softcap, split
 def test_attention_in_low_precision_is_no_worse_than_torch(dtype, splits):
     from grpokit_generation.kernels.attention import DecodeAttention
 
-    case = 12, 2, 128, attention.Layer(1, 0.09, None, None), dtype
+    case = 12, 2, 128, attention.AttentionLayer(1, 0.09, None, None), dtype
     exact = attend(attention.DecodeAttention, torch.float64, *case)[0]
     ours = (attend(DecodeAttention, dtype, *case, splits=splits)[0] - exact).norm()
     eager = (attend(attention.DecodeAttention, dtype, *case)[0] - exact).norm()
@@ -86,7 +86,7 @@ def test_attention_finishes_raw_heads_as_the_prefill_does(dim, normed, splits):
         heads = [part.transpose(0, 2).double() for part in finish_heads(raw, 2, torch.float32)]
         return lambda layer, *_: attention.DecodeAttention(cache, rows)(layer, *heads)
 
-    case = 6, 2, dim, attention.Layer(1, 0.2, None, None), torch.float32
+    case = 6, 2, dim, attention.AttentionLayer(1, 0.2, None, None), torch.float32
     actual, expected = attend(fused, torch.float32, *case), attend(apart, torch.float64, *case)
     assert expected[0].isfinite().all()
     torch.testing.assert_close(actual, expected, atol=2e-5, rtol=0, equal_nan=True)
@@ -95,7 +95,7 @@ def test_attention_finishes_raw_heads_as_the_prefill_does(dim, normed, splits):
 def test_rows_that_are_done_write_nothing():
     from grpokit_generation.kernels.attention import DecodeAttention
 
-    case = torch.float32, 6, 2, 24, attention.Layer(0, 0.2, None, None), torch.float32
+    case = torch.float32, 6, 2, 24, attention.AttentionLayer(0, 0.2, None, None), torch.float32
     output, cache = attend(DecodeAttention, *case, done=1, splits=3)
     assert output.isfinite().all()
     assert cache[0].isnan().all()
@@ -117,8 +117,8 @@ def test_sampling_matches_its_twin(vocab, dtype, options):
     from grpokit_generation.kernels import sampling
 
     config = SamplingConfig(max_new_tokens=2, stop_token_ids=range(0, vocab, 3), **options)
-    seats = torch.tensor([4, 0, 7, 2, EMPTY_SEAT], device=DEVICE)
-    logits = 2 * torch.randn(3, len(seats), vocab + 5, generator=torch.Generator().manual_seed(0))
+    batch_slots = torch.tensor([4, 0, 7, 2, EMPTY_BATCH_SLOT], device=DEVICE)
+    logits = 2 * torch.randn(3, len(batch_slots), vocab + 5, generator=torch.Generator().manual_seed(0))
     logits[:, 1] -= 20  # A threshold among negative numbers.
     logits[:, 2, : vocab // 2] = -torch.inf
     logits[:, 3, vocab - 1] = 9
@@ -129,9 +129,9 @@ def test_sampling_matches_its_twin(vocab, dtype, options):
         table = RowTable(config, vocab, torch.device(DEVICE))
         table.tokens.zero_()
         table.logprobs.zero_()
-        table.seat(seats[:4], prompts, [(0, 0)] * 4, [1, -(2**63), 2**63 - 1, 12345678901234])
+        table.start(batch_slots[:4], prompts, [(0, 0)] * 4, [1, -(2**63), 2**63 - 1, 12345678901234])
         for step in logits:
-            implementation(table, seats, step)
+            implementation(table, batch_slots, step)
         results.append([*table.rows, table.tokens, table.logprobs, table.seen])
     torch.testing.assert_close(*results, atol=2e-5, rtol=0)
 
@@ -159,10 +159,10 @@ def test_thresholds_keep_exactly_the_twins_tokens(monkeypatch, dtype, options):
     monkeypatch.setattr(sampling, "_draw_and_append", Recorder())
     config = SamplingConfig(max_new_tokens=1, **options)
     logits = 2 * torch.randn(3, 8300, generator=torch.Generator().manual_seed(1)) + torch.tensor([[0], [-30], [-3]])
-    logits, seats = logits.to(DEVICE, dtype), torch.arange(3, device=DEVICE)
+    logits, batch_slots = logits.to(DEVICE, dtype), torch.arange(3, device=DEVICE)
     table = RowTable(config, 8300, torch.device(DEVICE))
-    table.seat(seats, [[0]] * 3, [(0, 0)] * 3, [0] * 3)
-    sampling.advance(table, seats, logits)
+    table.start(batch_slots, [[0]] * 3, [(0, 0)] * 3, [0] * 3)
+    sampling.advance(table, batch_slots, logits)
     kept = logits.float() >= launches[0][5][:, None]
     expected = filtered_scores(logits.double(), None, config).isfinite()
     assert torch.equal(kept, expected), f"kept {kept.sum(1).tolist()}, expected {expected.sum(1).tolist()}"
@@ -174,17 +174,18 @@ def test_nan_logits_give_a_valid_token_and_a_nan_logprob(broken):
     from grpokit_generation.kernels import sampling
 
     table = RowTable(SamplingConfig(max_new_tokens=2), 4099, torch.device(DEVICE))
-    seats = torch.arange(1, device=DEVICE)
-    table.seat(seats, [[0]], [(0, 0)], [0])
+    batch_slots = torch.arange(1, device=DEVICE)
+    table.start(batch_slots, [[0]], [(0, 0)], [0])
     logits = torch.zeros(1, 4099, device=DEVICE)
     logits[0, -broken:] = torch.nan
-    sampling.advance(table, seats, logits)
+    sampling.advance(table, batch_slots, logits)
     assert 0 <= table.tokens[0, 0] < 4099
     assert table.logprobs[0, 0].isnan()
 
 
+@pytest.mark.slow
 def test_a_whole_rollout_through_the_kernels(monkeypatch):
-    """Padded batches, bursts of steps and flags read late, with rows waiting for a seat."""
+    """Padded batches, bursts of steps and flags read late, with rows waiting for a batch slot."""
     model = build("gemma2", DEVICE, num_key_value_heads=1)
     config = SamplingConfig(max_new_tokens=10, temperature=1.5, stop_token_ids=range(80, 97), repetition_penalty=1.2)
     results = []
@@ -198,6 +199,7 @@ def test_a_whole_rollout_through_the_kernels(monkeypatch):
     assert_logprobs(model, PROMPTS[:2], results[1], 1.5)
 
 
+@pytest.mark.slow
 def test_kernels_compile_for_ampere_and_hopper(run_compiler):
     printed = run_compiler(Path(__file__).with_name("compile_kernels.py"))
     sampling = "_find_thresholds", "_weigh_chunks", "_draw_and_append"

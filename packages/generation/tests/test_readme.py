@@ -1,7 +1,7 @@
 from pathlib import Path
 
 
-def test_the_example_runs(run_readme):
-    lines = run_readme(Path(__file__).parents[1] / "README.md").splitlines()
+def test_the_example_runs(exec_readme):
+    lines = exec_readme(Path(__file__).parents[1] / "README.md").splitlines()
     assert lines[0] == "engine"
     assert len(lines) == 1 + 2 * 4

@@ -280,6 +280,7 @@ def test_bad_construction_names_the_cause():
         sample(Sampler(model, config, max_cache_bytes=1000))
 
 
+@pytest.mark.slow
 def test_importing_registers_nothing_and_loads_no_kernel():
     script = """
 import sys, transformers, grpokit_generation

@@ -20,7 +20,7 @@ def test_every_row_runs_once_and_no_slot_is_shared(seed):
     rng = random.Random(seed)
     lengths, group, new = [rng.randint(1, 30) for _ in range(12)], rng.randint(1, 5), rng.randint(1, 12)
     size, max_rows = max(lengths) + new + rng.choice([0, 5, 100]), rng.randint(1, 9)
-    scheduler = Scheduler(lengths, group, new, slots=size, max_rows=max_rows)
+    scheduler = Scheduler(lengths, group, new, cache_slots=size, max_rows=max_rows)
     started = []
     while scheduler.running or scheduler.waiting:
         started += [(row.prompt, row.member) for row in scheduler.admit(0)]

@@ -145,17 +145,18 @@ def test_flags_that_arrive_late_change_nothing(monkeypatch):
     late, step = sampler._engine, sampler._engine._step
 
     def step_live_rows(size):
-        seats = late._batch[:size].clone()
-        if len(live := seats[late.table.rows.done[seats] == 0]):
+        batch_slots = late._batch[:size].clone()
+        if len(live := batch_slots[late.table.rows.done[batch_slots] == 0]):
             late._batch[: len(live)] = live
             step(len(live))
-            late._batch[:size] = seats
+            late._batch[:size] = batch_slots
 
     monkeypatch.setattr(late, "_kernels", True)
     monkeypatch.setattr(late, "_step", step_live_rows)
     assert outline(sampler.sample(PROMPTS, 3, seeds=SEEDS, respond=responder())) == expected
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("kernels")
 def test_the_kernels_go_on_from_appended_tokens(monkeypatch):
     monkeypatch.setattr(engine, "kernels_serve", lambda *_: True)

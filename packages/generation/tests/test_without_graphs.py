@@ -36,6 +36,7 @@ def capture(monkeypatch, kernels):
     return mock
 
 
+@pytest.mark.slow
 def test_a_failed_capture_costs_only_the_graphs_and_is_not_tried_again(capture):
     model = small()
     sampler = Sampler(model, CONFIG)
@@ -46,6 +47,7 @@ def test_a_failed_capture_costs_only_the_graphs_and_is_not_tried_again(capture):
     assert sampler._engine.decoder.fused
 
 
+@pytest.mark.slow
 def test_graphs_of_the_models_modules_are_preferred_to_a_fused_step_without(capture):
     capture.side_effect = [RuntimeError("the capture broke"), Mock()]
     with pytest.warns(UserWarning, match="not the faster fused step.*the capture broke"):

@@ -3,46 +3,26 @@
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 
+from grpokit_models import WRAPPERS, tiny_config
+
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 VOCAB = 97
 PROMPTS = [[5, 9, 33, 2, 71, 8, 40, 12, 6], [7], [11, 3, 60, 3], [90, 4, 4, 18]]
 SEEDS = [10, 11, 12, 13]
 
-_SIZES = {
-    "vocab_size": VOCAB,
-    "hidden_size": 64,
-    "intermediate_size": 48,
-    "num_hidden_layers": 2,
-    "num_attention_heads": 4,
-    "num_key_value_heads": 2,
-    "max_position_embeddings": 128,
-    # Large enough that attention is sharp and a wrong key changes the tokens.
-    "initializer_range": 0.2,
-    # A random model with a tied head only repeats its last token.
-    "tie_word_embeddings": False,
-    "pad_token_id": 0,
-    "bos_token_id": 1,
-    "eos_token_id": 2,
-}
-_MIXED = {"sliding_window": 5, "layer_types": ["sliding_attention", "full_attention"]}
+_SIZES = {"vocab_size": VOCAB, "hidden_size": 64, "max_position_embeddings": 128, "initializer_range": 0.2}
 _VISION = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1, "image_size": 32}
 _QWEN_VISION = {"hidden_size": 8, "intermediate_size": 8, "depth": 1, "num_heads": 1, "out_hidden_size": 64}
 _MROPE = {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [4, 2, 2], "mrope_interleaved": True}
 # The prompts hold each of these, as a completion may.
-_IMAGE, _VIDEO = {"image_token_id": 33}, {"video_token_id": 4}
-_QWEN_TOKENS = {**_IMAGE, **_VIDEO, "vision_start_token_id": 9, "vision_end_token_id": 2}
-MULTIMODAL = {  # the language model's family, the vision tower, and the placeholder tokens
-    "gemma3": ("gemma3_text", _VISION, _IMAGE),
-    "gemma4": ("gemma4_text", {**_VISION, "num_key_value_heads": 1}, {**_IMAGE, **_VIDEO, "audio_token_id": 60}),
-    "llava": ("llama", {**_VISION, "model_type": "clip_vision_model"}, _IMAGE),
-    "mistral3": ("mistral", {**_VISION, "model_type": "pixtral"}, _IMAGE),
+_TOKENS = {"image_token_id": 33, "video_token_id": 4}
+_QWEN_TOKENS = {**_TOKENS, "vision_start_token_id": 9, "vision_end_token_id": 2}
+_UNKNOWN_WRAPPERS = {  # the language model's family, the vision tower, and the placeholder tokens
+    "gemma4": ("gemma4_text", {**_VISION, "num_key_value_heads": 1}, {**_TOKENS, "audio_token_id": 60}),
     "qwen3_5": ("qwen3_5_text", _QWEN_VISION, _QWEN_TOKENS),
     "qwen3_vl": ("qwen3_vl_text", {**_QWEN_VISION, "deepstack_visual_indexes": [0]}, _QWEN_TOKENS),
 }
-_EXTRAS = {
-    "gemma": {"head_dim": 16},
-    "gemma2": {**_MIXED, "head_dim": 16, "query_pre_attn_scalar": 9, "attn_logit_softcapping": 2.0},
-    "gemma3_text": {**_MIXED, "head_dim": 24},
+_UNKNOWN_FAMILIES = {
     "gemma4_text": {
         "num_hidden_layers": 4,
         "sliding_window": 5,
@@ -57,12 +37,6 @@ _EXTRAS = {
         "final_logit_softcapping": 5.0,
         "use_bidirectional_attention": "vision",
     },
-    "gpt2": {"num_key_value_heads": 4},
-    "gpt_neox": {"num_key_value_heads": 4},
-    "mistral": {"sliding_window": 5},
-    "phi3": {"sliding_window": 5},
-    "qwen2": {**_MIXED, "use_sliding_window": True},
-    "qwen3": {**_MIXED, "use_sliding_window": True, "head_dim": 24},
     "qwen3_5_text": {
         "layer_types": ["linear_attention", "full_attention"],
         "head_dim": 16,
@@ -73,22 +47,19 @@ _EXTRAS = {
         "rope_parameters": {**_MROPE, "partial_rotary_factor": 1.0},
     },
     "qwen3_vl_text": {"head_dim": 16, "rope_parameters": _MROPE},
-    "smollm3": {**_MIXED, "use_sliding_window": True, "no_rope_layers": [1, 0]},
-    "starcoder2": {"sliding_window": 5},
 }
 
 
 def build(family="llama", device="cpu", dtype=torch.float32, **overrides):
     torch.manual_seed(0)
-    if family in MULTIMODAL:
-        inner, vision, tokens = MULTIMODAL[family]
-        text = {"model_type": inner, **_SIZES, **_EXTRAS.get(inner, {}), **overrides}
+    inner, vision, tokens = _UNKNOWN_WRAPPERS.get(family, (family, None, None))
+    config = tiny_config(inner, **_SIZES | _UNKNOWN_FAMILIES.get(inner, {}) | overrides)
+    if vision:
         shared = {"tie_word_embeddings": False, "initializer_range": 0.2}
-        config = AutoConfig.for_model(family, text_config=text, vision_config=dict(vision), **shared, **tokens)
-        return AutoModelForImageTextToText.from_config(config, dtype=dtype).to(device).eval()
-    config = AutoConfig.for_model(family, **{**_SIZES, **_EXTRAS.get(family, {}), **overrides})
+        config = AutoConfig.for_model(family, text_config=config, vision_config=dict(vision), **shared, **tokens)
+    auto = AutoModelForImageTextToText if vision or family in WRAPPERS else AutoModelForCausalLM
     attention = "eager" if family == "gemma2" else None
-    return AutoModelForCausalLM.from_config(config, dtype=dtype, attn_implementation=attention).to(device).eval()
+    return auto.from_config(config, dtype=dtype, attn_implementation=attention).to(device).eval()
 
 
 def with_lora(model, **options):

@@ -8,7 +8,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
-from grpokit_loss import _product, _softmax_triton
+from grpokit_loss import _matmul, _softmax_triton
 from grpokit_loss._kernels import gradient_kernel, rescale_kernel, sweep_kernel
 from grpokit_loss._softmax import Transform
 from grpokit_loss._softmax_triton import BLOCK, WARPS
@@ -33,11 +33,11 @@ def build(kernel, architecture, dtype, **constants):
     return compiled
 
 
-def build_product():
+def build_matmul():
     for name in ("chosen_kernel", "odds_kernel", "settle_kernel"):
-        setattr(_product, name, Compiler(getattr(_product, name)))
+        setattr(_matmul, name, Compiler(getattr(_matmul, name)))
     states, weight, out = (torch.empty(size, dtype=torch.bfloat16) for size in [(2, 1536), (4104, 1536), (2, 4104)])
-    _product.linearize_product(states, weight, out, torch.zeros(2, dtype=torch.long), Transform(1.0, 1.0, None))
+    _matmul.linearize_matmul(states, weight, out, torch.zeros(2, dtype=torch.long), Transform(1.0, 1.0, None))
     _softmax_triton.weigh_kernel = Compiler(_softmax_triton.weigh_kernel)
     _softmax_triton.weigh(weight, torch.empty(len(weight), 1))
 
@@ -50,4 +50,4 @@ if __name__ == "__main__":
         build(rescale_kernel, architecture, dtype)
         print(f"sm_{architecture} {dtype}")
     if "90" in sys.argv:
-        build_product()
+        build_matmul()

@@ -34,10 +34,10 @@ FAMILIES = {
 }
 VISION = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1}
 QWEN_VISION = {"hidden_size": 8, "intermediate_size": 8, "depth": 1, "num_heads": 1, "out_hidden_size": 16}
-GEMMA4 = {"head_dim": 8, "global_head_dim": 16, "hidden_size_per_layer_input": 4, "vocab_size_per_layer_input": 50}
+matmulA4 = {"head_dim": 8, "global_head_dim": 16, "hidden_size_per_layer_input": 4, "vocab_size_per_layer_input": 50}
 MULTIMODAL = {
     "gemma3": ({"head_dim": 8}, VISION),
-    "gemma4": ({**GEMMA4, "final_logit_softcapping": 2.0}, {**VISION, "num_key_value_heads": 1}),
+    "gemma4": ({**matmulA4, "final_logit_softcapping": 2.0}, {**VISION, "num_key_value_heads": 1}),
     "llava": ({}, VISION),
     "mistral3": ({}, VISION),
     "qwen3_5": ({"layer_types": ["full_attention"]}, QWEN_VISION),

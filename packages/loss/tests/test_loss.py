@@ -125,7 +125,7 @@ def test_a_far_token_stays_finite_and_leaves_the_others_alone(corrected, field, 
     assert_all_close(run(far, "liger")[1], grads)
 
 
-class CountProducts(TorchDispatchMode):
+class CountMatmuls(TorchDispatchMode):
     count = 0
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
@@ -133,18 +133,18 @@ class CountProducts(TorchDispatchMode):
         return func(*args, **(kwargs or {}))
 
 
-@pytest.mark.parametrize(("trains", "products"), [("both", 3), ("hidden", 2), ("head", 2), ("nothing", 1)])
+@pytest.mark.parametrize(("trains", "matmuls"), [("both", 3), ("hidden", 2), ("head", 2), ("nothing", 1)])
 @pytest.mark.parametrize("level", LEVELS)
-def test_only_the_needed_products_run(trains, products, level):
+def test_only_the_needed_matmuls_run(trains, matmuls, level):
     case = make_case((8, 8), importance_sampling_level=level)
     case.hidden.requires_grad_(trains != "head")
     case.head.weight.requires_grad_(trains != "hidden")
     expected, expected_grads = reference(case)
-    with CountProducts() as counter, torch.set_grad_enabled(trains != "nothing"):
+    with CountMatmuls() as counter, torch.set_grad_enabled(trains != "nothing"):
         loss = compute(case, "torch", chunk_size=8).loss
         if trains != "nothing":
             assert_all_close(torch.autograd.grad(loss, case.leaves), expected_grads)
-    assert counter.count == 2 * products
+    assert counter.count == 2 * matmuls
     assert_all_close([loss], [expected.loss])
 
 

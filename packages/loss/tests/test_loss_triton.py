@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import grpokit_loss
-from grpokit_loss._projection import _widens_in_the_gemm
+from grpokit_loss._projection import _widens_in_the_matmul
 
 harness = pytest.importorskip("triton_harness")
 
@@ -47,4 +47,4 @@ def test_the_head_takes_torch_and_refuses_the_triton_backend(obstacle, tmp_path)
 )
 def test_out_dtype_is_used_only_where_torch_takes_it(monkeypatch, capability, dtype, expected):
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: capability)
-    assert _widens_in_the_gemm.__wrapped__(torch.device("cuda"), dtype) is expected
+    assert _widens_in_the_matmul.__wrapped__(torch.device("cuda"), dtype) is expected

@@ -76,7 +76,7 @@ def test_fp16_operands_do_not_overflow_on_a_huge_ratio(backend):
 
 
 @pytest.mark.parametrize("mode", ["autocast", "bf16 hidden", "bf16"])
-def test_low_precision_products_return_gradients_in_each_dtype(mode):
+def test_low_precision_matmuls_return_gradients_in_each_dtype(mode):
     case = make_case((40, 24), vocab=500, width=32, bias=True, off_policy=False)
     low = make_case((40, 24), vocab=500, width=32, bias=True, off_policy=False, dtype=torch.bfloat16)
     case = {"autocast": case, "bf16 hidden": replace(case, hidden=low.hidden), "bf16": low}[mode]

@@ -1,48 +1,8 @@
 import pytest
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 
+from grpokit_models import tiny_model
 from grpokit_packing import pack, packed_attention
-
-SIZES = {
-    "vocab_size": 64,
-    "hidden_size": 32,
-    "intermediate_size": 48,
-    "num_hidden_layers": 2,
-    "num_attention_heads": 4,
-    "num_key_value_heads": 2,
-    "head_dim": 8,
-    "pad_token_id": 0,
-    "bos_token_id": 1,
-    "eos_token_id": 0,
-    # Large enough for attention to be far from uniform, so that a wrong position or key shows.
-    "initializer_range": 0.15,
-}
-MIXED = {"sliding_window": 4, "layer_types": ["sliding_attention", "full_attention"]}
-QWEN = {**MIXED, "use_sliding_window": True}
-EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16}
-FAMILIES = {
-    "cohere2": MIXED,
-    "gemma2": {**MIXED, "attn_logit_softcapping": 0.5, "query_pre_attn_scalar": 5},
-    "gemma3_text": {**MIXED, "query_pre_attn_scalar": 5},
-    "gpt2": {"attn_pdrop": 0.0, "resid_pdrop": 0.0, "embd_pdrop": 0.0, "scale_attn_by_inverse_layer_idx": True},
-    "granite": {"attention_multiplier": 0.2},
-    "granitemoe": {"num_local_experts": 4},
-    "ministral": MIXED,
-    "mistral": {"sliding_window": 4},
-    "mixtral": {"sliding_window": 4, "num_local_experts": 4},
-    "olmo3": MIXED,
-    "olmoe": EXPERTS,
-    "phi3": {"sliding_window": 4},
-    "qwen2": QWEN,
-    "qwen2_moe": {**QWEN, **EXPERTS, "shared_expert_intermediate_size": 16},
-    "qwen3": QWEN,
-    "qwen3_moe": {**EXPERTS, "sliding_window": 4, "use_sliding_window": True},
-    "smollm3": {**QWEN, "no_rope_layers": [1, 0]},
-    "starcoder2": {"sliding_window": 4},
-}
-VISION = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1, "image_size": 32}
-LANGUAGE_MODELS = {"gemma3": "gemma3_text", "llava": "llama", "mistral3": "mistral"}
 
 
 @pytest.fixture
@@ -51,15 +11,7 @@ def tiny():
 
     def build(family, dtype=torch.float64, **overrides):
         torch.manual_seed(0)
-        if inner := LANGUAGE_MODELS.get(family):
-            text = {"model_type": inner} | SIZES | FAMILIES.get(inner, {}) | overrides
-            # The image placeholder turns up throughout the tests' rows, as it may in a completion.
-            config = AutoConfig.for_model(family, text_config=text, vision_config=dict(VISION), image_token_id=0)
-        else:
-            config = AutoConfig.for_model(family, **SIZES | FAMILIES.get(family, {}) | overrides)
-        auto = AutoModelForImageTextToText if inner else AutoModelForCausalLM
-        model = auto.from_config(config, attn_implementation="eager", experts_implementation="eager")
-        return model.to(dtype).train()
+        return tiny_model(family, **overrides).to(dtype).train()
 
     return build
 

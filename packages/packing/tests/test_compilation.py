@@ -1,6 +1,9 @@
 from pathlib import Path
 
+import pytest
 
+
+@pytest.mark.slow
 def test_every_kernel_compiles_for_hopper(run_compiler):
     from compile_packing_kernels import KERNELS
 

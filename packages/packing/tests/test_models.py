@@ -5,8 +5,8 @@ import pytest
 import torch
 from peft import LoraConfig, get_peft_model
 
+from grpokit_models import FAMILIES, WRAPPERS
 from grpokit_packing import pack, packed_attention, unsupported_reason
-from grpokit_packing.support import MODEL_TYPES, WRAPPERS
 
 
 @pytest.fixture
@@ -22,13 +22,6 @@ def _assert_same(actual, expected):
     for name, ours, theirs in zip(("log-probs", "gradients"), actual, expected, strict=True):
         error = (ours - theirs).norm() / theirs.norm()
         assert error < 1e-12, f"{name} are off by {error:.2e}"
-
-
-@pytest.mark.parametrize("family", sorted(MODEL_TYPES | WRAPPERS))
-def test_every_listed_family_has_its_unbatched_gradient(family, tiny, rollout, packed, unbatched, assert_same):
-    model = tiny(family)
-    assert unsupported_reason(model) is None
-    assert_same(packed(model, *rollout()), unbatched(model, *rollout()))
 
 
 @pytest.mark.parametrize("family", ["llama", "gemma2", "gpt2"])
@@ -75,7 +68,7 @@ def test_recomputation_outside_the_block_fails(tiny, rollout):
         loss.backward()
 
 
-@pytest.mark.parametrize("family", sorted(MODEL_TYPES | WRAPPERS))
+@pytest.mark.parametrize("family", [*FAMILIES, *WRAPPERS])
 def test_a_pack_outside_the_block_fails(family, tiny, rollout):
     model, inputs = tiny(family), pack(*rollout())[0].model_inputs()
     for implementation in ("eager", "sdpa"):

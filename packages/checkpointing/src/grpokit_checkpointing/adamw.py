@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from grpokit_checkpointing.triton_trial import reason_against_triton
+from grpokit_models import reason_against_triton
 
 _BLOCK = 2048
 

@@ -22,7 +22,7 @@ _BACKENDS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBack
 _QUERY_BLOCK = 256
 
 
-class Layer(NamedTuple):
+class AttentionLayer(NamedTuple):
     """What one layer asks of attention."""
 
     number: int
@@ -31,14 +31,14 @@ class Layer(NamedTuple):
     softcap: float | None
 
 
-def _weights(scores: Tensor, hidden: Tensor, layer: Layer) -> Tensor:
+def _weights(scores: Tensor, hidden: Tensor, layer: AttentionLayer) -> Tensor:
     scores = scores.to(torch.promote_types(scores.dtype, torch.float32)) * layer.scale
     if layer.softcap:
         scores = torch.tanh(scores / layer.softcap) * layer.softcap
     return scores.masked_fill(hidden, -math.inf).softmax(-1)
 
 
-def _causal_attention(query: Tensor, key: Tensor, value: Tensor, layer: Layer) -> Tensor:
+def _causal_attention(query: Tensor, key: Tensor, value: Tensor, layer: AttentionLayer) -> Tensor:
     """All are [N, H or K, L, D]. Padding is on the right, where causality hides it."""
     length = query.shape[2]
     window = min(layer.window or length, length)
@@ -86,7 +86,7 @@ class PrefillAttention:
         padded = tokens.index_select(0, self._pad) if self._ragged else tokens
         return padded.unflatten(0, self._grid).transpose(1, 2)
 
-    def __call__(self, layer: Layer, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+    def __call__(self, layer: AttentionLayer, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
         """[1, H or K, T, D] -> [1, T, H, D]"""
         query, key, value = (tensor[0].to(self._cache.dtype) for tensor in (query, key, value))
         self._cache.data[layer.number, 0].index_copy_(1, self._slots, key)
@@ -126,7 +126,7 @@ class ExtensionAttention(PrefillAttention):
         held = self._key_positions.minimum(end - 1)
         self._row_slots = (held + torch.where(held < prompt_length, prompt_start, own_start - prompt_length)).flatten()
 
-    def __call__(self, layer: Layer, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+    def __call__(self, layer: AttentionLayer, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
         """[1, H or K, T, D] -> [1, T, H, D]"""
         query, key, value = (tensor[0].to(self._cache.dtype) for tensor in (query, key, value))
         stored = self._cache.data[layer.number]
@@ -175,10 +175,10 @@ class DecodeAttention:
     def _per_prompt(self, left: Tensor, right: Tensor) -> Tensor:
         """[K, R, H / K, a] times each row's prompt's matrix in [K, N, a, b]."""
         kv_heads, _, group, inner = left.shape
-        product = left.index_select(1, self._pad).view(kv_heads, self._grid[0], -1, inner) @ right
-        return product.view(kv_heads, len(self._pad), group, -1).index_select(1, self._unpad)
+        result = left.index_select(1, self._pad).view(kv_heads, self._grid[0], -1, inner) @ right
+        return result.view(kv_heads, len(self._pad), group, -1).index_select(1, self._unpad)
 
-    def __call__(self, layer: Layer, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+    def __call__(self, layer: AttentionLayer, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
         """[R, H or K, 1, D] -> [R, 1, H, D]"""
         rows, kv_heads, _, head_dim = key.shape
         stored = self._cache.data[layer.number]

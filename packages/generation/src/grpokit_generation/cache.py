@@ -2,12 +2,13 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from grpokit_generation.rows import upload
+from grpokit_models import Attention, ModelSpec
 
 _HOST_BUDGET = 4 * 2**30
 # The rest is for prefill activations, logits and the graphs' own pool.
@@ -20,37 +21,15 @@ class CacheShape(NamedTuple):
     head_dim: int
 
     @classmethod
-    def of(cls, config: Any) -> "CacheShape":
-        """From the config of a model whose layers are alike, or from that of one layer."""
-        heads = _size(config, "num_attention_heads") or 1
-        head_dim = _size(config, "head_dim") or _size(config, "hidden_size") // heads or 1
-        kv_heads = _size(config, "num_key_value_heads") or heads
-        return cls(_size(config, "num_hidden_layers") or 1, kv_heads, head_dim)
-
-
-def _size(config: Any, name: str) -> int:
-    """The largest if the config lists several, and 0 if it has no such number."""
-    try:
-        value = getattr(config, name)
-        return int(max(value) if isinstance(value, list | tuple) else value)
-    except Exception:  # Some configs raise from a property for what does not apply to them.
-        return 0
-
-
-def bytes_per_token(config: Any, dtype: torch.dtype) -> int:
-    """Exact for the models that the engine serves, and an estimate for the others."""
-    if getattr(config, "is_heterogeneous", False):
-        shapes = [CacheShape.of(layer) for layer in config.per_layer_config]
-    else:
-        shape = CacheShape.of(config)
-        shapes = [shape] * shape.layers
-    # The last layers may borrow the keys and values of earlier ones.
-    owners = max(1, len(shapes) - _size(config, "num_kv_shared_layers"))
-    return sum(2 * shape.kv_heads * shape.head_dim for shape in shapes[:owners]) * dtype.itemsize
+    def of(cls, spec: ModelSpec) -> "CacheShape":
+        """For a model whose layers are all attention of one shape."""
+        attention = spec.layers[0].mixer
+        assert isinstance(attention, Attention)
+        return cls(len(spec.layers), attention.kv_heads, attention.head_dim)
 
 
 class Cache:
-    """One slot a token. Kernels find the memory through `header`, so a graph outlives any one allocation."""
+    """One cache slot a token. Kernels find the memory through `header`, so a graph outlives any one allocation."""
 
     def __init__(self, shape: CacheShape, dtype: torch.dtype, device: torch.device) -> None:
         self.shape = shape

@@ -5,53 +5,18 @@ from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from transformers import AttentionInterface, PreTrainedModel
 
-from grpokit_generation.attention import Extension, ExtensionAttention, Layer, PrefillAttention
+from grpokit_generation.attention import AttentionLayer, Extension, ExtensionAttention, PrefillAttention
 from grpokit_generation.cache import Cache
-from grpokit_generation.fused import MOST_PROMPT_TOKENS, MOST_ROWS, Block, fused_forward, read_blocks
-from grpokit_generation.model_state import attention_set_to, replace
+from grpokit_generation.fused import MAX_FUSED_PROMPT_TOKENS, MAX_FUSED_ROWS, FusedStep
+from grpokit_generation.fusing import fusable_weights
+from grpokit_generation.interface import IMPLEMENTATION, AttentionPass, Backend, attend
 from grpokit_generation.rows import Rows, upload
 from grpokit_generation.support import Unsupported
 from grpokit_generation.weights import LowPrecisionWeights, fingerprint, swap_in_lean_lora
-
-Attention = Callable[[Layer, Tensor, Tensor, Tensor], Tensor]
-
-# transformers builds no mask for an implementation that has no mask function, so the forward never waits for the host.
-_IMPLEMENTATION = "grpokit_generation"
-_HARMLESS_ARGUMENTS = {"position_ids", "cache_position", "use_cache", "return_dict", "logits_to_keep"}
-
-
-class _Pass:
-    """One forward's attention. It reaches the layers as a keyword argument and checks what they ask for."""
-
-    def __init__(self, attention: Attention, cache: Cache) -> None:
-        self._attention = attention
-        self._shape = cache.shape
-        self.layers: list[Layer] = []
-
-    def __call__(self, query: Tensor, key: Tensor, value: Tensor, options: dict[str, Any]) -> Tensor:
-        scale, window, softcap = (options.pop(name, None) for name in ("scaling", "sliding_window", "softcap"))
-        for name, option in options.items():
-            unset = option is None or (isinstance(option, int | float) and not option)
-            if not (unset or name in _HARMLESS_ARGUMENTS or (name == "is_causal" and option is True)):
-                raise Unsupported(f"the model's attention takes {name!r}, which the engine does not implement")
-        layers, kv_heads, head_dim = self._shape
-        if len(self.layers) == layers or key.shape != value.shape or key.shape[1::2] != (kv_heads, head_dim):
-            raise Unsupported("the model's keys and values do not have the shape that its config gives")
-        scale = head_dim**-0.5 if scale is None else float(scale)
-        self.layers.append(Layer(len(self.layers), scale, window, softcap))
-        return self._attention(self.layers[-1], query, key, value)
-
-
-def _attend(
-    module: nn.Module, query: Tensor, key: Tensor, value: Tensor, attention_mask: Tensor | None, **options: Any
-) -> tuple[Tensor, None]:
-    current = options.pop("grpokit_pass", None)
-    if current is None:
-        raise Unsupported("the model does not hand keyword arguments on to its attention")
-    return current(query, key, value, {**options, "attention_mask": attention_mask}), None
+from grpokit_models import attention_implementation, describe, patch
 
 
 class Decoder:
@@ -61,36 +26,42 @@ class Decoder:
         self,
         model: Any,
         cache: Cache,
-        decode_attention: Callable[[Cache, Rows], Attention],
+        decode_attention: Callable[[Cache, Rows], Backend],
         autocast_dtype: torch.dtype | None,
         fuse: bool = False,
     ) -> None:
-        """With `fuse`, a model that allows it runs through `fused_forward` in place of its modules."""
-        self._fuse, self.fused, self._has_fused = fuse, False, False
-        self._blocks: list[Block] = []
-        self._layers: list[Layer] = []  # What each layer asked of its attention in the last forward.
+        """With `fuse`, the parts that allow it run through a `FusedStep` in place of their modules."""
         self._model = model
+        self._spec = describe(model.config)
         self._cache = cache
         self._decode_attention = decode_attention
         self._low_precision = None if autocast_dtype is None else LowPrecisionWeights(autocast_dtype)
+        self._layers: list[AttentionLayer] = []  # What each layer asked of its attention in the last forward.
+        self._fuse = fuse
+        self._fused_step: FusedStep | None = None  # It holds the weights, so it lives only inside `installed`.
+        self._has_fused = False
+        self.fused = False  # Whether the last installation had a fused step.
 
     @contextmanager
     def installed(self) -> Iterator[Hashable]:
         """Take the model over, with its present weights. Yields what changes when graphs must be captured again."""
-        AttentionInterface.register(_IMPLEMENTATION, _attend)
-        modules, dtype = list(self._model.modules()), self._cache.dtype
-        with attention_set_to(modules, _IMPLEMENTATION), ExitStack() as stack:
+        AttentionInterface.register(IMPLEMENTATION, attend)
+        modules = list(self._model.modules())
+        dtype = self._cache.dtype
+        with attention_implementation(self._model, IMPLEMENTATION), ExitStack() as stack:
             for module in modules:
                 if isinstance(module, PreTrainedModel):  # This check reads the tokens on the host.
-                    replace(stack, vars(module), "warn_if_padding_and_no_attention_mask", lambda *_: None)
+                    patch(stack, vars(module), "warn_if_padding_and_no_attention_mask", lambda *_: None)
             if self._low_precision:
                 self._low_precision.swap_in(stack, modules)
-            blocks = read_blocks(self._model, modules, dtype) if self._fuse else None
-            replace(stack, vars(self), "_blocks", blocks or [])
-            self.fused = bool(blocks)
+            weights = fusable_weights(self._model, self._spec, dtype) if self._fuse else []
+            self.fused = bool(weights)
             self._has_fused |= self.fused
+            if weights:
+                patch(stack, vars(self), "_fused_step", FusedStep(self._model, self._spec, weights, dtype))
             swap_in_lean_lora(stack, modules, dtype)
-            yield self.fused, self._cache.has_had_long_rows, fingerprint(modules)
+            fused_parts = tuple((layer.attention is not None, layer.mlp is not None) for layer in weights)
+            yield fused_parts, self._cache.has_had_long_rows, fingerprint(modules)
 
     def fuses_for_the_first_time(self) -> bool:
         """Whether whatever kept the model from the fused step so far, such as a hook, is gone."""
@@ -103,8 +74,8 @@ class Decoder:
         """Fill each prompt's slots from its start, and return the logits after it: [prompts, vocabulary]."""
         attention = PrefillAttention(self._cache, [len(prompt) for prompt in prompts], starts)
         tokens = upload([token for prompt in prompts for token in prompt], self._cache.header.device)
-        if self._blocks and self._layers and len(tokens) <= MOST_PROMPT_TOKENS:
-            return fused_forward(self._model, self._blocks, self._layers, tokens, attention.positions, attention)
+        if self._fused_step and self._layers and len(tokens) <= MAX_FUSED_PROMPT_TOKENS:
+            return self._fused_step(self._layers, tokens, attention.positions, attention)
         return self._forward(tokens[None], attention.positions[None], attention, attention.last)[0]
 
     def extend(self, extensions: Sequence[Extension]) -> Tensor:
@@ -119,12 +90,12 @@ class Decoder:
         CUDA graphs capture this, so it may read nothing on the host.
         """
         attention = self._decode_attention(self._cache, rows)
-        if self._blocks and self._layers and len(rows.token) <= MOST_ROWS:
-            return fused_forward(self._model, self._blocks, self._layers, rows.token, rows.position, attention)
+        if self._fused_step and self._layers and len(rows.token) <= MAX_FUSED_ROWS:
+            return self._fused_step(self._layers, rows.token, rows.position, attention)
         return self._forward(rows.token[:, None], rows.position[:, None], attention, 0)[:, 0]
 
-    def _forward(self, tokens: Tensor, positions: Tensor, attention: Attention, keep: Tensor | int) -> Tensor:
-        current = _Pass(attention, self._cache)
+    def _forward(self, tokens: Tensor, positions: Tensor, attention: Backend, keep: Tensor | int) -> Tensor:
+        current = AttentionPass(attention, self._spec)
         output = self._model(
             input_ids=tokens,
             position_ids=positions,

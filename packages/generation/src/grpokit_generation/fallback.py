@@ -12,9 +12,10 @@ from transformers import LogitsProcessorList
 from grpokit_generation.completion import Completion
 from grpokit_generation.config import SamplingConfig
 from grpokit_generation.draws import Seed, draw, logprobs_of, row_key
-from grpokit_generation.model_state import language_model, without_generation_defaults
+from grpokit_generation.model_state import without_generation_defaults
 from grpokit_generation.rows import upload
 from grpokit_generation.turns import Key, Turns
+from grpokit_models import unwrap
 
 
 class Batching(Enum):
@@ -57,16 +58,20 @@ class _Recorder:
 
 
 def _batches(
-    lengths: list[int], rooms: list[int], slots: int, max_rows: int, batching: Batching, positions: float
+    lengths: list[int], rooms: list[int], cache_slots: int, max_rows: int, batching: Batching, positions: float
 ) -> Iterator[list[int]]:
     """A batch's longest row may run for as long as its roomiest, and must still fit the cache and the `positions`."""
     order = sorted(range(len(lengths)), key=lambda row: -lengths[row])
+    if batching is Batching.ONE_ROW:
+        max_rows = 1
     while order:
-        batch, longest, room = order[:1], lengths[order[0]], rooms[order[0]]
-        for row in order[1 : 1 if batching is Batching.ONE_ROW else max_rows]:
+        batch = order[:1]
+        longest = lengths[order[0]]
+        room = rooms[order[0]]
+        for row in order[1:max_rows]:
             width = longest + max(room, rooms[row])
             alike = batching is Batching.PADDED or lengths[row] == longest
-            if not alike or (len(batch) + 1) * width > slots or (rooms[row] > room and width > positions):
+            if not alike or (len(batch) + 1) * width > cache_slots or (rooms[row] > room and width > positions):
                 break
             batch.append(row)
             room = width - longest
@@ -85,7 +90,7 @@ def left_padded(prompts: Sequence[Sequence[int]], device: torch.device) -> dict[
 def _generate(
     model: Any, config: SamplingConfig, prompts: list[Sequence[int]], keys: list[int], counts: list[int]
 ) -> Iterator[Completion]:
-    device = language_model(model).device
+    device = unwrap(model).device
     settings = config.to_generation_config()
     settings.max_new_tokens = config.max_new_tokens - min(counts)
     settings.pad_token_id = config.stop_token_ids[0] if config.stop_token_ids else 0
@@ -110,20 +115,21 @@ def sample_with_generate(
     batching: Batching,
     turns: Turns | None,
     *,
-    slots: int,
+    cache_slots: int,
     max_rows: int,
 ) -> list[Completion]:
-    """Every prompt's completions in one flat list, in batches whose caches hold at most `slots` tokens."""
-    positions = getattr(language_model(model).config.get_text_config(), "max_position_embeddings", None) or math.inf
+    """Every prompt's completions in one flat list, in batches whose caches hold at most `cache_slots` tokens."""
+    positions = getattr(unwrap(model).config.get_text_config(), "max_position_embeddings", None) or math.inf
 
     def sample_turn(rows: list[Key]) -> dict[Key, Completion]:
         written = [() if turns is None else turns.tokens(row) for row in rows]
         inputs = [[*prompts[prompt], *tokens] for (prompt, _), tokens in zip(rows, written, strict=True)]
         keys = [row_key(seeds[prompt], member) for prompt, member in rows]
+        lengths = [len(tokens) for tokens in inputs]
         rooms = [config.max_new_tokens - len(tokens) for tokens in written]
         sampled: dict[Key, Completion] = {}
         with without_generation_defaults(model):
-            for batch in _batches([len(tokens) for tokens in inputs], rooms, slots, max_rows, batching, positions):
+            for batch in _batches(lengths, rooms, cache_slots, max_rows, batching, positions):
                 counts = [len(written[i]) for i in batch]
                 completions = _generate(model, config, [inputs[i] for i in batch], [keys[i] for i in batch], counts)
                 sampled.update(zip([rows[i] for i in batch], completions, strict=True))

@@ -7,19 +7,21 @@ from typing import Any
 
 import torch
 from torch import nn
+from transformers import PreTrainedModel
 
-from grpokit_generation.cache import bytes_per_token, default_budget
+from grpokit_generation.cache import default_budget
 from grpokit_generation.completion import Completion
 from grpokit_generation.config import SamplingConfig, checked_integer
 from grpokit_generation.draws import Seed
 from grpokit_generation.engine import Engine
 from grpokit_generation.fallback import Batching, sample_with_generate
-from grpokit_generation.harvest import OnGroup
-from grpokit_generation.model_state import language_model, sampling_mode
+from grpokit_generation.model_state import sampling_mode
+from grpokit_generation.outputs import OnGroup
 from grpokit_generation.probe import proven_engine, safe_batching
 from grpokit_generation.rows import MAX_ROWS
 from grpokit_generation.support import Unsupported, reason_against_engine
 from grpokit_generation.turns import Respond, Turns
+from grpokit_models import cached_values_per_token, unwrap
 
 
 class Sampler:
@@ -50,7 +52,7 @@ class Sampler:
         if autocast_dtype not in (None, torch.bfloat16, torch.float16):
             raise ValueError(f"autocast_dtype must be torch.bfloat16, torch.float16 or None, got {autocast_dtype!r}.")
         self._model = model
-        self._inner = language_model(model)
+        self._inner = _checked_model(model)
         self._config = config
         self._autocast_dtype = autocast_dtype
         self.max_cache_bytes = max_cache_bytes
@@ -88,7 +90,7 @@ class Sampler:
     @property
     def cache_bytes_per_token(self) -> int:
         """The cache that one token takes. The engine stores a prompt once, and `generate` once a completion."""
-        return bytes_per_token(self._inner.config.get_text_config(), self._dtype)
+        return cached_values_per_token(self._inner.config) * self._dtype.itemsize
 
     def sample(
         self,
@@ -113,9 +115,9 @@ class Sampler:
         """
         group_size = checked_integer("num_generations", num_generations, 1)
         prompts = [_checked_prompt(index, prompt, self._inner) for index, prompt in enumerate(prompts)]
-        firsts = (
-            [0] * len(prompts) if first_members is None else _one_each("first_members", first_members, len(prompts))
-        )
+        if first_members is None:
+            first_members = [0] * len(prompts)
+        firsts = _one_each("first_members", first_members, len(prompts))
         keys = list(map(Seed, _one_each("seeds", seeds, len(prompts)), firsts))
         if not prompts:
             return []
@@ -149,12 +151,12 @@ class Sampler:
         turns: Turns | None,
         on_group: OnGroup | None,
     ) -> list[Completion]:
-        slots, max_rows = self._limits(max(map(len, prompts)))
+        cache_slots, max_rows = self._limits(max(map(len, prompts)))
         if self._engine:
             self._engine.on_step = self.on_step
             try:
                 return self._engine.sample(
-                    prompts, group_size, seeds, turns, slots=slots, max_rows=max_rows, on_group=on_group
+                    prompts, group_size, seeds, turns, cache_slots=cache_slots, max_rows=max_rows, on_group=on_group
                 )
             except Unsupported as error:
                 if turns is not None and turns.completions():  # Starting over would repeat what the caller has done.
@@ -163,7 +165,7 @@ class Sampler:
                     ) from error
                 self._leave_engine(str(error))
         if self._batching is None:
-            self._batching = safe_batching(self._model, self._dtype)
+            self._batching = safe_batching(self._model)
         with self._inner.register_forward_pre_hook(self._before_forward):
             return sample_with_generate(
                 self._model,
@@ -173,7 +175,7 @@ class Sampler:
                 seeds,
                 self._batching,
                 turns,
-                slots=slots,
+                cache_slots=cache_slots,
                 max_rows=max_rows,
             )
 
@@ -191,8 +193,10 @@ class Sampler:
 
     def _choose_path(self) -> None:
         placement = self._present_placement()
-        if (largest := max(self._config.stop_token_ids, default=0)) >= placement[2]:
-            raise ValueError(f"stop_token_ids holds {largest}, but the model's token ids end at {placement[2] - 1}.")
+        _, _, vocab_size = placement
+        largest = max(self._config.stop_token_ids, default=0)
+        if largest >= vocab_size:
+            raise ValueError(f"stop_token_ids holds {largest}, but the model's token ids end at {vocab_size - 1}.")
         self._batching = None
         self._leave_engine(reason_against_engine(self._model, self._config))
         if self._fallback_reason is None:
@@ -223,6 +227,18 @@ class Sampler:
                 f"{self._config.max_new_tokens}. Raise it to at least {least}, or lower max_new_tokens."
             )
         return cap // self.cache_bytes_per_token, min(max_rows or MAX_ROWS, MAX_ROWS)
+
+
+def _checked_model(model: nn.Module) -> Any:
+    """The transformers model itself. PEFT's wrapper hands `generate` on to it, and DDP's does not."""
+    if isinstance(model, PreTrainedModel) or hasattr(model, "get_base_model"):
+        inner = unwrap(model)
+        if inner.can_generate() and not inner.config.is_encoder_decoder:
+            return inner
+    raise TypeError(
+        f"model must be a transformers causal language model or a PEFT model of one, got {type(model).__name__}. "
+        "Load it with AutoModelForCausalLM, and pass it without a DDP or compile wrapper."
+    )
 
 
 def _check_finite(group: Sequence[Completion]) -> None:

@@ -1,4 +1,4 @@
-"""Which rows decode now and where their keys and values lie. No tensors here."""
+"""Which requests decode now and where their keys and values lie. No tensors here."""
 
 import bisect
 from collections import deque
@@ -10,13 +10,19 @@ _REFILL_AT = 0.75
 
 
 @dataclass(frozen=True, slots=True)
-class Row:
+class Request:
+    """One completion, from its admission to its end. It decodes as one row of the batch."""
+
     prompt: int
     member: int
-    seat: int
+    batch_slot: int
     prompt_start: int
     own_start: int
     last_step: int  # The decode step after which the row has reached the length cap.
+
+    @property
+    def key(self) -> tuple[int, int]:
+        return self.prompt, self.member
 
 
 class FreeSlots:
@@ -43,7 +49,7 @@ class FreeSlots:
         self._gaps.insert(index, (start, end))
 
 
-def slots_wanted(prompt_lengths: Sequence[int], group_size: int, max_new_tokens: int, max_rows: int) -> int:
+def cache_slots_wanted(prompt_lengths: Sequence[int], group_size: int, max_new_tokens: int, max_rows: int) -> int:
     """The cache size beyond which more would hardly let more rows run."""
     rows = min(len(prompt_lengths) * group_size, max_rows)
     # A group's slowest member keeps its prompt resident while later groups come in.
@@ -52,39 +58,39 @@ def slots_wanted(prompt_lengths: Sequence[int], group_size: int, max_new_tokens:
 
 
 class Scheduler:
-    """Admits rows in order. `slots` must hold the longest prompt with one completion."""
+    """Admits requests in order. `cache_slots` must hold the longest prompt with one completion."""
 
     def __init__(
-        self, prompt_lengths: Sequence[int], group_size: int, max_new_tokens: int, *, slots: int, max_rows: int
+        self, prompt_lengths: Sequence[int], group_size: int, max_new_tokens: int, *, cache_slots: int, max_rows: int
     ) -> None:
-        self.running: dict[int, Row] = {}  # By seat, in order of admission, so a group's members are neighbours.
+        self.running: dict[int, Request] = {}  # By batch slot, in order of admission, so a group's members adjoin.
         self.waiting = deque((prompt, member) for prompt in range(len(prompt_lengths)) for member in range(group_size))
         self._prompt_lengths = prompt_lengths
         self._max_new_tokens = max_new_tokens
-        self._slots = FreeSlots(slots)
-        self._seats = list(reversed(range(max_rows)))
+        self._cache_slots = FreeSlots(cache_slots)
+        self._batch_slots = list(reversed(range(max_rows)))
         self._prompt_starts: dict[int, int] = {}
         self._unfinished = [group_size] * len(prompt_lengths)
         self._refill_at = 0.0
 
-    def admit(self, step: int) -> list[Row]:
-        """The rows that start before decode step `step + 1`. Member 0 brings its prompt, which needs a prefill."""
-        admitted: list[Row] = []
+    def admit(self, step: int) -> list[Request]:
+        """The requests that start before decode step `step + 1`. Member 0 brings its prompt, which needs a prefill."""
+        admitted: list[Request] = []
         if len(self.running) > self._refill_at:
             return admitted
-        while self.waiting and self._seats:
+        while self.waiting and self._batch_slots:
             prompt, member = self.waiting[0]
             # A prompt comes in together with its first row. Alone it could leave no room for any of its rows.
             prompt_slots = 0 if member else self._prompt_lengths[prompt]
-            start = self._slots.take(prompt_slots + self._max_new_tokens)
+            start = self._cache_slots.take(prompt_slots + self._max_new_tokens)
             if start is None:
                 break
             self.waiting.popleft()
             prompt_start = self._prompt_starts.setdefault(prompt, start)
             last_step = step + self._max_new_tokens - 1  # The first token comes from the prefill.
-            row = Row(prompt, member, self._seats.pop(), prompt_start, start + prompt_slots, last_step)
-            self.running[row.seat] = row
-            admitted.append(row)
+            request = Request(prompt, member, self._batch_slots.pop(), prompt_start, start + prompt_slots, last_step)
+            self.running[request.batch_slot] = request
+            admitted.append(request)
         self._refill_at = _REFILL_AT * len(self.running)
         return admitted
 
@@ -93,10 +99,10 @@ class Scheduler:
         decoding = len(self.running) - paused
         return paused > 0 and decoding <= (_REFILL_AT * len(self.running) if self.waiting else 0)
 
-    def retire(self, row: Row) -> None:
-        del self.running[row.seat]
-        self._seats.append(row.seat)
-        self._slots.release(row.own_start, self._max_new_tokens)
-        self._unfinished[row.prompt] -= 1
-        if not self._unfinished[row.prompt]:
-            self._slots.release(self._prompt_starts.pop(row.prompt), self._prompt_lengths[row.prompt])
+    def retire(self, request: Request) -> None:
+        del self.running[request.batch_slot]
+        self._batch_slots.append(request.batch_slot)
+        self._cache_slots.release(request.own_start, self._max_new_tokens)
+        self._unfinished[request.prompt] -= 1
+        if not self._unfinished[request.prompt]:
+            self._cache_slots.release(self._prompt_starts.pop(request.prompt), self._prompt_lengths[request.prompt])

@@ -5,30 +5,7 @@ from typing import Any, cast
 from torch import nn
 
 from grpokit_generation.config import SamplingConfig
-from grpokit_generation.model_state import language_model
-
-# Each of these is tested against its own forward. Their layers depend on position only through `position_ids`.
-FAMILIES = (
-    "cohere",
-    "gemma",
-    "gemma2",
-    "gemma3_text",
-    "gpt2",
-    "gpt_neox",
-    "granite",
-    "llama",
-    "mistral",
-    "olmo2",
-    "phi",
-    "phi3",
-    "qwen2",
-    "qwen3",
-    "smollm3",
-    "starcoder2",
-)
-# Multimodal models that hand text to their language model unchanged. That must be of one of the families.
-WRAPPERS = ("gemma3", "llava", "mistral3")
-_FIXED_ROPE = {"default", "linear", "llama3", "yarn"}
+from grpokit_models import Experts, ModelSpec, describe, is_eight_bit, reason_against_adapters, unwrap
 
 
 class Unsupported(Exception):
@@ -40,9 +17,13 @@ def reason_against_engine(model: nn.Module, config: SamplingConfig) -> str | Non
         return f"cache_implementation={config.cache_implementation!r} asks for one of transformers' caches"
     if config.generation_kwargs:
         return f"only transformers implements generation_kwargs {sorted(config.generation_kwargs)}"
-    inner = language_model(model)
+    inner = unwrap(model)
     try:
-        return _against_architecture(inner.config) or _against_adapters(model) or _against_placement(inner)
+        return (
+            _against_parts(describe(inner.config))
+            or reason_against_adapters(model, served=["LORA"])
+            or _against_placement(inner)
+        )
     except Exception as error:  # Configs and adapters of unknown kinds fail in any way they like.
         return f"the engine could not inspect this model: {error!r:.300}"
 
@@ -55,37 +36,12 @@ def reason_against_graphs(model: nn.Module) -> str | None:
     return None
 
 
-def is_eight_bit(module: nn.Module) -> bool:
-    return type(module).__name__ == "Linear8bitLt" and type(module).__module__.startswith("bitsandbytes.")
-
-
-def _against_architecture(model_config: Any) -> str | None:
-    config = model_config.get_text_config()
-    if varying := getattr(config, "per_layer_attributes", None):
-        return f"the model's layers differ in {', '.join(sorted(varying))}"
-    if other := set(getattr(config, "layer_types", None) or ()) - {"full_attention", "sliding_attention"}:
-        return f"the model has layers of type {', '.join(sorted(other))}"
-    if any(getattr(config, name, None) for name in ("num_experts", "num_local_experts", "n_routed_experts")):
+def _against_parts(spec: ModelSpec) -> str | None:
+    if spec.per_layer_settings:
+        return f"the model's layers differ in {', '.join(spec.per_layer_settings)}"
+    if any(isinstance(layer.mlp, Experts) for layer in spec.layers):
         return "the model routes tokens to experts"
-    family = config.model_type if model_config.model_type in WRAPPERS else model_config.model_type
-    if family not in FAMILIES:
-        return f"the engine does not know the architecture {family!r}"
-    rope = getattr(config, "rope_parameters", None) or {}
-    per_layer_type = [entry for entry in rope.values() if isinstance(entry, dict)]
-    if other := {entry.get("rope_type", "default") for entry in per_layer_type or [rope]} - _FIXED_ROPE:
-        return f"RoPE of type {', '.join(sorted(other))} may depend on the sequence's length"
-    if getattr(config, "use_bidirectional_attention", False) or not getattr(config, "is_causal", True):
-        return "the model's attention is not causal"
-    return None
-
-
-def _against_adapters(model: nn.Module) -> str | None:
-    for adapter in getattr(model, "peft_config", {}).values():
-        if adapter.peft_type != "LORA":
-            return f"the engine serves LoRA adapters only, and this is a {type(adapter).__name__}"
-        if getattr(adapter, "alora_invocation_tokens", None):
-            return "activated LoRA depends on where its invocation tokens stand"
-    return None
+    return spec.reason_against_shared_prompts()
 
 
 def _against_placement(model: nn.Module) -> str | None:

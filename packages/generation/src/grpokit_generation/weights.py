@@ -3,7 +3,7 @@
 from collections.abc import Hashable, Sequence
 from contextlib import ExitStack
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 from weakref import WeakValueDictionary
 
 import torch
@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.nn.functional import linear
 from transformers.pytorch_utils import Conv1D
 
-from grpokit_generation.model_state import replace
+from grpokit_models import Lora, patch, read_lora
 
 _SHARED: WeakValueDictionary[Hashable, Tensor] = WeakValueDictionary()  # by all samplers of a model
 
@@ -38,46 +38,14 @@ class LowPrecisionWeights:
                     _SHARED[key] = copy = nn.Parameter(torch.empty_like(weight, dtype=self._dtype), requires_grad=False)
                 copies.append(copy)
                 sources.append(weight)
-                replace(stack, module._parameters, name, copy)
+                patch(stack, module._parameters, name, copy)
         if copies:
             torch._foreach_copy_(copies, sources)
         self._copies = copies
 
 
-class Adapter(NamedTuple):
-    down: Tensor  # [rank, inputs]
-    up: Tensor  # [outputs, rank]
-    scale: float
-
-
-class Linear(NamedTuple):
-    """All that a linear layer computes with."""
-
-    weight: Tensor
-    bias: Tensor | None = None
-    adapter: Adapter | None = None
-
-    @property
-    def rank(self) -> int:
-        return self.adapter.down.shape[0] if self.adapter else 0
-
-
-def is_lora(module: nn.Module) -> bool:
-    return type(module).__name__ == "Linear" and type(module).__module__ == "peft.tuners.lora.layer"
-
-
-def plain_adapter(module: Any, dtype: torch.dtype) -> Adapter | None:
-    """The one active adapter of a LoRA layer, or None if there is anything unusual about it."""
-    active = [name for name in module.active_adapters if name in module.lora_A]
-    if len(active) != 1 or module.disable_adapters or module.merged or module.lora_variant or "forward" in vars(module):
-        return None
-    down, up = module.lora_A[active[0]], module.lora_B[active[0]]
-    plain = up.bias is None and down.weight.dtype == up.weight.dtype == module.base_layer.weight.dtype == dtype
-    return Adapter(down.weight, up.weight, float(module.scaling[active[0]])) if plain else None
-
-
-def _lora_forward(base: nn.Module, adapter: Adapter, inputs: Tensor) -> Tensor:
-    down, up, scale = adapter
+def _lora_forward(base: nn.Module, lora: Lora, inputs: Tensor) -> Tensor:
+    down, up, scale = lora
     inputs = inputs.to(down.dtype)
     output = base(inputs)
     output.view(-1, len(up)).addmm_(linear(inputs, down).view(-1, len(down)), up.T, alpha=scale)
@@ -86,9 +54,10 @@ def _lora_forward(base: nn.Module, adapter: Adapter, inputs: Tensor) -> Tensor:
 
 def swap_in_lean_lora(stack: ExitStack, modules: Sequence[Any], dtype: torch.dtype) -> None:
     """Add each plain adapter in two kernels instead of PEFT's four. Anything unusual keeps PEFT's forward."""
-    for module in filter(is_lora, modules):
-        if adapter := plain_adapter(module, dtype):
-            replace(stack, vars(module), "forward", partial(_lora_forward, module.base_layer, adapter))
+    for module in modules:
+        lora = read_lora(module)
+        if lora and lora.down.dtype == lora.up.dtype == module.base_layer.weight.dtype == dtype:
+            patch(stack, vars(module), "forward", partial(_lora_forward, module.base_layer, lora))
 
 
 def fingerprint(modules: Sequence[Any]) -> Hashable:

@@ -6,12 +6,12 @@ C tokens of one chunk.
 
 from grpokit_loss._advantages import Advantages, group_advantages
 from grpokit_loss._batch import LossBatch, LossOutput, PolicyTokens
-from grpokit_loss._errors import UnsupportedError
 from grpokit_loss._head import Head, head_of
 from grpokit_loss._liger import check_liger, liger_grpo_loss
 from grpokit_loss._logprobs import TokenLogprobs, logprobs_from_logits, token_logprobs
 from grpokit_loss._loss import grpo_loss, loss_from_logits
 from grpokit_loss._objective import Objective, row_weights
+from grpokit_models import UnsupportedError
 
 __all__ = [
     "Advantages",

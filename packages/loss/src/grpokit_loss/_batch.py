@@ -95,8 +95,8 @@ class Tokens:
             entropy_bonus=batch.entropy_bonus,
         )
 
-    def __getitem__(self, span: slice) -> "Tokens":
-        cut: dict[str, Any] = {name: value[span] for name, value in vars(self).items() if isinstance(value, Tensor)}
+    def __getitem__(self, chunk: slice) -> "Tokens":
+        cut: dict[str, Any] = {name: value[chunk] for name, value in vars(self).items() if isinstance(value, Tensor)}
         return replace(self, **cut)
 
     def row_sum(self, values: Tensor) -> Tensor:

@@ -1,14 +1,10 @@
-"""The package's exception, and the checks that several modules make."""
+"""The checks of arguments that several modules make."""
 
 import math
 from collections.abc import Collection
 from numbers import Real
 
 from torch import Tensor
-
-
-class UnsupportedError(ValueError):
-    """A fast path cannot serve this model, objective or machine. The message is the reason."""
 
 
 def check_choice(name: str, value: object, choices: Collection[str]) -> None:

@@ -1,7 +1,7 @@
-"""Hidden states to the loss and its gradients in one sweep, with three GEMMs a chunk.
+"""Hidden states to the loss and its gradients in one sweep, with three matmuls a chunk.
 
 A token's gradient is a scalar, which the objective gives, times the gradient of its log-prob, which does not depend on
-the objective. The [C, V] buffer holds only the latter, and the scalars go on the [C, H] side of each product. So the
+the objective. The [C, V] buffer holds only the latter, and the scalars go on the [C, H] side of each matmul. So the
 vocabulary is swept once, and a token's tiny weight never meets the buffer's low precision.
 """
 
@@ -16,19 +16,22 @@ from torch.autograd.function import once_differentiable
 from grpokit_loss._batch import LossOutput, Tokens, masked
 from grpokit_loss._head import Head
 from grpokit_loss._objective import Objective
-from grpokit_loss._projection import Plan, Projection, wide_product
+from grpokit_loss._projection import Plan, Projection, wide_matmul
 from grpokit_loss._terms import Terms, summarise, token_terms
 
 
 def fused_loss(
-    hidden: Tensor, head: Head, tokens: Tokens, objective: Objective, plan: Plan, spans: Sequence[slice]
+    hidden: Tensor, head: Head, tokens: Tokens, objective: Objective, plan: Plan, chunks: Sequence[slice]
 ) -> LossOutput:
     gradients = _Gradients(hidden, head, plan)
     with torch.no_grad(), torch.autocast(hidden.device.type, enabled=False):
-        projection = Projection(head.weight, head.bias, plan.dtype, spans)
-        chunks = [_chunk(hidden[span], span, tokens[span], objective, projection, gradients) for span in spans]
-        columns: list[Any] = [None if parts[0] is None else torch.cat(parts) for parts in zip(*chunks, strict=True)]
-        output = summarise(Terms(*columns[2:]), columns[0], columns[1], tokens)
+        projection = Projection(head.weight, head.bias, plan.dtype, chunks)
+        results = [
+            _add_chunk(hidden[chunk], chunk, tokens[chunk], objective, projection, gradients) for chunk in chunks
+        ]
+        columns: list[Any] = [None if parts[0] is None else torch.cat(parts) for parts in zip(*results, strict=True)]
+        logprobs, entropy, *terms = columns
+        output = summarise(Terms(*terms), logprobs, entropy, tokens)
     loss = _Deliver.apply(hidden, head.weight, head.bias, output.loss, gradients)
     return replace(output, loss=loss)
 
@@ -50,9 +53,9 @@ class _Gradients:
         if buffer.dtype == torch.float16 and len(scalars):
             scalars = scalars / self._grow_unit(scalars.abs().max())
         if weight_dtype is not None:
-            self.weight = wide_product(buffer.T, self.plan.backend.weigh(states, scalars), self.weight)
+            self.weight = wide_matmul(buffer.T, self.plan.backend.weigh(states, scalars), self.weight)
         if bias_dtype is not None:
-            self.bias = wide_product(buffer.T, scalars.to(buffer.dtype), self.bias)
+            self.bias = wide_matmul(buffer.T, scalars.to(buffer.dtype), self.bias)
 
     def _grow_unit(self, largest: Tensor) -> Tensor:
         """Count in multiples of the largest scalar so far, so that fp16 operands neither underflow nor overflow."""
@@ -72,15 +75,15 @@ class _Gradients:
         ]
 
 
-def _chunk(
-    hidden: Tensor, span: slice, tokens: Tokens, objective: Objective, projection: Projection, gradients: _Gradients
+def _add_chunk(
+    hidden: Tensor, chunk: slice, tokens: Tokens, objective: Objective, projection: Projection, gradients: _Gradients
 ) -> tuple[Tensor | None, ...]:
     """Add one chunk to `gradients`, and return its log-probs, entropy and `Terms`."""
     plan = gradients.plan
     states = masked(hidden, tokens.mask).to(plan.dtype)
     buffer, statistics, factor = projection.linearized(states, tokens.ids, plan)
-    # Queued before the objective, this GEMM keeps a GPU busy while the host issues the objective's small operations.
-    direction = None if gradients.hidden is None else wide_product(buffer, projection.weight)
+    # Queued before the objective, this matmul keeps a GPU busy while the host issues the objective's small operations.
+    direction = None if gradients.hidden is None else wide_matmul(buffer, projection.weight)
 
     logprobs = masked(statistics.logprobs, tokens.mask)
     with torch.enable_grad():
@@ -90,7 +93,7 @@ def _chunk(
     scalars = (masked(slopes, tokens.mask) * factor)[:, None]
 
     if gradients.hidden is not None and direction is not None:
-        torch.mul(direction, scalars, out=gradients.hidden[span])
+        torch.mul(direction, scalars, out=gradients.hidden[chunk])
     gradients.add_head(buffer, states, scalars)
     return logprobs, statistics.entropy, terms.loss.detach(), *terms[1:]
 

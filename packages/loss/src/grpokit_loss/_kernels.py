@@ -124,7 +124,7 @@ def sweep_kernel(
     finish_row(row + target, valid, results, rest, moments, chosen, chosen_bend, shift, slope, WRITE)
 
 
-@triton.jit(do_not_specialize_on_alignment=["ids", "entropy", "logsumexp", "by_logprob", "by_entropy"])
+@triton.jit(do_not_specialize_on_alignment=["ids", "entropy", "logsumexp", "grad_logprob", "grad_entropy"])
 def gradient_kernel(
     logits: tl.tensor,
     stride: tl.tensor,
@@ -133,8 +133,8 @@ def gradient_kernel(
     ids: tl.tensor,
     entropy: tl.tensor,
     logsumexp: tl.tensor,
-    by_logprob: tl.tensor,
-    by_entropy: tl.tensor,
+    grad_logprob: tl.tensor,
+    grad_entropy: tl.tensor,
     gain: tl.tensor,
     squash: tl.tensor,
     slope: tl.tensor,
@@ -152,11 +152,11 @@ def gradient_kernel(
     log2_probs = scores - tl.load(logsumexp + token) / LN2
     probs = tl.exp2(log2_probs)
 
-    upstream = tl.load(by_logprob + token) * slope
+    upstream = tl.load(grad_logprob + token) * slope
     used = upstream != 0
     result = upstream * tl.where(columns == tl.load(ids + token).to(tl.int32), 1.0 - probs, -probs)
     if ENTROPY:
-        upstream = tl.load(by_entropy + token) * slope
+        upstream = tl.load(grad_entropy + token) * slope
         used = used | (upstream != 0)
         result -= upstream * probs * (tl.maximum(log2_probs, -1e4) * LN2 + tl.load(entropy + token))
     result = tl.where(used, result * bend, 0.0)

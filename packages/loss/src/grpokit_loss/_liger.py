@@ -15,12 +15,12 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from grpokit_loss._batch import LossBatch, LossOutput, Tokens, masked, send
-from grpokit_loss._errors import UnsupportedError
 from grpokit_loss._logprobs import check_logits, logprobs_from_logits
 from grpokit_loss._loss import loss_from_scores
 from grpokit_loss._objective import Objective, clip_range, term_name
 from grpokit_loss._softmax import triton_obstacle
 from grpokit_loss._terms import MAX_LOG_RATIO, log_ratio
+from grpokit_models import UnsupportedError
 
 BLOCK = 16
 

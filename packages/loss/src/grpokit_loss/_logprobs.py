@@ -9,7 +9,7 @@ from torch.autograd.function import once_differentiable
 
 from grpokit_loss._errors import check_vector
 from grpokit_loss._head import Head
-from grpokit_loss._projection import Plan, Projection, default_chunk_size, even_spans, wide_product
+from grpokit_loss._projection import Plan, Projection, default_chunk_size, even_chunks, wide_matmul
 from grpokit_loss._softmax import Backend, Statistics, Transform, pick_backend
 
 
@@ -64,12 +64,12 @@ def _joined(parts: Sequence[Statistics]) -> Statistics:
 
 
 def _cut(
-    statistics: Sequence[Tensor], by_logprob: Tensor | None, by_entropy: Tensor | None, span: slice
+    statistics: Sequence[Tensor], grad_logprob: Tensor | None, grad_entropy: Tensor | None, chunk: slice
 ) -> tuple[Statistics, tuple[Tensor, Tensor | None]]:
     """One chunk's statistics and upstream gradients."""
-    part = Statistics(*(values[span] for values in statistics))
-    first = torch.zeros_like(part.logprobs) if by_logprob is None else by_logprob[span].contiguous()
-    return part, (first, None if by_entropy is None else by_entropy[span].contiguous())
+    part = Statistics(*(values[chunk] for values in statistics))
+    first = torch.zeros_like(part.logprobs) if grad_logprob is None else grad_logprob[chunk].contiguous()
+    return part, (first, None if grad_entropy is None else grad_entropy[chunk].contiguous())
 
 
 class _FromHidden(torch.autograd.Function):
@@ -77,12 +77,12 @@ class _FromHidden(torch.autograd.Function):
     def forward(
         ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, ids: Tensor, plan: Plan
     ) -> tuple[Tensor, Tensor]:
-        spans = even_spans(len(ids), plan.chunk_size)
+        chunks = even_chunks(len(ids), plan.chunk_size)
         with torch.autocast(hidden.device.type, enabled=False):
-            projection = Projection(weight, bias, plan.dtype, spans)
+            projection = Projection(weight, bias, plan.dtype, chunks)
             parts = [
-                plan.backend.reduce(projection.logits(hidden[span].to(plan.dtype)), ids[span], plan.transform)
-                for span in spans
+                plan.backend.reduce(projection.logits(hidden[chunk].to(plan.dtype)), ids[chunk], plan.transform)
+                for chunk in chunks
             ]
         statistics = _joined(parts)
         ctx.plan = plan
@@ -92,25 +92,25 @@ class _FromHidden(torch.autograd.Function):
 
     @staticmethod
     @once_differentiable
-    def backward(ctx: Any, by_logprob: Tensor | None, by_entropy: Tensor | None) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, grad_logprob: Tensor | None, grad_entropy: Tensor | None) -> tuple[Tensor | None, ...]:
         hidden, weight, bias, ids, *statistics = ctx.saved_tensors
         plan: Plan = ctx.plan
-        spans = even_spans(len(ids), plan.chunk_size)
+        chunks = even_chunks(len(ids), plan.chunk_size)
         grad_hidden = torch.empty_like(hidden) if ctx.needs_input_grad[0] else None
         grad_weight = grad_bias = None
         with torch.autocast(hidden.device.type, enabled=False):
-            projection = Projection(weight, bias, plan.dtype, spans)
-            for span in spans:
-                states = hidden[span].to(plan.dtype)
+            projection = Projection(weight, bias, plan.dtype, chunks)
+            for chunk in chunks:
+                states = hidden[chunk].to(plan.dtype)
                 buffer = projection.logits(states)
-                part, upstream = _cut(statistics, by_logprob, by_entropy, span)
-                plan.backend.gradient(buffer, ids[span], plan.transform, part, upstream, buffer)
+                part, upstream = _cut(statistics, grad_logprob, grad_entropy, chunk)
+                plan.backend.gradient(buffer, ids[chunk], plan.transform, part, upstream, buffer)
                 if grad_hidden is not None:
-                    grad_hidden[span] = wide_product(buffer, weight)
+                    grad_hidden[chunk] = wide_matmul(buffer, weight)
                 if ctx.needs_input_grad[1]:
-                    grad_weight = wide_product(buffer.T, states, grad_weight)
+                    grad_weight = wide_matmul(buffer.T, states, grad_weight)
                 if ctx.needs_input_grad[2]:
-                    grad_bias = wide_product(buffer.T, states.new_ones(len(states), 1), grad_bias)
+                    grad_bias = wide_matmul(buffer.T, states.new_ones(len(states), 1), grad_bias)
         # Autograd casts these to the parameters' dtypes, after the buffer is gone.
         return grad_hidden, grad_weight, None if grad_bias is None else grad_bias[:, 0], None, None
 
@@ -118,19 +118,19 @@ class _FromHidden(torch.autograd.Function):
 class _FromLogits(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, logits: Tensor, ids: Tensor, backend: Backend, transform: Transform) -> tuple[Tensor, Tensor]:
-        spans = even_spans(len(ids), default_chunk_size(backend, logits.shape[1]))
-        statistics = _joined([backend.reduce(logits[span], ids[span], transform) for span in spans])
-        ctx.backend, ctx.transform, ctx.spans = backend, transform, spans
+        chunks = even_chunks(len(ids), default_chunk_size(backend, logits.shape[1]))
+        statistics = _joined([backend.reduce(logits[chunk], ids[chunk], transform) for chunk in chunks])
+        ctx.backend, ctx.transform, ctx.chunks = backend, transform, chunks
         ctx.set_materialize_grads(False)
         ctx.save_for_backward(logits, ids, *statistics)
         return statistics.logprobs, statistics.entropy
 
     @staticmethod
     @once_differentiable
-    def backward(ctx: Any, by_logprob: Tensor | None, by_entropy: Tensor | None) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, grad_logprob: Tensor | None, grad_entropy: Tensor | None) -> tuple[Tensor | None, ...]:
         logits, ids, *statistics = ctx.saved_tensors
         grad = logits.new_empty(logits.shape)
-        for span in ctx.spans:
-            part, upstream = _cut(statistics, by_logprob, by_entropy, span)
-            ctx.backend.gradient(logits[span], ids[span], ctx.transform, part, upstream, grad[span])
+        for chunk in ctx.chunks:
+            part, upstream = _cut(statistics, grad_logprob, grad_entropy, chunk)
+            ctx.backend.gradient(logits[chunk], ids[chunk], ctx.transform, part, upstream, grad[chunk])
         return grad, None, None, None

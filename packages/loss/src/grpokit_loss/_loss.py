@@ -9,7 +9,7 @@ from grpokit_loss._fused import fused_loss
 from grpokit_loss._head import Head
 from grpokit_loss._logprobs import TokenLogprobs, check_logits, logprobs_from_logits, token_logprobs
 from grpokit_loss._objective import Objective
-from grpokit_loss._projection import Plan, even_spans, row_spans
+from grpokit_loss._projection import Plan, even_chunks, whole_row_chunks
 from grpokit_loss._softmax import wide
 from grpokit_loss._terms import needs_whole_rows, summarise, token_terms
 
@@ -38,8 +38,11 @@ def grpo_loss(
     )
     # One sweep leaves the gradient of the log-probs alone, and it sees one chunk at a time.
     if trains and not batch.entropy_bonus and not (whole_rows and max(batch.lengths, default=0) > plan.chunk_size):
-        spans = row_spans(batch.lengths, plan.chunk_size) if whole_rows else even_spans(len(hidden), plan.chunk_size)
-        return fused_loss(hidden, head, tokens, objective, plan, spans)
+        if whole_rows:
+            chunks = whole_row_chunks(batch.lengths, plan.chunk_size)
+        else:
+            chunks = even_chunks(len(hidden), plan.chunk_size)
+        return fused_loss(hidden, head, tokens, objective, plan, chunks)
     states = masked(hidden, tokens.mask)
     scores = token_logprobs(states, head, tokens.ids, temperature=temperature, backend=backend, chunk_size=chunk_size)
     return loss_from_scores(scores, tokens, objective)

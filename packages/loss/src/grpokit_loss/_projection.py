@@ -1,4 +1,4 @@
-"""The head's three GEMMs, a chunk of tokens at a time."""
+"""The head's three matmuls, a chunk of tokens at a time."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -19,7 +19,7 @@ class Plan:
 
     backend: Backend
     transform: Transform
-    dtype: torch.dtype  # of the GEMMs' operands and the logits
+    dtype: torch.dtype  # of the matmuls' operands and the logits
     chunk_size: int
 
     @classmethod
@@ -43,34 +43,35 @@ class Plan:
 
 
 def default_chunk_size(backend: Backend, vocab_size: int) -> int:
-    # A power of two fills whole GEMM tiles.
-    return 1 << max(1, backend.chunk_elements() // vocab_size).bit_length() - 1
+    # A power of two fills whole matmul tiles.
+    tokens = max(1, backend.chunk_elements() // vocab_size)
+    return 1 << (tokens.bit_length() - 1)
 
 
-def even_spans(count: int, size: int) -> list[slice]:
-    """At least one span, so that an empty batch takes the same path as any other."""
+def even_chunks(count: int, size: int) -> list[slice]:
+    """At least one chunk, so that an empty batch takes the same path as any other."""
     return [slice(start, min(start + size, count)) for start in range(0, max(count, 1), size)]
 
 
-def row_spans(lengths: Sequence[int], size: int) -> list[slice]:
-    """Spans of whole rows, none of which is longer than `size`."""
-    spans = [slice(0, 0)]
+def whole_row_chunks(lengths: Sequence[int], size: int) -> list[slice]:
+    """Chunks of whole rows, none of which is longer than `size`."""
+    chunks = [slice(0, 0)]
     for end in accumulate(lengths):
-        last = spans[-1]
+        last = chunks[-1]
         if end - last.start <= size:
-            spans[-1] = slice(last.start, end)
+            chunks[-1] = slice(last.start, end)
         else:
-            spans.append(slice(last.stop, end))
-    return spans
+            chunks.append(slice(last.stop, end))
+    return chunks
 
 
 class Projection:
     """Computes each chunk's logits into one buffer. Use it with autocast and gradients off."""
 
-    def __init__(self, weight: Tensor, bias: Tensor | None, dtype: torch.dtype, spans: Sequence[slice]) -> None:
+    def __init__(self, weight: Tensor, bias: Tensor | None, dtype: torch.dtype, chunks: Sequence[slice]) -> None:
         self.weight = weight.to(dtype)
         self.bias = None if bias is None else bias.to(dtype)
-        self._buffer = self.weight.new_empty(max(span.stop - span.start for span in spans), len(weight))
+        self._buffer = self.weight.new_empty(max(chunk.stop - chunk.start for chunk in chunks), len(weight))
 
     def logits(self, hidden: Tensor) -> Tensor:
         out = self._buffer[: len(hidden)]
@@ -80,17 +81,17 @@ class Projection:
 
     def linearized(self, hidden: Tensor, ids: Tensor, plan: Plan) -> tuple[Tensor, Statistics, Tensor]:
         """The buffer as `Backend.linearize_` leaves the logits, and what that returns."""
-        if self.bias is None and (fused := plan.backend.fused_product(hidden, self.weight, plan.transform)):
+        if self.bias is None and (fused := plan.backend.fused_matmul(hidden, self.weight, plan.transform)):
             out = self._buffer[: len(hidden)]
             return out, *fused(hidden, self.weight, out, ids, plan.transform)
         out = self.logits(hidden)
         return out, *plan.backend.linearize_(out, ids, plan.transform)
 
 
-def wide_product(left: Tensor, right: Tensor, total: Tensor | None = None) -> Tensor:
-    """`left @ right` in at least fp32, added to `total` inside the GEMM if there is one."""
+def wide_matmul(left: Tensor, right: Tensor, total: Tensor | None = None) -> Tensor:
+    """`left @ right` in at least fp32, added to `total` inside the matmul if there is one."""
     dtype = wide(left.dtype)
-    if left.dtype != dtype and left.numel() and _widens_in_the_gemm(left.device, left.dtype):
+    if left.dtype != dtype and left.numel() and _widens_in_the_matmul(left.device, left.dtype):
         if total is None:
             return torch.mm(left, right, out_dtype=dtype)
         return torch.addmm(total, left, right, out_dtype=dtype, out=total)
@@ -99,6 +100,6 @@ def wide_product(left: Tensor, right: Tensor, total: Tensor | None = None) -> Te
 
 
 @cache
-def _widens_in_the_gemm(device: torch.device, dtype: torch.dtype) -> bool:
+def _widens_in_the_matmul(device: torch.device, dtype: torch.dtype) -> bool:
     """Whether torch takes `out_dtype`. Before Ampere it does for float16, and refuses bfloat16."""
     return device.type == "cuda" and (dtype == torch.float16 or torch.cuda.get_device_capability(device) >= (8, 0))

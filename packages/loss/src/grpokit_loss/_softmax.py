@@ -9,8 +9,8 @@ from typing import NamedTuple, Protocol, cast
 import torch
 from torch import Tensor
 
-from grpokit_loss._errors import UnsupportedError, check_choice, check_number
-from grpokit_loss._triton_trial import reason_against_triton
+from grpokit_loss._errors import check_choice, check_number
+from grpokit_models import UnsupportedError, reason_against_triton
 
 # fp16 flushes values below 6e-8, which is a common probability. This lifts 1 close to the top of its range.
 FP16_LIFT = 2.0**14
@@ -42,7 +42,7 @@ class Statistics(NamedTuple):
 
 
 # (states, weight, out, ids, transform)
-FusedProduct = Callable[[Tensor, Tensor, Tensor, Tensor, Transform], tuple[Statistics, Tensor]]
+FusedMatmul = Callable[[Tensor, Tensor, Tensor, Tensor, Transform], tuple[Statistics, Tensor]]
 
 
 class Backend(Protocol):
@@ -59,8 +59,8 @@ class Backend(Protocol):
         Returns the statistics and `factor`. Leaving the factor out keeps the buffer in range whatever the weights.
         """
 
-    def fused_product(self, states: Tensor, weight: Tensor, transform: Transform) -> FusedProduct | None:
-        """A function that does `linearize_` inside the logits' own product, if there is one for these operands."""
+    def fused_matmul(self, states: Tensor, weight: Tensor, transform: Transform) -> FusedMatmul | None:
+        """A function that does `linearize_` inside the logits' own matmul, if there is one for these operands."""
 
     def gradient(
         self,
@@ -74,7 +74,7 @@ class Backend(Protocol):
         """Write the logits' gradient to `out`, which may be `logits`, from those of the log-probs and entropy."""
 
     def weigh(self, states: Tensor, scalars: Tensor) -> Tensor:
-        """[C, H] times [C, 1], in the dtype of `states` and the layout that suits the weight gradient's product."""
+        """[C, H] times [C, 1], in the dtype of `states` and the layout that suits the weight gradient's matmul."""
 
     def rescale(self, values: Tensor, factor: Tensor, dtype: torch.dtype) -> Tensor:
         """Contiguous `values` times a scalar, as `dtype`. May overwrite `values`."""

@@ -26,7 +26,7 @@ def linearize_(logits: Tensor, ids: Tensor, transform: Transform) -> tuple[Stati
     return statistics, torch.full_like(statistics.logprobs, -transform.slope / lift)
 
 
-def fused_product(states: Tensor, weight: Tensor, transform: Transform) -> None:
+def fused_matmul(states: Tensor, weight: Tensor, transform: Transform) -> None:
     """torch has none."""
 
 
@@ -40,18 +40,18 @@ def gradient(
 ) -> None:
     scores, bend = _scores(logits, transform)
     logprobs = scores.log_softmax(1)
-    by_logprob = upstream[0][:, None] * transform.slope
-    unused = by_logprob == 0
+    grad_logprob = upstream[0][:, None] * transform.slope
+    unused = grad_logprob == 0
     if upstream[1] is None:
-        result = logprobs.exp_().mul_(-by_logprob)
+        result = logprobs.exp_().mul_(-grad_logprob)
     else:
-        by_entropy = upstream[1][:, None] * transform.slope
-        unused &= by_entropy == 0
+        grad_entropy = upstream[1][:, None] * transform.slope
+        unused &= grad_entropy == 0
         result = logprobs.exp()
         # Dividing out the rounding in the probabilities' sum keeps each row's gradient summing to 0.
         entropy = statistics.entropy[:, None] / result.sum(1, keepdim=True)
-        result.mul_(_finite_(logprobs).add_(entropy).mul_(-by_entropy).sub_(by_logprob))
-    result.scatter_add_(1, ids[:, None], by_logprob)
+        result.mul_(_finite_(logprobs).add_(entropy).mul_(-grad_entropy).sub_(grad_logprob))
+    result.scatter_add_(1, ids[:, None], grad_logprob)
     if bend is not None:
         result.mul_(bend)
     out.copy_(result.masked_fill_(unused, 0))

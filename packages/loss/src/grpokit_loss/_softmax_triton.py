@@ -8,8 +8,8 @@ from torch import Tensor
 
 from grpokit_loss import _softmax_torch
 from grpokit_loss._kernels import gradient_kernel, rescale_kernel, sweep_kernel, weigh_kernel
-from grpokit_loss._product import linearize_product, serves
-from grpokit_loss._softmax import FP16_LIFT, FusedProduct, Statistics, Transform
+from grpokit_loss._matmul import linearize_matmul, serves
+from grpokit_loss._softmax import FP16_LIFT, FusedMatmul, Statistics, Transform
 
 # With at least one element a thread, no two threads load the same logit, which makes overwriting it safe.
 BLOCK = 4096
@@ -34,8 +34,8 @@ def linearize_(logits: Tensor, ids: Tensor, transform: Transform) -> tuple[Stati
     return statistics, lift.reciprocal()
 
 
-def fused_product(states: Tensor, weight: Tensor, transform: Transform) -> FusedProduct | None:
-    return linearize_product if serves(states, weight, transform) else None
+def fused_matmul(states: Tensor, weight: Tensor, transform: Transform) -> FusedMatmul | None:
+    return linearize_matmul if serves(states, weight, transform) else None
 
 
 def gradient(
@@ -46,7 +46,7 @@ def gradient(
     upstream: tuple[Tensor, Tensor | None],
     out: Tensor,
 ) -> None:
-    by_logprob, by_entropy = upstream
+    grad_logprob, grad_entropy = upstream
     with torch.cuda.device_of(logits):
         gradient_kernel[(len(logits) * math.ceil(logits.shape[1] / BLOCK),)](
             logits,
@@ -56,9 +56,9 @@ def gradient(
             ids,
             statistics.entropy,
             statistics.logsumexp,
-            by_logprob,
-            by_logprob if by_entropy is None else by_entropy,
-            ENTROPY=by_entropy is not None,
+            grad_logprob,
+            grad_logprob if grad_entropy is None else grad_entropy,
+            ENTROPY=grad_entropy is not None,
             **_settings(logits, transform),
             enable_fp_fusion=True,
         )

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from grpokit_models import attention_implementation, unwrap
 from grpokit_packing.attention import attend
 from grpokit_packing.layout import Layout
 
@@ -21,41 +22,21 @@ def packed_attention(model: nn.Module) -> Iterator[None]:
     """Make `model` take packs. Under activation checkpointing, the block must hold the backward pass too."""
     from transformers import AttentionInterface, AttentionMaskInterface
 
-    if not (inner := transformers_model(model))._supports_attention_backend:
+    inner = unwrap(model)
+    if not inner._supports_attention_backend:
         raise ValueError(f"{type(inner).__name__} does not let its attention be replaced. Run this model unpacked.")
     AttentionInterface.register(IMPLEMENTATION, _attention)
     AttentionMaskInterface.register(IMPLEMENTATION, _describe_mask)
-    with attention_implementation(model, IMPLEMENTATION):
+    with attention_implementation(inner, IMPLEMENTATION):
         yield
-
-
-@contextmanager
-def attention_implementation(model: nn.Module, name: str) -> Iterator[None]:
-    # `set_attn_implementation` walks every module and reads source files, which is too slow for every micro-batch.
-    config = transformers_model(model).config.get_text_config()
-    previous = config._attn_implementation
-    config._attn_implementation = {"": name}
-    try:
-        yield
-    finally:
-        config._attn_implementation = {"": previous}
-
-
-def transformers_model(model: nn.Module) -> Any:
-    """Find the transformers model inside any wrappers, such as PEFT's or DDP's."""
-    from transformers import PreTrainedModel
-
-    for module in model.modules() if isinstance(model, nn.Module) else ():
-        if isinstance(module, PreTrainedModel):
-            return module
-    raise TypeError(f"model is a {type(model).__name__}. Pass a transformers model, or a module that wraps one.")
 
 
 class PackedAttentionMask:
     """Stands in for a mask, so that each layer gets the window that the model's own mask would have applied."""
 
     def __init__(self, window: int | None, causal: bool) -> None:
-        self.window, self.causal = window, causal
+        self.window = window
+        self.causal = causal
 
 
 def _describe_mask(

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
+from grpokit_models import reason_against_triton
 from grpokit_packing.layout import Layout
-from grpokit_packing.triton_trial import reason_against_triton
 
 FORWARD = {"QUERIES": 64, "KEYS": 64, "num_warps": 4, "num_stages": 3}
 QUERY_GRADIENT = {"QUERIES": 64, "KEYS": 64, "num_warps": 4, "num_stages": 2}
@@ -33,8 +33,10 @@ class OnePassAttention(torch.autograd.Function):
     def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, layout: Layout, scale: float) -> Tensor:
         from grpokit_packing import kernels
 
-        (tokens, heads, dim), tiles = q.shape, layout.tiles(q.device, FORWARD["QUERIES"]).queries
-        out, lse = torch.empty_like(q), q.new_empty((heads, tokens), dtype=torch.float32)
+        tokens, heads, dim = q.shape
+        tiles = layout.tiles(q.device, FORWARD["QUERIES"]).queries
+        out = torch.empty_like(q)
+        lse = q.new_empty((heads, tokens), dtype=torch.float32)
         ctx.sizes = {"HEADS": heads, "KV_HEADS": k.shape[1], "DIM": dim}
         with torch.cuda.device_of(q):
             kernels.attend[heads, len(tiles)](
@@ -50,13 +52,16 @@ class OnePassAttention(torch.autograd.Function):
         from grpokit_packing import kernels
 
         q, k, v, out, lse = ctx.saved_tensors
-        (tokens, heads, dim), kv_heads, grad = q.shape, k.shape[1], grad.contiguous()
+        tokens, heads, dim = q.shape
+        kv_heads = k.shape[1]
+        grad = grad.contiguous()
         dq, dk, dv, delta = map(torch.empty_like, (q, k, v, lse))
         queries = ctx.layout.tiles(q.device, QUERY_GRADIENT["QUERIES"]).queries
         tiles = ctx.layout.tiles(q.device, KEY_GRADIENTS["KEYS"])
         parts = _parts(heads // kv_heads, len(tiles.prompt_keys) * kv_heads)
         sums = lse.new_empty((parts, tiles.prompt_tokens, 2 * kv_heads, dim))
-        tensors, numbers = (q, k, v, grad, lse, delta, dk, dv, sums), (tokens, tiles.prompt_tokens, parts, ctx.scale)
+        tensors = q, k, v, grad, lse, delta, dk, dv, sums
+        numbers = tokens, tiles.prompt_tokens, parts, ctx.scale
         with torch.cuda.device_of(q):
             kernels.query_gradient[heads, len(queries)](
                 q, k, v, out, grad, lse, delta, dq, queries, tokens, ctx.scale,

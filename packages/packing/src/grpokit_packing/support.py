@@ -4,23 +4,8 @@ from typing import Any
 
 from torch import nn
 
-from grpokit_packing.interface import transformers_model
-from grpokit_packing.probe import probe
-
-# A short probe cannot see what changes only far into a sequence, so an architecture must also be known.
-# The tests compare each of these with its unpacked gradient.
-MODEL_TYPES = frozenset(
-    {
-        *("cohere", "cohere2", "gemma", "gemma2", "gemma3_text", "glm4", "gpt2", "gpt_neox", "granite"),
-        *("granitemoe", "llama", "ministral", "mistral", "mixtral", "olmo", "olmo2", "olmo3", "olmoe", "phi", "phi3"),
-        *("qwen2", "qwen2_moe", "qwen3", "qwen3_moe", "smollm3", "starcoder2"),
-    }
-)
-# Multimodal models that hand text to their language model unchanged. That must be of one of the types above.
-WRAPPERS = frozenset({"gemma3", "llava", "mistral3"})
-_FIXED_ROPE_TYPES = frozenset({"default", "linear", "llama3", "proportional", "yarn"})
-_LAYER_TYPES = frozenset({"full_attention", "sliding_attention"})
-_TOKENWISE_ADAPTERS = frozenset({"ADALORA", "IA3", "LOHA", "LOKR", "LORA", "VERA"})
+from grpokit_models import describe, reason_against_adapters, unwrap
+from grpokit_packing.probe import probe_packing
 
 
 def unsupported_reason(model: nn.Module) -> str | None:
@@ -29,40 +14,23 @@ def unsupported_reason(model: nn.Module) -> str | None:
     This runs a few tiny forward passes, on the model's device and under the caller's autocast.
     """
     try:
-        inner = transformers_model(model)
+        inner = unwrap(model)
     except TypeError:
         return f"{type(model).__name__} is not a transformers model"
+    # A short probe cannot see what changes only far into a sequence, so the model's parts must also be known.
     try:
-        reason = (
-            _config_reason(inner.config.get_text_config())
-            or _type_reason(inner)
-            or _adapter_reason(model)
-            or _dropout_reason(inner)
-        )
+        reason = _against_parts(inner) or reason_against_adapters(model) or _against_dropout(inner)
     except Exception as error:  # Configs and adapters of unknown kinds fail in any way they like.
         return f"inspecting it raised {type(error).__name__}: {error}"
-    return reason or probe(model)
+    return reason or probe_packing(model)
 
 
-def _config_reason(config: Any) -> str | None:
-    both_ways = getattr(config, "use_bidirectional_attention", None) not in (None, False, "vision")
-    if both_ways or not getattr(config, "is_causal", True):
-        return "its attention is bidirectional"
-    if config.is_encoder_decoder or getattr(config, "add_cross_attention", False):
+def _against_parts(model: Any) -> str | None:
+    spec = describe(model.config)
+    if spec.cross_attention:
         return "it has cross-attention"
-    if others := set(getattr(config, "layer_types", None) or ()) - _LAYER_TYPES:
-        return f"it has layers other than plain attention: {', '.join(sorted(others))}"
-    rope = getattr(config, "rope_parameters", None) or {}
-    for parameters in [rope, *(value for value in rope.values() if isinstance(value, dict))]:
-        if (kind := parameters.get("rope_type", "default")) not in _FIXED_ROPE_TYPES:
-            return f"its {kind!r} rotary embedding may depend on the longest sequence in the batch"
-    return None
-
-
-def _type_reason(model: Any) -> str | None:
-    config = model.config.get_text_config() if model.config.model_type in WRAPPERS else model.config
-    if config.model_type not in MODEL_TYPES:
-        return f"the {config.model_type!r} architecture is not among those known to work on packs"
+    if reason := spec.reason_against_shared_prompts():
+        return reason
     for body in (model.base_model, model.get_decoder()):
         if not type(body).__module__.startswith("transformers.models."):
             return f"{type(body).__name__} is custom code, not transformers' own"
@@ -71,20 +39,12 @@ def _type_reason(model: Any) -> str | None:
     return None
 
 
-def _adapter_reason(model: nn.Module) -> str | None:
-    for config in (config for module in model.modules() for config in getattr(module, "peft_config", {}).values()):
-        if getattr(config, "alora_invocation_tokens", None):
-            return "its activated LoRA adapter depends on where a sequence starts"
-        if config.peft_type not in _TOKENWISE_ADAPTERS:
-            return f"its adapter ({type(config).__name__}) is not known to act on each token alone"
-    return None
-
-
-def _dropout_reason(model: Any) -> str | None:
+def _against_dropout(model: Any) -> str | None:
     # The modules hold the rates in force; the config keeps its values when a trainer turns dropout off.
-    for module in (module for module in model.get_decoder().modules() if module.training):
+    for module in model.get_decoder().modules():
         for name in ("attention_dropout", "attn_dropout"):
             dropout = getattr(module, name, None)
-            if rate := getattr(dropout, "p", dropout):
+            rate = getattr(dropout, "p", dropout)
+            if module.training and rate:
                 return f"its attention dropout is {rate}, and packed attention has none"
     return None

@@ -81,7 +81,7 @@ def _tiles(segments: Segments, dtype: torch.dtype) -> Iterator[tuple[slice, slic
 
 @dataclass(frozen=True, slots=True)
 class TiledKernel:
-    """Computes each tile with matrix products."""
+    """Computes each tile with matmuls."""
 
     scale: float
     softcap: float | None = None

@@ -11,11 +11,11 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from grpokit_generation.attention import Layer
+from grpokit_generation.attention import AttentionLayer
 from grpokit_generation.cache import Cache
-from grpokit_generation.kernels.chaining import chaining, wait_for_inputs
 from grpokit_generation.kernels.gpu import Gpu, gpu_of
 from grpokit_generation.kernels.heads import RawHeads, load_rotation, rotated
+from grpokit_generation.kernels.pdl import pdl_options, wait_for_inputs
 from grpokit_generation.kernels.residual import sum_parts
 from grpokit_generation.rows import Rows
 
@@ -39,9 +39,9 @@ def _attend(
     out_ptr, stats_ptr, header_ptr, position_ptr, prompt_start_ptr, prompt_length_ptr, own_start_ptr, done_ptr,
     layer, window, scale,
     DTYPE: tl.constexpr, SOFTCAP: tl.constexpr, GROUP: tl.constexpr, DIM: tl.constexpr, PARTS: tl.constexpr,
-    BLOCK_GROUP: tl.constexpr, BLOCK_DIM: tl.constexpr, BLOCK_KEYS: tl.constexpr, CHAINED: tl.constexpr,
+    BLOCK_GROUP: tl.constexpr, BLOCK_DIM: tl.constexpr, BLOCK_KEYS: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
-    """With `cos_ptr`, the heads are still the `PARTS` of their product. With `stats_ptr`, `_merge` must follow."""
+    """With `cos_ptr`, the heads are still the `PARTS` of their matmul. With `stats_ptr`, `_merge` must follow."""
     split, kv_head, row = tl.program_id(0), tl.program_id(1), tl.program_id(2)
     splits, kv_heads = tl.num_programs(0), tl.num_programs(1)
     members, dims = tl.arange(0, BLOCK_GROUP), tl.arange(0, BLOCK_DIM)
@@ -50,7 +50,7 @@ def _attend(
     in_tile = (members < GROUP)[:, None] & in_dim[None, :]
 
     if cos_ptr is None:  # Any kernel at all may have come before.
-        wait_for_inputs(CHAINED)
+        wait_for_inputs(PDL)
     live = tl.load(done_ptr + row) == 0
     position = tl.load(position_ptr + row).to(tl.int32)
     prompt_length = tl.load(prompt_length_ptr + row).to(tl.int32)
@@ -85,7 +85,7 @@ def _attend(
                 new_key = tl.load(key_ptr + dims, in_dim, 0.0).to(DTYPE)
                 new_value = tl.load(value_ptr + dims, in_dim, 0.0).to(DTYPE)
             else:
-                wait_for_inputs(CHAINED)
+                wait_for_inputs(PDL)
                 turned = rotated(queries, dims[None, :], in_tile, stride, cos, sin, query_norm_ptr, eps, DIM, PARTS)
                 query = turned.to(DTYPE)
                 new_key = rotated(key_ptr, dims, in_dim, stride, cos, sin, key_norm_ptr, eps, DIM, PARTS).to(DTYPE)
@@ -129,9 +129,9 @@ def _attend(
 @triton.jit(do_not_specialize=["splits"])
 def _merge(
     parts_ptr, stats_ptr, out_ptr, splits,
-    DIM: tl.constexpr, BLOCK_DIM: tl.constexpr, BLOCK: tl.constexpr, CHAINED: tl.constexpr,
+    DIM: tl.constexpr, BLOCK_DIM: tl.constexpr, BLOCK: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
-    wait_for_inputs(CHAINED)
+    wait_for_inputs(PDL)
     head = tl.program_id(0)
     dims = tl.arange(0, BLOCK_DIM)
     parts = head * splits + tl.arange(0, BLOCK)
@@ -152,9 +152,9 @@ class Schedule(NamedTuple):
 
 def choose_schedule(programs: int, long_rows: bool, gpu: Gpu) -> Schedule:
     """Rows are split until the GPU is full. Short ones that nearly fill it do better without the merge."""
-    if gpu.roomy and not long_rows and 0.75 * gpu.processors < programs <= gpu.processors:
+    if gpu.roomy and not long_rows and 0.75 * gpu.sms < programs <= gpu.sms:
         return Schedule(1, 2**15, 8, 3)
-    wanted = gpu.processors * (1.5 if gpu.roomy and not long_rows else 2)
+    wanted = gpu.sms * (1.5 if gpu.roomy and not long_rows else 2)
     # Tiles of 16 KiB keep the pipeline inside the 99 KiB of shared memory that the smallest GPUs give.
     return Schedule(max(1, min(MAX_SPLITS, int(wanted // programs))), 2**14, 4, 3)
 
@@ -169,25 +169,31 @@ class DecodeAttention:
         schedule = choose_schedule(programs, cache.has_had_long_rows, gpu_of(cache.header.device))
         self._schedule = schedule._replace(splits=splits or schedule.splits)
 
-    def __call__(self, layer: Layer, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+    def __call__(self, layer: AttentionLayer, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
         """[rows, heads, 1, head_dim] -> [rows, 1, heads, head_dim]"""
         heads = [tensor if tensor.stride(3) == 1 else tensor.contiguous() for tensor in (query, key, value)]
         return self._launch(layer, heads, [None] * 5, 1)
 
-    def from_parts(self, layer: Layer, raw: RawHeads) -> Tensor:
-        """The same for heads that are not finished. The kernel just before it must be their product."""
+    def from_parts(self, layer: AttentionLayer, raw: RawHeads) -> Tensor:
+        """The same for heads that are not finished. The kernel just before it must be their matmul."""
         _, kv_heads, dim = self._cache.shape
         joint = raw.parts[0].unflatten(1, (-1, dim))
         heads = joint.split([joint.shape[1] - 2 * kv_heads, kv_heads, kv_heads], dim=1)
         return self._launch(layer, heads, raw[1:], len(raw.parts))
 
-    def _launch(self, layer: Layer, heads: Sequence[Tensor], finishing: Sequence[Any], summed: int) -> Tensor:
-        (size, count), (_, kv_heads, dim) = heads[0].shape[:2], self._cache.shape
-        rows, dtype, (splits, tile_bytes, warps, stages) = self._rows, self._cache.dtype, self._schedule
+    def _launch(self, layer: AttentionLayer, heads: Sequence[Tensor], finishing: Sequence[Any], summed: int) -> Tensor:
+        size, count = heads[0].shape[:2]
+        _, kv_heads, dim = self._cache.shape
+        splits, tile_bytes, warps, stages = self._schedule
+        rows = self._rows
+        dtype = self._cache.dtype
         output = heads[0].new_empty((size, 1, count, dim), dtype=dtype)
-        parts = output.new_empty((size, count, splits, dim), dtype=torch.float32) if splits > 1 else output
-        stats = output.new_empty((size, count, splits, 2), dtype=torch.float32) if splits > 1 else None
-        block_dim, options = max(16, triton.next_power_of_2(dim)), chaining(output.device)
+        parts, stats = output, None
+        if splits > 1:
+            parts = output.new_empty((size, count, splits, dim), dtype=torch.float32)
+            stats = output.new_empty((size, count, splits, 2), dtype=torch.float32)
+        block_dim = max(16, triton.next_power_of_2(dim))
+        options = pdl_options(output.device)
         _attend[splits, kv_heads, size](
             *heads, *finishing, *(stride for tensor in heads for stride in tensor.stride()[:2]),
             parts, stats, self._cache.header,

@@ -7,7 +7,7 @@ import torch
 
 
 class Gpu(NamedTuple):
-    processors: int
+    sms: int  # streaming multiprocessors
     shared_bytes: int  # that one program may use
 
     @property

@@ -1,4 +1,4 @@
-"""Queries, keys and values from the parts of their joint product: the sum, the per-head RMS norm and RoPE."""
+"""Queries, keys and values from the parts of their joint matmul: the sum, the per-head RMS norm and RoPE."""
 
 # mypy: allow-untyped-defs, allow-incomplete-defs
 
@@ -9,7 +9,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from grpokit_generation.kernels.chaining import chaining, wait_for_inputs
+from grpokit_generation.kernels.pdl import pdl_options, wait_for_inputs
 from grpokit_generation.kernels.residual import sum_parts
 
 
@@ -64,11 +64,11 @@ def rotated(starts, dims, inside, stride, cos, sin, norm_ptr, eps, DIM: tl.const
 def _finish_heads(
     parts_ptr, cos_ptr, sin_ptr, query_norm_ptr, key_norm_ptr, eps, out_ptr,
     HEADS: tl.constexpr, KV_HEADS: tl.constexpr, DIM: tl.constexpr, PARTS: tl.constexpr, BLOCK: tl.constexpr,
-    CHAINED: tl.constexpr,
+    PDL: tl.constexpr,
 ):  # fmt: skip
     row, head, dims = tl.program_id(0), tl.program_id(1), tl.arange(0, BLOCK)
     start, stride = (row * tl.num_programs(1) + head) * DIM, tl.num_programs(0) * tl.num_programs(1) * DIM
-    wait_for_inputs(CHAINED)
+    wait_for_inputs(PDL)
     cos, sin = load_rotation(cos_ptr, sin_ptr, row, dims, DIM)
     if head < HEADS:
         values = rotated(parts_ptr + start, dims, dims < DIM, stride, cos, sin, query_norm_ptr, eps, DIM, PARTS)
@@ -81,10 +81,12 @@ def _finish_heads(
 
 def finish_heads(raw: RawHeads, kv_heads: int, dtype: torch.dtype) -> tuple[Tensor, ...]:
     """Query, key and value, each [1, heads, rows, head_dim]. Decode attention does this itself."""
-    (splits, rows, width), dim = raw.parts.shape, raw.cos.shape[-1]
-    heads, out = width // dim - 2 * kv_heads, raw.parts.new_empty((1, rows, width // dim, dim), dtype=dtype)
+    splits, rows, width = raw.parts.shape
+    dim = raw.cos.shape[-1]
+    heads = width // dim - 2 * kv_heads
+    out = raw.parts.new_empty((1, rows, width // dim, dim), dtype=dtype)
     _finish_heads[rows, width // dim](
         *raw, out, HEADS=heads, KV_HEADS=kv_heads, DIM=dim, PARTS=splits, BLOCK=triton.next_power_of_2(dim),
-        num_warps=1, **chaining(out.device), enable_fp_fusion=True,
+        num_warps=1, **pdl_options(out.device), enable_fp_fusion=True,
     )  # fmt: skip
     return out.transpose(1, 2).split([heads, kv_heads, kv_heads], dim=1)

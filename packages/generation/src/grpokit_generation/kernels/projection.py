@@ -1,4 +1,4 @@
-"""Matrix products of a few rows with large weights, where the time goes to reading the weights once."""
+"""Matmuls of a few rows with large weights, where the time goes to reading the weights once."""
 
 # mypy: allow-untyped-defs, allow-incomplete-defs
 
@@ -11,21 +11,21 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from grpokit_generation.kernels.chaining import chaining, prefetch, wait_for_inputs
 from grpokit_generation.kernels.gpu import Gpu, gpu_of
-from grpokit_generation.weights import Linear
+from grpokit_generation.kernels.pdl import pdl_options, prefetch, wait_for_inputs
+from grpokit_models import Linear
 
 # Weights for each output that are fetched while the previous kernel runs. More only takes bandwidth from that kernel.
 _PREFETCHED = tl.constexpr(256)
-_LEAST_SPAN = 512
+_MIN_SPLIT_DEPTH = 512
 
 
 class Tiles(NamedTuple):
     rows: int
     outputs: int
-    more_outputs: int  # Blocks are powers of two, and a second one lets the tiles match the number of processors.
+    more_outputs: int  # Blocks are powers of two, and a second one lets the tiles match the number of SMs.
     inputs: int
-    splits: int  # of the inputs, so that a narrow product still fills the GPU
+    splits: int  # of the inputs, so that a narrow matmul still fills the GPU
     transposed: bool  # Tensor cores want 64 on the left side, which few rows cannot give.
     warps: int
     stages: int
@@ -40,7 +40,7 @@ def _block(ptr, first, size, depth, inputs, end, COUNT: tl.constexpr):
 
 @triton.jit
 def _weights(ptr, ptr2, first, size, depth, inputs, end, COUNT: tl.constexpr, GATED: tl.constexpr):
-    """A gated block interleaves the rows of its two weights, so that one product reads the input for both."""
+    """A gated block interleaves the rows of its two weights, so that one matmul reads the input for both."""
     if GATED:
         lines = tl.arange(0, 2 * COUNT)
         starts = tl.where(lines % 2 == 0, ptr, ptr2) + tl.minimum(first + lines // 2, size - 1).to(tl.int64) * depth
@@ -56,7 +56,7 @@ def _apart(total):
 
 
 @triton.jit
-def _add_product(total, x, weights, TRANSPOSED: tl.constexpr):
+def _add_matmul(total, x, weights, TRANSPOSED: tl.constexpr):
     if TRANSPOSED:
         total = tl.dot(weights, tl.trans(x), total, input_precision="ieee")
     else:
@@ -85,7 +85,7 @@ def _project(
     weight2_ptr, size2, bias2_ptr, down2_ptr, up2_ptr, rank2, scale2,
     weight3_ptr, size3, bias3_ptr, down3_ptr, up3_ptr, rank3, scale3,
     GATED: tl.constexpr, RANK: tl.constexpr, ROWS: tl.constexpr, OUTPUTS: tl.constexpr, MORE: tl.constexpr,
-    BIASED: tl.constexpr, INPUTS: tl.constexpr, TRANSPOSED: tl.constexpr, CHAINED: tl.constexpr,
+    BIASED: tl.constexpr, INPUTS: tl.constexpr, TRANSPOSED: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
     """A gated program works on the first two weights. Any other works on the one that its tile falls in."""
     top, first, split, column = tl.program_id(0) * ROWS, tl.program_id(1) * (OUTPUTS + MORE), tl.program_id(2), 0
@@ -101,7 +101,7 @@ def _project(
     begin = split * span
     end = tl.minimum(begin + span, depth)
 
-    if CHAINED:
+    if PDL:
         itemsize: tl.constexpr = x_ptr.dtype.element_ty.primitive_bitwidth // 8
         count, corner = (
             tl.where(top == 0, tl.minimum(OUTPUTS + MORE, size - first), 0),
@@ -114,7 +114,7 @@ def _project(
     if BIASED:
         outputs = first + tl.arange(0, OUTPUTS)
         bias = tl.load(bias_ptr + outputs, outputs < tl.where(split == 0, size, 0), 0.0).to(tl.float32)
-    wait_for_inputs(CHAINED)
+    wait_for_inputs(PDL)
 
     LINES: tl.constexpr = 2 * OUTPUTS if GATED else OUTPUTS
     total = tl.zeros([LINES if TRANSPOSED else ROWS, ROWS if TRANSPOSED else LINES], tl.float32)
@@ -124,14 +124,14 @@ def _project(
         inputs = block + tl.arange(0, INPUTS)
         x = _block(x_ptr, top, rows, depth, inputs, end, ROWS)
         weights = _weights(weight_ptr, weight2_ptr, first, size, depth, inputs, end, OUTPUTS, GATED)
-        total = _add_product(total, x, weights, TRANSPOSED)
+        total = _add_matmul(total, x, weights, TRANSPOSED)
         if MORE:
             others = _weights(weight_ptr, weight2_ptr, first + OUTPUTS, size, depth, inputs, end, MORE, True)
-            more = _add_product(more, x, others, False)
+            more = _add_matmul(more, x, others, False)
         if RANK:
-            low = _add_product(low, x, _block(down_ptr, 0, tl.maximum(rank, 1), depth, inputs, end, RANK), False)
+            low = _add_matmul(low, x, _block(down_ptr, 0, tl.maximum(rank, 1), depth, inputs, end, RANK), False)
         if RANK and GATED:
-            low2 = _add_product(low2, x, _block(down2_ptr, 0, tl.maximum(rank2, 1), depth, inputs, end, RANK), False)
+            low2 = _add_matmul(low2, x, _block(down2_ptr, 0, tl.maximum(rank2, 1), depth, inputs, end, RANK), False)
 
     if TRANSPOSED:
         total = tl.trans(total)
@@ -170,39 +170,44 @@ def _launch(x: Tensor, linears: Sequence[Linear], gated: bool) -> Tensor:
     rows, depth = x.shape
     sizes = [linear.weight.shape[0] for linear in (linears[:1] if gated else linears)]
     rank = max(linear.rank for linear in linears)
-    rank = rank and max(16, _power_of_two(rank))
+    if rank:
+        rank = max(16, _power_of_two(rank))
     tiles = choose_tiles(rows, sum(sizes), depth, gated, rank, x.dtype.itemsize, gpu_of(x.device))
-    span = _parts(_parts(depth, tiles.splits), tiles.inputs) * tiles.inputs
-    splits = _parts(depth, span)
+    span = _ceil_div(_ceil_div(depth, tiles.splits), tiles.inputs) * tiles.inputs
+    splits = _ceil_div(depth, span)
     out = x.new_empty((splits, rows, sum(sizes)), dtype=x.dtype if gated else torch.float32)
-    grid = _parts(rows, tiles.rows), sum(_parts(size, tiles.outputs + tiles.more_outputs) for size in sizes), splits
-    operands = [operand for linear in (*linears, linears[0], linears[0])[:3] for operand in _operands(linear)]
+    output_blocks = sum(_ceil_div(size, tiles.outputs + tiles.more_outputs) for size in sizes)
+    grid = _ceil_div(rows, tiles.rows), output_blocks, splits
+    three_linears = (*linears, linears[0], linears[0])[:3]
+    operands = [operand for linear in three_linears for operand in _operands(linear)]
     _project[grid](
         x, out, rows, depth, span, sum(sizes), *operands,
         GATED=gated, RANK=rank, ROWS=tiles.rows, OUTPUTS=tiles.outputs, MORE=tiles.more_outputs, INPUTS=tiles.inputs,
         BIASED=linears[0].bias is not None, TRANSPOSED=tiles.transposed,
-        num_stages=tiles.stages, num_warps=tiles.warps, **chaining(x.device), enable_fp_fusion=True,
+        num_stages=tiles.stages, num_warps=tiles.warps, **pdl_options(x.device), enable_fp_fusion=True,
     )  # fmt: skip
     return out
 
 
 def _operands(linear: Linear) -> tuple[Any, ...]:
     """The weight stands in for what a layer lacks, since the kernel's branches must agree on their types."""
-    weight, bias, adapter = linear
-    down, up, scale = adapter or (weight, weight, 0.0)
+    weight, bias, lora = linear
+    down, up, scale = lora or (weight, weight, 0.0)
     return weight, weight.shape[0], weight if bias is None else bias, down, up, linear.rank, scale
 
 
 @cache
 def choose_tiles(rows: int, outputs: int, depth: int, gated: bool, rank: int, itemsize: int, gpu: Gpu) -> Tiles:
-    """About one program for each processor, with as deep a pipeline as shared memory holds."""
-    # A short product is over before a pipeline fills, so it gains more from splitting its rows than its inputs.
+    """About one program for each SM, with as deep a pipeline as shared memory holds."""
+    # A short matmul is over before a pipeline fills, so it gains more from splitting its rows than its inputs.
     block_rows = max(16, min(128 if gated or depth > 2048 or rows > 256 else 64, _power_of_two(rows)))
-    row_blocks = _parts(rows, block_rows)
-    spare = gpu.processors // (row_blocks * _parts(outputs, 64))
-    splits = 1 if gated else max(1, min(8, depth // _LEAST_SPAN, spare))
-    one_wave = [more for more in (8, 16) if row_blocks * _parts(outputs, 64 + more) <= gpu.processors]
-    more = one_wave[0] if gated and gpu.roomy and block_rows >= 64 and not spare and one_wave else 0
+    row_blocks = _ceil_div(rows, block_rows)
+    spare = gpu.sms // (row_blocks * _ceil_div(outputs, 64))
+    splits = 1 if gated else max(1, min(8, depth // _MIN_SPLIT_DEPTH, spare))
+    one_wave = [more for more in (8, 16) if row_blocks * _ceil_div(outputs, 64 + more) <= gpu.sms]
+    more = 0
+    if one_wave and gated and gpu.roomy and block_rows >= 64 and not spare:
+        more = one_wave[0]
     if rows > 256:  # Arithmetic is the bound.
         tiles = Tiles(128, 64 if gated else 128, 0, 128 // itemsize, 1, False, 8, 3)
     elif more:
@@ -212,6 +217,11 @@ def choose_tiles(rows: int, outputs: int, depth: int, gated: bool, rank: int, it
     else:
         stages = 6 if depth > 2048 and block_rows < 64 else 4
         tiles = Tiles(block_rows, 64, 0, 256 // itemsize, splits, not rank, 4, stages)
+    return _fit_shared_memory(tiles, gated, rank, itemsize, gpu)
+
+
+def _fit_shared_memory(tiles: Tiles, gated: bool, rank: int, itemsize: int, gpu: Gpu) -> Tiles:
+    """Narrow the tiles until three stages fit, and take no more stages than do."""
     lines = tiles.rows + (tiles.outputs + tiles.more_outputs + rank) * (1 + gated)
     while (fitting := gpu.shared_bytes // (lines * tiles.inputs * itemsize)) < 3:
         tiles = tiles._replace(inputs=tiles.inputs // 2)
@@ -219,7 +229,7 @@ def choose_tiles(rows: int, outputs: int, depth: int, gated: bool, rank: int, it
 
 
 # Triton's own versions of these two take microseconds a call.
-def _parts(whole: int, part: int) -> int:
+def _ceil_div(whole: int, part: int) -> int:
     return -(-whole // part)
 
 

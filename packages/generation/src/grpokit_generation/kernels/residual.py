@@ -1,4 +1,4 @@
-"""The residual stream and its RMS norm, from the parts of the matrix product before it."""
+"""The residual stream and its RMS norm, from the parts of the matmul before it."""
 
 # mypy: allow-untyped-defs, allow-incomplete-defs
 
@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from grpokit_generation.kernels.chaining import chaining, wait_for_inputs
+from grpokit_generation.kernels.pdl import pdl_options, wait_for_inputs
 
 
 @triton.jit
@@ -21,12 +21,12 @@ def sum_parts(pointers, mask, stride, PARTS: tl.constexpr):
 @triton.jit
 def _add_and_normalise(
     stream_ptr, parts_ptr, weight_ptr, out_ptr, eps,
-    WIDTH: tl.constexpr, PARTS: tl.constexpr, BLOCK: tl.constexpr, CHAINED: tl.constexpr,
+    WIDTH: tl.constexpr, PARTS: tl.constexpr, BLOCK: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
     columns = tl.arange(0, BLOCK)
     offsets, inside = tl.program_id(0) * WIDTH + columns, columns < WIDTH
     weight = tl.load(weight_ptr + columns, inside, 0.0).to(tl.float32)
-    wait_for_inputs(CHAINED)
+    wait_for_inputs(PDL)
     stream = tl.load(stream_ptr + offsets, inside, 0.0)
     stream += sum_parts(parts_ptr + offsets, inside, tl.num_programs(0) * WIDTH, PARTS)
     tl.store(stream_ptr + offsets, stream, inside)
@@ -36,9 +36,10 @@ def _add_and_normalise(
 def add_and_normalise(stream: Tensor, parts: Tensor, weight: Tensor, eps: float, dtype: torch.dtype) -> Tensor:
     """Add parts [splits, rows, width] to the fp32 residual stream in place, and return its RMS norm."""
     rows, width = stream.shape
-    out, block = torch.empty_like(stream, dtype=dtype), triton.next_power_of_2(width)
+    out = torch.empty_like(stream, dtype=dtype)
+    block = triton.next_power_of_2(width)
     _add_and_normalise[(rows,)](
         stream, parts, weight, out, eps, WIDTH=width, PARTS=len(parts), BLOCK=block,
-        num_warps=max(1, min(16, block // 128)), **chaining(stream.device), enable_fp_fusion=True,
+        num_warps=max(1, min(16, block // 128)), **pdl_options(stream.device), enable_fp_fusion=True,
     )  # fmt: skip
     return out

@@ -50,12 +50,12 @@ def _log_sum_exp(scores):
 
 
 @triton.jit
-def _load(logits_ptr, seen_ptr, seat, tokens, VOCAB: tl.constexpr, PENALTY: tl.constexpr):
+def _load(logits_ptr, seen_ptr, slot, tokens, VOCAB: tl.constexpr, PENALTY: tl.constexpr):
     """A row's logits before and after the repetition penalty."""
     logits = tl.load(logits_ptr + tokens, tokens < VOCAB, float("-inf")).to(tl.float32)
     penalised = logits
     if PENALTY != 1:
-        seen = tl.load(seen_ptr + seat * VOCAB + tokens, tokens < VOCAB, 0) != 0
+        seen = tl.load(seen_ptr + slot * VOCAB + tokens, tokens < VOCAB, 0) != 0
         penalised = tl.where(seen, tl.where(logits < 0, logits * PENALTY, logits / PENALTY), logits)
     return logits, penalised
 
@@ -69,7 +69,7 @@ def _float_at(rank):
 
 @triton.jit
 def _search(
-    logits_ptr, seen_ptr, seat, floor, peak, temperature, target,
+    logits_ptr, seen_ptr, slot, floor, peak, temperature, target,
     VOCAB: tl.constexpr, PENALTY: tl.constexpr, BITS: tl.constexpr, BY_MASS: tl.constexpr,
 ):  # fmt: skip
     """The highest threshold that keeps `target` tokens, or that share of the mass above `floor`. Two bits a pass."""
@@ -80,7 +80,7 @@ def _search(
         whole = tl.zeros([_SEARCH_BLOCK], tl.float32)
         above_low, above_middle, above_high = whole, whole, whole
         for start in range(0, VOCAB, _SEARCH_BLOCK):
-            logits = _load(logits_ptr, seen_ptr, seat, start + tl.arange(0, _SEARCH_BLOCK), VOCAB, PENALTY)[1]
+            logits = _load(logits_ptr, seen_ptr, slot, start + tl.arange(0, _SEARCH_BLOCK), VOCAB, PENALTY)[1]
             weights = tl.full([_SEARCH_BLOCK], 1.0, tl.float32)
             if BY_MASS:
                 weights = tl.where(logits >= floor, tl.exp((logits - peak) * (1 / temperature)), 0.0)
@@ -99,25 +99,25 @@ def _search(
 
 @triton.jit
 def _find_thresholds(
-    logits_ptr, row_stride, seats_ptr, done_ptr, seen_ptr, thresholds_ptr, temperature,
+    logits_ptr, row_stride, slots_ptr, done_ptr, seen_ptr, thresholds_ptr, temperature,
     VOCAB: tl.constexpr, PENALTY: tl.constexpr, BITS: tl.constexpr,
     TOP_K: tl.constexpr, TOP_P: tl.constexpr, MIN_P_GAP: tl.constexpr,
 ):  # fmt: skip
     row = tl.program_id(0)
-    seat = tl.load(seats_ptr + row)
-    if tl.load(done_ptr + seat) != 0:
+    slot = tl.load(slots_ptr + row)
+    if tl.load(done_ptr + slot) != 0:
         return
     logits_ptr += row.to(tl.int64) * row_stride
     peaks = tl.full([_SEARCH_BLOCK], float("-inf"), tl.float32)
     for start in range(0, VOCAB, _SEARCH_BLOCK):
-        logits = _load(logits_ptr, seen_ptr, seat, start + tl.arange(0, _SEARCH_BLOCK), VOCAB, PENALTY)[1]
+        logits = _load(logits_ptr, seen_ptr, slot, start + tl.arange(0, _SEARCH_BLOCK), VOCAB, PENALTY)[1]
         peaks = tl.maximum(peaks, logits)
     peak = tl.max(peaks, 0)
     floor = tl.full([], float("-inf"), tl.float32)
     if TOP_K > 0:
-        floor = _search(logits_ptr, seen_ptr, seat, floor, peak, temperature, TOP_K, VOCAB, PENALTY, BITS, False)
+        floor = _search(logits_ptr, seen_ptr, slot, floor, peak, temperature, TOP_K, VOCAB, PENALTY, BITS, False)
     if TOP_P < 1:
-        floor = _search(logits_ptr, seen_ptr, seat, floor, peak, temperature, TOP_P, VOCAB, PENALTY, BITS, True)
+        floor = _search(logits_ptr, seen_ptr, slot, floor, peak, temperature, TOP_P, VOCAB, PENALTY, BITS, True)
     if MIN_P_GAP is not None:
         floor = tl.maximum(floor, peak + MIN_P_GAP)
     tl.store(thresholds_ptr + row, tl.minimum(floor, peak))
@@ -132,16 +132,16 @@ def _kept_scores(penalised, thresholds_ptr, row, temperature):
 
 @triton.jit
 def _weigh_chunks(
-    logits_ptr, row_stride, seats_ptr, done_ptr, seen_ptr, thresholds_ptr, masses_ptr, temperature,
+    logits_ptr, row_stride, slots_ptr, done_ptr, seen_ptr, thresholds_ptr, masses_ptr, temperature,
     VOCAB: tl.constexpr, PENALTY: tl.constexpr,
 ):  # fmt: skip
     """A chunk's log-mass at the temperature alone, and after the penalty and the filters."""
     row, chunk = tl.program_id(0), tl.program_id(1)
-    seat = tl.load(seats_ptr + row)
-    if tl.load(done_ptr + seat) != 0:
+    slot = tl.load(slots_ptr + row)
+    if tl.load(done_ptr + slot) != 0:
         return
     tokens = chunk * _CHUNK + tl.arange(0, _CHUNK)
-    logits, penalised = _load(logits_ptr + row.to(tl.int64) * row_stride, seen_ptr, seat, tokens, VOCAB, PENALTY)
+    logits, penalised = _load(logits_ptr + row.to(tl.int64) * row_stride, seen_ptr, slot, tokens, VOCAB, PENALTY)
     plain = _log_sum_exp(logits * (1 / temperature))
     kept = plain
     if PENALTY != 1 or thresholds_ptr is not None:
@@ -153,24 +153,24 @@ def _weigh_chunks(
 
 @triton.jit(do_not_specialize=["max_new_tokens"])
 def _draw_and_append(
-    logits_ptr, row_stride, seats_ptr, done_ptr, seen_ptr, thresholds_ptr, masses_ptr, temperature,
+    logits_ptr, row_stride, slots_ptr, done_ptr, seen_ptr, thresholds_ptr, masses_ptr, temperature,
     key_ptr, count_ptr, token_ptr, position_ptr, is_stop_ptr, tokens_ptr, logprobs_ptr, max_new_tokens,
     VOCAB: tl.constexpr, PENALTY: tl.constexpr, CHUNKS: tl.constexpr, BLOCK_CHUNKS: tl.constexpr,
 ):  # fmt: skip
     row = tl.program_id(0)
-    seat = tl.load(seats_ptr + row)
-    if tl.load(done_ptr + seat) != 0:
+    slot = tl.load(slots_ptr + row)
+    if tl.load(done_ptr + slot) != 0:
         return
     logits_ptr += row.to(tl.int64) * row_stride
-    count, position = tl.load(count_ptr + seat), tl.load(position_ptr + seat)
-    state = _split_mix(tl.load(key_ptr + seat), count)
+    count, position = tl.load(count_ptr + slot), tl.load(position_ptr + slot)
+    state = _split_mix(tl.load(key_ptr + slot), count)
 
     chunks = tl.arange(0, BLOCK_CHUNKS)
     plain = tl.load(masses_ptr + 2 * (row * CHUNKS + chunks), chunks < CHUNKS, float("-inf"))
     kept = tl.load(masses_ptr + 2 * (row * CHUNKS + chunks) + 1, chunks < CHUNKS, float("-inf"))
     start = tl.argmax(kept + _gumbel(state, chunks + _CHUNK), 0) * _CHUNK
     inside = tl.arange(0, _CHUNK)
-    penalised = _load(logits_ptr, seen_ptr, seat, start + inside, VOCAB, PENALTY)[1]
+    penalised = _load(logits_ptr, seen_ptr, slot, start + inside, VOCAB, PENALTY)[1]
     scores = _kept_scores(penalised, thresholds_ptr, row, temperature)
     # NaN logits can make any index win, and the token must still be one that the embedding has.
     token = tl.minimum(start + tl.argmax(scores + _gumbel(state, inside), 0), VOCAB - 1)
@@ -178,24 +178,24 @@ def _draw_and_append(
     done = (tl.load(is_stop_ptr + token) != 0) | (count + 1 == max_new_tokens)
 
     tl.debug_barrier()  # Every warp has read the row's state before one thread overwrites it.
-    tl.store(tokens_ptr + seat * max_new_tokens + count, token)
-    tl.store(logprobs_ptr + seat * max_new_tokens + count, logprob)
+    tl.store(tokens_ptr + slot * max_new_tokens + count, token)
+    tl.store(logprobs_ptr + slot * max_new_tokens + count, logprob)
     if PENALTY != 1:
-        tl.store(seen_ptr + seat * VOCAB + token, 1)
-    tl.store(token_ptr + seat, token)
-    tl.store(position_ptr + seat, position + 1)
-    tl.store(count_ptr + seat, count + 1)
-    tl.store(done_ptr + seat, done.to(tl.int64))
+        tl.store(seen_ptr + slot * VOCAB + token, 1)
+    tl.store(token_ptr + slot, token)
+    tl.store(position_ptr + slot, position + 1)
+    tl.store(count_ptr + slot, count + 1)
+    tl.store(done_ptr + slot, done.to(tl.int64))
 
 
-def advance(table: RowTable, seats: Tensor, logits: Tensor) -> None:
-    """Draw and append a token for each seat that is not done, without a word to the host."""
+def advance(table: RowTable, batch_slots: Tensor, logits: Tensor) -> None:
+    """Draw and append a token for each batch slot that is not done, without a word to the host."""
     config, rows = table.config, table.rows
     logits = logits if logits.stride(1) == 1 else logits.contiguous()
     size, vocab = logits.shape
     chunks = triton.cdiv(vocab, draws.CHUNK)
     seen = None if table.seen is None else table.seen.view(torch.uint8)
-    inputs = logits, logits.stride(0), seats, rows.done, seen
+    inputs = logits, logits.stride(0), batch_slots, rows.done, seen
     constants = {"VOCAB": vocab, "PENALTY": config.repetition_penalty}
     top_k = config.top_k if config.top_k < vocab else 0
     thresholds = None

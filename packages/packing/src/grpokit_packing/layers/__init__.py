@@ -9,15 +9,21 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import Tensor, nn
 
+from grpokit_models import (
+    Block,
+    GatedMLP,
+    LayerWeights,
+    describe,
+    is_stock_code,
+    patch,
+    read_layer,
+    reason_against_triton,
+    unwrap,
+)
 from grpokit_packing.attention import attend
-from grpokit_packing.interface import PackedAttentionMask, transformers_model
-from grpokit_packing.layers.weights import LayerWeights, is_known, read_layer
+from grpokit_packing.interface import PackedAttentionMask
 from grpokit_packing.layout import Layout
 from grpokit_packing.probe import probe_change
-from grpokit_packing.triton_trial import reason_against_triton
-
-# Pre-norm RMS layers with a SiLU-gated MLP and RoPE over whole heads.
-FAMILIES = ("llama", "mistral", "qwen2", "qwen3")
 
 
 class FusedLayers:
@@ -27,7 +33,7 @@ class FusedLayers:
     """
 
     def __init__(self, model: nn.Module) -> None:
-        inner = transformers_model(model)
+        inner = unwrap(model)
         try:
             self.unsupported_reason = _obstacle(inner)
         except Exception as error:  # A patched model may lack any part that its family has.
@@ -42,14 +48,10 @@ class FusedLayers:
         """Under activation checkpointing, the block must hold the backward pass too."""
         # Classes are patched, since checkpointing may own an instance's `forward`. FSDP gives a layer a second class.
         classes: set[Any] = set() if self.unsupported_reason else {*self._layers.values(), *map(type, self._layers)}
-        forwards = {kind: self._forward_for(kind) for kind in classes if is_known(kind.forward)}
-        with ExitStack() as undo:
+        forwards = {kind: self._forward_for(kind) for kind in classes if is_stock_code(kind.forward)}
+        with ExitStack() as stack:
             for kind, forward in forwards.items():
-                if "forward" in vars(kind):
-                    undo.callback(setattr, kind, "forward", kind.forward)
-                else:
-                    undo.callback(delattr, kind, "forward")
-                kind.forward = forward
+                patch(stack, kind, "forward", forward)
             yield
 
     def _forward_for(self, kind: Any) -> Any:
@@ -58,9 +60,10 @@ class FusedLayers:
         @wraps(stock)
         def forward(layer: nn.Module, *args: Any, **options: Any) -> Any:
             fits = layer in self._layers and len(args) == 1 and _is_usual(args[0], options)
-            if not fits or (weights := read_layer(layer)) is None:
+            if not fits or (weights := _read_whole_layer(layer)) is None:
                 return stock(layer, *args, **options)
-            rotation, window = options["position_embeddings"], options["attention_mask"].window
+            rotation = options["position_embeddings"]
+            window = options["attention_mask"].window
             return _fused_forward(layer, weights, args[0], rotation, options["packed_layout"], window)
 
         # Newer transformers wrap each subclass's `forward` in their own checkpointing, which must stay outside.
@@ -74,16 +77,23 @@ def kernels_serve(device: torch.device) -> bool:
 def _obstacle(model: Any) -> str | None:
     if not kernels_serve(model.device):
         return "they need an NVIDIA GPU" if torch.version.hip else reason_against_triton(model.device)
-    if model.config.model_type not in FAMILIES or model.config.hidden_act != "silu":
-        return f"they serve {', '.join(FAMILIES)} models with SiLU"
+    spec = describe(model.config)
+    if spec.multimodal or any(layer.block is not Block.LLAMA or layer.mlp != GatedMLP("silu") for layer in spec.layers):
+        return "they serve llama-style layers with SiLU, in text-only models"
     if model.get_output_embeddings() is None:
         return f"{type(model).__name__} has no language-model head"
     if model.dtype == torch.float64:
         return "the kernels do not compute in float64"
     for layer in model.model.layers:
-        if not is_known(type(layer).forward) or read_layer(layer) is None:
+        if not is_stock_code(type(layer).forward) or _read_whole_layer(layer) is None:
             return "a layer has a hook, custom code, quantized weights or an adapter other than plain LoRA in its dtype"
     return None
+
+
+def _read_whole_layer(layer: nn.Module) -> LayerWeights | None:
+    """The hand-written gradients span attention and the MLP, so a layer with any unknown part runs its own modules."""
+    weights = read_layer(layer)
+    return weights if weights and weights.attention and weights.mlp else None
 
 
 def _is_usual(hidden: Tensor, options: dict[str, Any]) -> bool:
@@ -93,7 +103,7 @@ def _is_usual(hidden: Tensor, options: dict[str, Any]) -> bool:
         return False
     cached = any(options.get(name) is not None for name in ("cache", "past_key_values"))
     learns_rotation = any(part.requires_grad for part in options["position_embeddings"])
-    # Selective checkpointing is such a mode. It keeps products that the adapters here add to in place.
+    # Selective checkpointing is such a mode. It keeps matmuls that the adapters here add to in place.
     watched = torch._C._len_torch_dispatch_stack() > 0
     return hidden.shape[:2] == (1, layout.size) and not (cached or learns_rotation or watched)
 
@@ -103,10 +113,12 @@ def _fused_forward(
 ) -> Tensor:
     from grpokit_packing.layers.halves import after_attention, before_attention
 
+    assert weights.attention
+    assert weights.mlp
     device = hidden.device.type
     dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else hidden.dtype
-    stream, q, k, v = before_attention(hidden, rotation, weights, dtype)
+    stream, q, k, v = before_attention(hidden, rotation, weights.attention_norm, weights.eps, weights.attention, dtype)
     mixed = attend(q, k, v, layout, scale=layer.self_attn.scaling, window=window, softcap=None)
-    stream, gated = after_attention(stream, mixed, weights)
-    # As a module it saves its input before it multiplies, so a checkpoint's second run stops short of the product.
+    stream, gated = after_attention(stream, mixed, weights.attention.out, weights.mlp_norm, weights.eps, weights.mlp)
+    # As a module it saves its input before it multiplies, so a checkpoint's second run stops short of the matmul.
     return stream + layer.mlp.down_proj(gated.unsqueeze(0))

@@ -20,14 +20,14 @@ def _gate(gates_ptr, values_ptr, out_ptr, count):
 
 
 @triton.jit
-def _gate_backward(grad_ptr, gates_ptr, values_ptr, by_gates_ptr, by_values_ptr, count):
+def _gate_backward(grad_ptr, gates_ptr, values_ptr, grad_gates_ptr, grad_values_ptr, count):
     offsets = tl.program_id(0).to(tl.int64) * _BLOCK + tl.arange(0, _BLOCK)
     grad = tl.load(grad_ptr + offsets, offsets < count).to(tl.float32)
     gates = tl.load(gates_ptr + offsets, offsets < count).to(tl.float32)
     values = tl.load(values_ptr + offsets, offsets < count).to(tl.float32)
     opening = tl.sigmoid(gates)
-    tl.store(by_gates_ptr + offsets, grad * values * opening * (1 + gates * (1 - opening)), offsets < count)
-    tl.store(by_values_ptr + offsets, grad * gates * opening, offsets < count)
+    tl.store(grad_gates_ptr + offsets, grad * values * opening * (1 + gates * (1 - opening)), offsets < count)
+    tl.store(grad_values_ptr + offsets, grad * gates * opening, offsets < count)
 
 
 def forward(gates: Tensor, values: Tensor) -> Tensor:

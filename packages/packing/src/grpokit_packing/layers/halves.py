@@ -10,69 +10,91 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
+from grpokit_models import AttentionWeights, Linear, MLPWeights
 from grpokit_packing.layers import gating, norm, rotation
-from grpokit_packing.layers.linear import linears_of, project, project_backward, tensors_of
-from grpokit_packing.layers.weights import LayerWeights
+from grpokit_packing.layers.linear import linears_of, project, project_backward, scales_of, tensors_of
 
 
 def before_attention(
-    stream: Tensor, cos_and_sin: tuple[Tensor, ...], weights: LayerWeights, dtype: torch.dtype
+    stream: Tensor,
+    cos_and_sin: tuple[Tensor, ...],
+    norm_weight: Tensor,
+    eps: float,
+    attention: AttentionWeights,
+    dtype: torch.dtype,
 ) -> tuple[Tensor, ...]:
     """The stream, and the queries, keys and values in `dtype`."""
     cos, sin = (part.contiguous() for part in cos_and_sin)
-    tensors = weights.attention_norm, *weights.head_norms, *tensors_of(weights.heads)
+    linears = [attention.query, attention.key, attention.value]
+    tensors = norm_weight, attention.query_norm, attention.key_norm, *tensors_of(linears)
     with torch.cuda.device_of(stream):
-        return _BeforeAttention.apply(weights, dtype, stream.contiguous(), cos, sin, *tensors)
+        return _BeforeAttention.apply(linears, attention.head_dim, eps, dtype, stream.contiguous(), cos, sin, *tensors)
 
 
-def after_attention(stream: Tensor, mixed: Tensor, weights: LayerWeights) -> tuple[Tensor, ...]:
-    """The stream with attention's output added, and the input of the MLP's last product."""
+def after_attention(
+    stream: Tensor, mixed: Tensor, out: Linear, norm_weight: Tensor, eps: float, mlp: MLPWeights
+) -> tuple[Tensor, ...]:
+    """The stream with attention's output added, and the input of the MLP's last matmul."""
+    linears = [out, mlp.gate, mlp.up]
     with torch.cuda.device_of(stream):
-        return _AfterAttention.apply(weights, stream, mixed, weights.mlp_norm, *tensors_of(weights.others))
+        return _AfterAttention.apply(linears, eps, stream, mixed, norm_weight, *tensors_of(linears))
 
 
 class _BeforeAttention(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, weights: LayerWeights, dtype: torch.dtype, stream: Tensor, cos: Tensor, sin: Tensor, *tensors: Any
+        ctx: Any,
+        linears: list[Linear],
+        head_dim: int,
+        eps: float,
+        dtype: torch.dtype,
+        stream: Tensor,
+        cos: Tensor,
+        sin: Tensor,
+        *tensors: Any,
     ) -> tuple[Tensor, ...]:
-        _, x, scales = norm.forward(stream, None, weights.attention_norm, weights.eps, dtype)
-        joint = project(x, weights.heads)
-        counts = [linear.weight.shape[0] // weights.head_dim for linear in weights.heads]
-        heads = rotation.forward(joint, cos, sin, weights.head_norms, weights.eps, counts)
-        ctx.save_for_backward(stream, x, scales, cos, sin, None if tensors[1] is None else joint, *tensors)
-        ctx.eps, ctx.scales = weights.eps, [linear.scale for linear in weights.heads]
+        norm_weight, query_norm, key_norm = tensors[:3]
+        _, x, scales = norm.forward(stream, None, norm_weight, eps, dtype)
+        joint = project(x, linears)
+        counts = [linear.weight.shape[0] // head_dim for linear in linears]
+        heads = rotation.forward(joint, cos, sin, (query_norm, key_norm), eps, counts)
+        ctx.save_for_backward(stream, x, scales, cos, sin, None if query_norm is None else joint, *tensors)
+        ctx.eps = eps
+        ctx.lora_scales = scales_of(linears)
         return stream, *heads
 
     @staticmethod
     @once_differentiable
-    def backward(ctx: Any, by_stream: Tensor, *by_heads: Tensor) -> tuple[Tensor | None, ...]:
-        stream, x, scales, cos, sin, joint, weight, query_norm, key_norm, *tensors = ctx.saved_tensors
-        by_joint, by_head_norms = rotation.backward(by_heads, joint, cos, sin, (query_norm, key_norm), ctx.eps)
-        by_x, by_linears = project_backward(by_joint, x, linears_of(tensors, ctx.scales))
-        by_stream, by_weight = norm.backward(by_x, by_stream, stream, weight, scales)
-        return None, None, by_stream, None, None, by_weight, *by_head_norms, *by_linears
+    def backward(ctx: Any, grad_stream: Tensor, *grad_heads: Tensor) -> tuple[Tensor | None, ...]:
+        stream, x, scales, cos, sin, joint, norm_weight, query_norm, key_norm, *tensors = ctx.saved_tensors
+        grad_joint, grad_head_norms = rotation.backward(grad_heads, joint, cos, sin, (query_norm, key_norm), ctx.eps)
+        grad_x, grad_linears = project_backward(grad_joint, x, linears_of(tensors, ctx.lora_scales))
+        grad_stream, grad_norm = norm.backward(grad_x, grad_stream, stream, norm_weight, scales)
+        return None, None, None, None, grad_stream, None, None, grad_norm, *grad_head_norms, *grad_linears
 
 
 class _AfterAttention(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, weights: LayerWeights, stream: Tensor, mixed: Tensor, *tensors: Any) -> tuple[Tensor, ...]:
-        out, gate, up = weights.others
+    def forward(
+        ctx: Any, linears: list[Linear], eps: float, stream: Tensor, mixed: Tensor, norm_weight: Tensor, *tensors: Any
+    ) -> tuple[Tensor, ...]:
+        out, gate, up = linears
         update = project(mixed.flatten(1), [out])
-        stream, x, scales = norm.forward(stream, update, weights.mlp_norm, weights.eps, mixed.dtype)
-        gates, values = project(x, [gate]), project(x, [up])
-        ctx.save_for_backward(mixed, stream, x, scales, gates, values, *tensors)
-        ctx.scales = [linear.scale for linear in weights.others]
+        stream, x, scales = norm.forward(stream, update, norm_weight, eps, mixed.dtype)
+        gates = project(x, [gate])
+        values = project(x, [up])
+        ctx.save_for_backward(mixed, stream, x, scales, gates, values, norm_weight, *tensors)
+        ctx.lora_scales = scales_of(linears)
         return stream, gating.forward(gates, values)
 
     @staticmethod
     @once_differentiable
-    def backward(ctx: Any, by_stream: Tensor, by_gated: Tensor) -> tuple[Tensor | None, ...]:
-        mixed, stream, x, scales, gates, values, weight, *tensors = ctx.saved_tensors
-        out, gate, up = linears_of(tensors, ctx.scales)
-        by_gates, by_values = gating.backward(by_gated, gates, values)
-        by_x, by_gate = project_backward(by_gates, x, [gate])
-        by_x, by_up = project_backward(by_values, x, [up], by_x)
-        by_stream, by_weight = norm.backward(by_x, by_stream, stream, weight, scales)
-        by_mixed, by_out = project_backward(by_stream[0].to(mixed.dtype), mixed.flatten(1), [out])
-        return None, by_stream, by_mixed.view(mixed.shape), by_weight, *by_out, *by_gate, *by_up
+    def backward(ctx: Any, grad_stream: Tensor, grad_gated: Tensor) -> tuple[Tensor | None, ...]:
+        mixed, stream, x, scales, gates, values, norm_weight, *tensors = ctx.saved_tensors
+        out, gate, up = linears_of(tensors, ctx.lora_scales)
+        grad_gates, grad_values = gating.backward(grad_gated, gates, values)
+        grad_x, grad_gate = project_backward(grad_gates, x, [gate])
+        grad_x, grad_up = project_backward(grad_values, x, [up], grad_x)
+        grad_stream, grad_norm = norm.backward(grad_x, grad_stream, stream, norm_weight, scales)
+        grad_mixed, grad_out = project_backward(grad_stream[0].to(mixed.dtype), mixed.flatten(1), [out])
+        return None, None, grad_stream, grad_mixed.view(mixed.shape), grad_norm, *grad_out, *grad_gate, *grad_up

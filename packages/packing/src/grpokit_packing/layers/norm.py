@@ -32,23 +32,23 @@ def _normalise(
 
 @triton.jit(do_not_specialize=["tokens"])
 def _normalise_backward(
-    grad_ptr, by_stream_ptr, stream_ptr, weight_ptr, scales_ptr, out_ptr, sums_ptr, tokens,
+    grad_ptr, grad_stream_ptr, stream_ptr, weight_ptr, scales_ptr, out_ptr, sums_ptr, tokens,
     WIDTH: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
     columns = tl.arange(0, BLOCK)
     inside = columns < WIDTH
     weight = tl.load(weight_ptr + columns, inside, 0.0).to(tl.float32)
-    by_weight = tl.zeros([BLOCK], tl.float32)
+    grad_weight = tl.zeros([BLOCK], tl.float32)
     for token in range(tl.program_id(0), tokens, tl.num_programs(0)):
         offsets, scale = tl.cast(token, tl.int64) * WIDTH + columns, tl.load(scales_ptr + token)
         grad = tl.load(grad_ptr + offsets, inside, 0.0).to(tl.float32)
         unit = tl.load(stream_ptr + offsets, inside, 0.0).to(tl.float32) * scale
-        by_stream = tl.load(by_stream_ptr + offsets, inside, 0.0).to(tl.float32)
-        by_weight += grad * unit
+        grad_stream = tl.load(grad_stream_ptr + offsets, inside, 0.0).to(tl.float32)
+        grad_weight += grad * unit
         grad *= weight
-        tl.store(out_ptr + offsets, by_stream + scale * (grad - unit * (tl.sum(grad * unit, 0) / WIDTH)), inside)
+        tl.store(out_ptr + offsets, grad_stream + scale * (grad - unit * (tl.sum(grad * unit, 0) / WIDTH)), inside)
     if sums_ptr is not None:
-        tl.store(sums_ptr + tl.program_id(0) * WIDTH + columns, by_weight, inside)
+        tl.store(sums_ptr + tl.program_id(0) * WIDTH + columns, grad_weight, inside)
 
 
 def forward(
@@ -57,19 +57,21 @@ def forward(
     """`stream + update`, its norm in `dtype`, and the factor [T] by which the norm scaled each token."""
     _, tokens, width = stream.shape
     total = stream if update is None else torch.empty_like(stream)
-    out, scales = stream.new_empty((tokens, width), dtype=dtype), stream.new_empty(tokens, dtype=torch.float32)
+    out = stream.new_empty((tokens, width), dtype=dtype)
+    scales = stream.new_empty(tokens, dtype=torch.float32)
     _normalise[(tokens,)](stream, update, weight, total, out, scales, eps, **_sizes(width), enable_fp_fusion=True)
     return total, out, scales
 
 
 def backward(
-    grad: Tensor, by_stream: Tensor, stream: Tensor, weight: Tensor, scales: Tensor
+    grad: Tensor, grad_stream: Tensor, stream: Tensor, weight: Tensor, scales: Tensor
 ) -> tuple[Tensor, Tensor | None]:
-    """The stream's gradient through the norm plus `by_stream`, and the weight's, summed in a fixed order."""
+    """The stream's gradient through the norm plus `grad_stream`, and the weight's, summed in a fixed order."""
     _, tokens, width = stream.shape
-    programs, out = min(tokens, _PROGRAMS), torch.empty_like(stream)
+    programs = min(tokens, _PROGRAMS)
+    out = torch.empty_like(stream)
     sums = scales.new_empty((programs, width)) if weight.requires_grad else None
-    operands = grad, by_stream.contiguous(), stream, weight, scales
+    operands = grad, grad_stream.contiguous(), stream, weight, scales
     _normalise_backward[(programs,)](*operands, out, sums, tokens, **_sizes(width), enable_fp_fusion=True)
     return out, None if sums is None else sums.sum(0)
 

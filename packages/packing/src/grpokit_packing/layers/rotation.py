@@ -1,4 +1,4 @@
-"""Queries, keys and values from their joint product [T, (H + 2G) * D], with per-head RMS norms and RoPE, and back."""
+"""Queries, keys and values from their joint matmul [T, (H + 2G) * D], with per-head RMS norms and RoPE, and back."""
 
 # Triton reads annotations as instructions to its compiler, so kernels carry only those.
 # mypy: allow-untyped-defs, allow-incomplete-defs
@@ -106,8 +106,9 @@ def forward(joint: Tensor, cos: Tensor, sin: Tensor, norms: Norms, eps: float, c
 def backward(
     grads: Sequence[Tensor], joint: Tensor | None, cos: Tensor, sin: Tensor, norms: Norms, eps: float
 ) -> tuple[Tensor, Sequence[Tensor | None]]:
-    """The gradients of the joint product and of the norms. Only norms need `joint` itself."""
-    (_, tokens, dim), grads = cos.shape, [grad.contiguous() for grad in grads]
+    """The gradients of the joint matmul and of the norms. Only norms need `joint` itself."""
+    _, tokens, dim = cos.shape
+    grads = [grad.contiguous() for grad in grads]
     out = grads[0].new_empty((tokens, sum(grad.shape[1] for grad in grads) * dim))
     sums = None if joint is None else out.new_empty((tokens, 2, dim), dtype=torch.float32)
     for_norms = (out, out) if joint is None else (joint, sums)  # The kernel does arithmetic on these pointers.

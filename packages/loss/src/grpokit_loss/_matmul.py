@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from grpokit_loss._product_kernels import chosen_kernel, odds_kernel, settle_kernel
+from grpokit_loss._matmul_kernels import chosen_kernel, odds_kernel, settle_kernel
 from grpokit_loss._softmax import Statistics, Transform
 
 ROWS, COLUMNS, DEPTH = 128, 256, 64
@@ -21,10 +21,10 @@ def serves(states: Tensor, weight: Tensor, transform: Transform) -> bool:
     return aligned and sized and weight.dtype == torch.bfloat16 and transform.softcap is None
 
 
-def linearize_product(
+def linearize_matmul(
     states: Tensor, weight: Tensor, out: Tensor, ids: Tensor, transform: Transform
 ) -> tuple[Statistics, Tensor]:
-    """What `linearize_` does to `out = states @ weight.T`, without storing that product."""
+    """What `linearize_` does to `out = states @ weight.T`, without storing that matmul."""
     count, tiles = len(states), math.ceil(len(weight) / COLUMNS)
     gain = transform.scale / transform.temperature / math.log(2)
     sizes = {"VOCAB": len(weight), "HIDDEN": weight.shape[1]}
@@ -32,10 +32,10 @@ def linearize_product(
     sums = chosen.new_empty(tiles, 2, count)
     blocks = (states, [ROWS, DEPTH]), (weight, [COLUMNS, DEPTH]), (out, [ROWS, COLUMNS // 2])
     descriptors = [TensorDescriptor.from_tensor(tensor, block) for tensor, block in blocks]
-    processors = torch.cuda.get_device_properties(weight.device).multi_processor_count if weight.is_cuda else 2
+    sms = torch.cuda.get_device_properties(weight.device).multi_processor_count if weight.is_cuda else 2
     with torch.cuda.device_of(weight):
         chosen_kernel[(count,)](states, weight, ids, chosen, gain, **sizes, enable_fp_fusion=True)
-        odds_kernel[(min(processors, tiles * math.ceil(count / ROWS)),)](
+        odds_kernel[(min(sms, tiles * math.ceil(count / ROWS)),)](
             *descriptors, ids, chosen, sums, count, gain, **sizes,
             ROWS=ROWS, COLUMNS=COLUMNS, DEPTH=DEPTH, num_warps=8, num_stages=4, enable_fp_fusion=True,
         )  # fmt: skip

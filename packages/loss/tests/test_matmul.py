@@ -1,11 +1,11 @@
-"""The product with the softmax in its epilogue: bf16 on Hopper, and fp32 in the interpreter."""
+"""The matmul with the softmax in its epilogue: bf16 on Hopper, and fp32 in the interpreter."""
 
 import pytest
 import torch
 
 pytest.importorskip("triton")
 
-from grpokit_loss._product import linearize_product
+from grpokit_loss._matmul import linearize_matmul
 from grpokit_loss._softmax import Transform
 from grpokit_loss._softmax_triton import weigh
 
@@ -33,7 +33,7 @@ def test_it_matches_autograd_on_ordinary_and_extreme_rows(count, vocab, width):
     assert chosen[0] < -100, "the first row must overflow"
 
     guarded = torch.full((count + 1, vocab), 7.0, device=DEVICE, dtype=DTYPE)
-    statistics, factor = linearize_product(states, weight, guarded[:count], ids, Transform(0.5, 0.75, None))
+    statistics, factor = linearize_matmul(states, weight, guarded[:count], ids, Transform(0.5, 0.75, None))
     torch.testing.assert_close(statistics.logprobs, chosen.float(), rtol=1e-5, atol=1e-5)
     torch.testing.assert_close(statistics.entropy, -(exact.exp() * exact).sum(-1).float(), rtol=1e-5, atol=2e-5)
     (gradient,) = torch.autograd.grad(chosen.sum(), logits)
@@ -45,7 +45,7 @@ def test_it_matches_autograd_on_ordinary_and_extreme_rows(count, vocab, width):
 def test_an_id_outside_the_vocabulary_gives_nan_in_its_row_only():
     states, weight = (torch.ones(size, 8, device=DEVICE, dtype=DTYPE) for size in (3, 16))
     ids = torch.tensor([-1, 5, 16], device=DEVICE)
-    statistics, _ = linearize_product(states, weight, states.new_empty(3, 16), ids, Transform(1.0, 1.0, None))
+    statistics, _ = linearize_matmul(states, weight, states.new_empty(3, 16), ids, Transform(1.0, 1.0, None))
     assert statistics.logprobs.isnan().tolist() == [True, False, True]
 
 

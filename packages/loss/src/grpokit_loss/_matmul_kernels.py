@@ -1,4 +1,4 @@
-"""The logits' product with the softmax in its epilogue, which saves a read and a write of them. For Hopper.
+"""The logits' matmul with the softmax in its epilogue, which saves a read and a write of them. For Hopper.
 
 It leaves what `sweep_kernel` leaves. A tile cannot know its row's maximum, so the shift is the chosen token's score.
 """

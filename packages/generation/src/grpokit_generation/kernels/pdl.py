@@ -1,6 +1,6 @@
 """Programmatic dependent launch: on Hopper and later, a kernel starts while the one before it is still running.
 
-A decode step is hundreds of kernels of a few microseconds each, so the gaps between them add up. A chained kernel must
+A decode step is hundreds of kernels of a few microseconds each, so the gaps between them add up. Such a kernel must
 call `wait_for_inputs` before it writes anything, or reads what the kernel just before it writes.
 """
 
@@ -15,17 +15,17 @@ import triton.language as tl
 
 
 @cache
-def chaining(device: torch.device) -> dict[str, Any]:
-    """The launch options of a chained kernel."""
+def pdl_options(device: torch.device) -> dict[str, Any]:
+    """The launch options of a kernel that calls `wait_for_inputs`."""
     if device.type == "cuda" and torch.version.hip is None and torch.cuda.get_device_capability(device) >= (9, 0):
-        return {"CHAINED": True, "launch_pdl": True}
-    return {"CHAINED": False}
+        return {"PDL": True, "launch_pdl": True}
+    return {"PDL": False}
 
 
 @triton.jit
-def wait_for_inputs(CHAINED: tl.constexpr):
+def wait_for_inputs(PDL: tl.constexpr):
     # Only the next kernel starts early. Those after it would take shared memory that this one's programs need.
-    if CHAINED:
+    if PDL:
         # Not Triton's own `gdc_wait`: newer releases do not pipeline a loop that holds it.
         code: tl.constexpr = "griddepcontrol.wait; griddepcontrol.launch_dependents; mov.u32 $0, 0;"
         tl.inline_asm_elementwise(code, "=r", [], tl.int32, is_pure=False, pack=1)

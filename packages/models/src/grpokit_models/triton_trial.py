@@ -1,4 +1,4 @@
-"""Whether Triton runs on a device. Each package that has kernels holds a copy of this file."""
+"""Whether Triton runs on a device, found out by launching one kernel."""
 
 # Triton reads annotations as instructions to its compiler, so the kernel carries none.
 # mypy: allow-untyped-defs
@@ -30,7 +30,7 @@ def reason_against_triton(device: torch.device) -> str | None:
     except Exception as error:  # Triton passes on whatever the compiler, the loader or the driver raises.
         fault = f"Triton cannot build and launch a kernel ({type(error).__name__}: {error!s:.200}). {_COMPILER_FIX}"
     if fault:
-        warnings.warn(f"{__package__} runs on plain torch, which is slower: {fault}.", stacklevel=1)
+        warnings.warn(f"grpokit runs on plain torch, which is slower: {fault}.", stacklevel=1)
     return fault
 
 
@@ -52,8 +52,8 @@ def _launch(device: torch.device) -> None:
     import triton
 
     with torch.cuda.device(device):
-        triton.jit(_idle)[(1,)](0, enable_fp_fusion=True)
+        triton.jit(_do_nothing)[(1,)](0, enable_fp_fusion=True)
 
 
-def _idle(unused):
+def _do_nothing(unused):
     pass

@@ -1,4 +1,4 @@
-"""Bring the output of retired rows to the host while the others decode."""
+"""Bring the output of retired requests to the host while the others decode."""
 
 from collections import Counter
 from collections.abc import Callable, Sequence
@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from grpokit_generation.completion import Completion
-from grpokit_generation.scheduler import Row
+from grpokit_generation.scheduler import Request
 
 OnGroup = Callable[[int, list[Completion]], object]
 
@@ -26,35 +26,39 @@ class Download:
         return self._copies
 
 
-class Harvest:
+class OutputCollector:
     def __init__(self, group_size: int, stop_token_ids: Sequence[int], on_group: OnGroup | None) -> None:
-        self._group_size, self._stops, self._on_group = group_size, set(stop_token_ids), on_group
-        self._under_way: tuple[list[Row], Download] | None = None
-        self._ended: Counter[int] = Counter()  # rows of each prompt
+        self._group_size = group_size
+        self._stops = set(stop_token_ids)
+        self._on_group = on_group
+        self._pending: tuple[list[Request], Download] | None = None
+        self._ended: Counter[int] = Counter()  # requests of each prompt
         self._completions: dict[tuple[int, int], Completion] = {}
 
-    def add(self, rows: list[Row], output: Download) -> None:
-        """`output` holds the rows' counts, tokens and log-probs. It is read once the next rows retire."""
+    def add(self, requests: list[Request], output: Download) -> None:
+        """`output` holds the requests' counts, tokens and log-probs. It is read once the next requests retire."""
         self._read()
-        self._under_way = rows, output
+        self._pending = requests, output
         if self._on_group is None:
             return
-        for row in rows:
-            self._ended[row.prompt] += 1
-            if self._ended[row.prompt] == self._group_size:
+        for request in requests:
+            self._ended[request.prompt] += 1
+            if self._ended[request.prompt] == self._group_size:
                 self._read()
-                self._on_group(row.prompt, [self._completions[row.prompt, i] for i in range(self._group_size)])
+                group = [self._completions[request.prompt, member] for member in range(self._group_size)]
+                self._on_group(request.prompt, group)
 
     def completions(self) -> list[Completion]:
         self._read()
         return [self._completions[key] for key in sorted(self._completions)]
 
     def _read(self) -> None:
-        if self._under_way is None:
+        if self._pending is None:
             return
-        (rows, output), self._under_way = self._under_way, None
+        requests, output = self._pending
+        self._pending = None
         counts, tokens, logprobs = output.wait()
-        for index, (row, count) in enumerate(zip(rows, counts.tolist(), strict=True)):
+        for index, (request, count) in enumerate(zip(requests, counts.tolist(), strict=True)):
             ids = tuple(tokens[index, :count].tolist())
-            completion = Completion(ids, tuple(logprobs[index, :count].tolist()), finished=ids[-1] in self._stops)
-            self._completions[row.prompt, row.member] = completion
+            sampler_logprobs = tuple(logprobs[index, :count].tolist())
+            self._completions[request.key] = Completion(ids, sampler_logprobs, finished=ids[-1] in self._stops)

@@ -1,0 +1,76 @@
+"""What a transformers language model is made of, and the tools with which fast paths read, patch and probe it."""
+
+from grpokit_models.adapters import reason_against_adapters
+from grpokit_models.describe import describe, length_dependent_rope
+from grpokit_models.errors import UnsupportedError
+from grpokit_models.head import read_head
+from grpokit_models.layer_weights import AttentionWeights, LayerWeights, MLPWeights, read_layer
+from grpokit_models.linear import Linear, Lora, is_eight_bit, read_linear, read_lora
+from grpokit_models.patching import Patches, attention_implementation, eval_mode, patch, unwrap
+from grpokit_models.probe import Reference, exact_attention, logit_errors, probe_tokens, rounding_of, run_probe
+from grpokit_models.registry import FAMILIES, WRAPPERS
+from grpokit_models.sizes import cached_values_per_token
+from grpokit_models.spec import (
+    Attention,
+    Block,
+    Experts,
+    GatedMLP,
+    Layer,
+    LinearHead,
+    ModelSpec,
+    OtherMLP,
+    UnknownHead,
+    UnknownMixer,
+)
+from grpokit_models.stock import is_hooked, is_stock_code, is_stock_module
+from grpokit_models.table import models_table
+from grpokit_models.tiny import tiny_config, tiny_model
+from grpokit_models.triton_trial import reason_against_triton
+
+__all__ = [
+    "FAMILIES",
+    "WRAPPERS",
+    "Attention",
+    "AttentionWeights",
+    "Block",
+    "Experts",
+    "GatedMLP",
+    "Layer",
+    "LayerWeights",
+    "Linear",
+    "LinearHead",
+    "Lora",
+    "MLPWeights",
+    "ModelSpec",
+    "OtherMLP",
+    "Patches",
+    "Reference",
+    "UnknownHead",
+    "UnknownMixer",
+    "UnsupportedError",
+    "attention_implementation",
+    "cached_values_per_token",
+    "describe",
+    "eval_mode",
+    "exact_attention",
+    "is_eight_bit",
+    "is_hooked",
+    "is_stock_code",
+    "is_stock_module",
+    "length_dependent_rope",
+    "logit_errors",
+    "models_table",
+    "patch",
+    "probe_tokens",
+    "read_head",
+    "read_layer",
+    "read_linear",
+    "read_lora",
+    "reason_against_adapters",
+    "reason_against_triton",
+    "rounding_of",
+    "run_probe",
+    "tiny_config",
+    "tiny_model",
+    "unwrap",
+]

@@ -1,0 +1,89 @@
+"""From a transformers config and its family to a `ModelSpec`."""
+
+from typing import TYPE_CHECKING
+
+from grpokit_models.family import Family
+from grpokit_models.head import describe_head
+from grpokit_models.registry import FAMILIES, WRAPPERS
+from grpokit_models.sizes import key_shape, layer_configs
+from grpokit_models.spec import (
+    MLP,
+    Attention,
+    Block,
+    Experts,
+    GatedMLP,
+    Layer,
+    Mixer,
+    ModelSpec,
+    OtherMLP,
+    UnknownMixer,
+)
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedConfig
+
+_ATTENTION_LAYERS = (None, "full_attention", "sliding_attention")
+_EXPERT_COUNTS = ("num_experts", "num_local_experts", "n_routed_experts")
+_FIXED_ROPE_TYPES = ("default", "linear", "llama3", "proportional", "yarn")
+
+
+def describe(config: "PreTrainedConfig") -> ModelSpec:
+    """What a model with this config is made of. Whatever the registry does not vouch for is described as unknown."""
+    text_config = config.get_text_config()
+    name = text_config.model_type if config.model_type in WRAPPERS else config.model_type
+    family = FAMILIES.get(name)
+    configs = layer_configs(text_config)
+    layer_types = getattr(text_config, "layer_types", None) or [None] * len(configs)
+    # A config that was cut down to fewer layers may still list the types of all.
+    pairs = zip(configs, layer_types, strict=False)
+    layers = [_layer(family, index, *pair) for index, pair in enumerate(pairs)]
+    bidirectional = getattr(text_config, "use_bidirectional_attention", None) not in (None, False, "vision")
+    return ModelSpec(
+        name=name,
+        layers=tuple(layers),
+        head=describe_head(config, getattr(text_config, "vocab_size", None)),
+        multimodal=text_config is not config,
+        causal=getattr(text_config, "is_causal", True) and not bidirectional,
+        cross_attention=text_config.is_encoder_decoder or getattr(text_config, "add_cross_attention", False),
+        length_dependent_rope=length_dependent_rope(config),
+        per_layer_settings=tuple(sorted(getattr(text_config, "per_layer_attributes", None) or ())),
+    )
+
+
+def length_dependent_rope(config: "PreTrainedConfig") -> str | None:
+    """The type of the model's rotary embedding, if a row's neighbours in a batch may change it."""
+    rope = getattr(config.get_text_config(), "rope_parameters", None) or {}
+    per_layer_type = [value for value in rope.values() if isinstance(value, dict)]
+    for parameters in (rope, *per_layer_type):
+        rope_type = parameters.get("rope_type", "default")
+        if rope_type not in _FIXED_ROPE_TYPES:
+            return rope_type
+    return None
+
+
+def _layer(family: Family | None, index: int, config: "PreTrainedConfig", layer_type: str | None) -> Layer:
+    block = family.block if family else Block.OTHER
+    return Layer(block, _mixer(family, config, layer_type), _mlp(family, index, config))
+
+
+def _mixer(family: Family | None, config: "PreTrainedConfig", layer_type: str | None) -> Mixer:
+    if layer_type not in _ATTENTION_LAYERS:
+        return UnknownMixer(layer_type)
+    if family is None or family.mixer is not Attention:
+        return UnknownMixer(None)
+    slides = family.sliding_window and layer_type != "full_attention"
+    window = config.sliding_window if slides else None
+    softcap = config.attn_logit_softcapping if family.attention_softcap else None
+    return Attention(*key_shape(config), window, softcap)
+
+
+def _mlp(family: Family | None, index: int, config: "PreTrainedConfig") -> MLP:
+    dense_layers = getattr(config, "mlp_only_layers", None) or ()
+    if index in dense_layers or (index + 1) % (getattr(config, "decoder_sparse_step", None) or 1):
+        return OtherMLP()
+    for name in _EXPERT_COUNTS:
+        if count := getattr(config, name, None):
+            return Experts(count)
+    if family and family.mlp is GatedMLP:
+        return GatedMLP(getattr(config, "hidden_activation", None) or config.hidden_act)
+    return OtherMLP()

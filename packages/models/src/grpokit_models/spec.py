@@ -1,0 +1,102 @@
+"""The description of a model. A fast path looks at the kind of each part, and never at the model's family.
+
+A new kind of mixer or MLP is one more class in `Mixer` or `MLP`.
+"""
+
+from dataclasses import dataclass
+from enum import Enum, auto
+
+
+@dataclass(frozen=True, slots=True)
+class Attention:
+    """Softmax attention through transformers' attention interface. Nothing else in its layer mixes tokens."""
+
+    kv_heads: int
+    head_dim: int
+    window: int | None  # A query sees this many keys, its own included.
+    softcap: float | None
+
+
+@dataclass(frozen=True, slots=True)
+class UnknownMixer:
+    """It may mix tokens in any way, so the model must see each row alone and whole."""
+
+    layer_type: str | None  # such as "linear_attention", if the config names one other than attention
+
+
+@dataclass(frozen=True, slots=True)
+class GatedMLP:
+    """`down_proj(activation(gate_proj(x)) * up_proj(x))`."""
+
+    activation: str
+
+
+@dataclass(frozen=True, slots=True)
+class Experts:
+    """A router sends each token to some of `count` MLPs."""
+
+    count: int
+
+
+@dataclass(frozen=True, slots=True)
+class OtherMLP:
+    """It acts on each token alone, and always runs as its own module."""
+
+
+Mixer = Attention | UnknownMixer
+MLP = GatedMLP | Experts | OtherMLP
+
+
+class Block(Enum):
+    """How a layer's norms, rotary embedding and residual stream join its mixer and its MLP."""
+
+    # `x + self_attn(input_layernorm(x))`, then `x + mlp(post_attention_layernorm(x))`, with RMS norms. Queries, keys
+    # and values have a projection each, an optional RMS norm on each head, and RoPE over whole heads.
+    LLAMA = auto()
+    # The layer's own `forward` joins them.
+    OTHER = auto()
+
+
+@dataclass(frozen=True, slots=True)
+class Layer:
+    block: Block
+    mixer: Mixer
+    mlp: MLP
+
+
+@dataclass(frozen=True, slots=True)
+class LinearHead:
+    """The logits are `scale` times the output embedding's result, then `softcap * tanh(logits / softcap)`."""
+
+    scale: float = 1.0
+    softcap: float | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class UnknownHead:
+    reason: str
+
+
+@dataclass(frozen=True, slots=True)
+class ModelSpec:
+    name: str  # The architecture, for messages.
+    layers: tuple[Layer, ...]
+    head: LinearHead | UnknownHead
+    multimodal: bool  # Whether the layers are those of a language model inside a wrapper.
+    causal: bool
+    cross_attention: bool
+    length_dependent_rope: str | None  # The type of a rotary embedding that changes with the batch's longest row.
+    per_layer_settings: tuple[str, ...]  # The settings that the config overrides for some layers.
+
+    def reason_against_shared_prompts(self) -> str | None:
+        """Why completions cannot share one pass over their prompt, in a batch with other rows, or None."""
+        others = [layer.mixer for layer in self.layers if not isinstance(layer.mixer, Attention)]
+        if not self.causal:
+            return "its attention is bidirectional"
+        if layer_types := sorted({mixer.layer_type for mixer in others if mixer.layer_type}):
+            return f"it has layers of type {', '.join(layer_types)}"
+        if self.length_dependent_rope:
+            return f"its {self.length_dependent_rope!r} rotary embedding may depend on the longest row in the batch"
+        if others:
+            return f"the {self.name!r} architecture is not among the known families"
+        return None

@@ -1,0 +1,27 @@
+"""The docs' table of models, from the registry."""
+
+from grpokit_models.family import Family
+from grpokit_models.registry import FAMILIES, HEADS_ONLY, WRAPPERS
+from grpokit_models.spec import Attention, Block, Experts, GatedMLP
+
+_COLUMNS = ("Family", "`model_type`", "Rollout engine", "Packing", "Fused step and layers", "Fused head")
+
+
+def models_table() -> str:
+    """Markdown, with one row a family and one column for each fast path that its parts allow."""
+    rows = [_family_row(family) for family in sorted(FAMILIES.values(), key=lambda family: family.title.lower())]
+    for wrapper in WRAPPERS.values():
+        inherited = "as its language model"
+        rows.append((f"{wrapper.title}, on text", f"`{wrapper.model_type}`", inherited, inherited, "no", "yes"))
+    heads_only = ", ".join(f"`{model_type}`" for model_type in sorted(HEADS_ONLY))
+    rows.append(("Others that scale or cap their logits", heads_only, "no", "no", "no", "yes"))
+    lines = [_COLUMNS, ("---",) * len(_COLUMNS), *rows]
+    return "\n".join(f"| {' | '.join(cells)} |" for cells in lines)
+
+
+def _family_row(family: Family) -> tuple[str, ...]:
+    packing = family.mixer is Attention
+    engine = packing and family.mlp is not Experts
+    fused = packing and family.block is Block.LLAMA and family.mlp is GatedMLP
+    answers = ["yes" if served else "no" for served in (engine, packing, fused)]
+    return family.title, f"`{family.model_type}`", *answers, "yes"
