@@ -37,15 +37,10 @@ def sampler_for(monkeypatch):
     return lambda model: Sampler(model, SamplingConfig(max_new_tokens=3))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("family", "changes"),
-    [
-        pytest.param("llama", {"rope_parameters": LLAMA3_ROPE}, marks=pytest.mark.slow),
-        pytest.param("mistral", {}, marks=pytest.mark.slow),
-        pytest.param("ministral", {}, marks=pytest.mark.slow),
-        pytest.param("qwen2", {}, marks=pytest.mark.slow),
-        ("qwen3", {}),
-    ],
+    [("llama", {"rope_parameters": LLAMA3_ROPE}), ("mistral", {}), ("ministral", {}), ("qwen2", {}), ("qwen3", {})],
 )
 def test_the_fused_step_matches_the_models_forward(sampler_for, family, changes):
     model = randomised(build(family, DEVICE, num_attention_heads=2, num_key_value_heads=1, **changes))
@@ -127,7 +122,7 @@ def test_a_hook_costs_only_the_part_that_holds_it(name, expected):
 
 
 def test_unknown_parts_run_their_own_modules_beside_fused_ones(sampler_for):
-    model = randomised(build("qwen2", DEVICE, num_attention_heads=2, num_key_value_heads=1))
+    model = randomised(build("qwen3", DEVICE, num_attention_heads=2, num_key_value_heads=1))
     model.model.layers[0].mlp.act_fn = torch.nn.Tanh()
     model = with_lora(model, target_modules=["k_proj"], layers_to_transform=[1], use_dora=True)
     assert fused_parts(model.get_base_model()) == [(True, False), (False, True)]

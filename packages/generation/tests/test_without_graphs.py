@@ -55,6 +55,7 @@ def test_graphs_of_the_models_modules_are_preferred_to_a_fused_step_without(capt
     assert (sampler.no_graphs_reason, sampler._engine.decoder.fused) == (None, False)
 
 
+@pytest.mark.slow
 def test_a_step_that_fails_without_a_graph_too_leaves_the_engine(capture, monkeypatch):
     monkeypatch.setattr(engine.Engine, "_step", Mock(side_effect=RuntimeError("no such kernel")))
     with pytest.warns(UserWarning, match="not the faster fused step"):

@@ -44,6 +44,7 @@ def test_a_mistake_is_named(call, message):
         call()
 
 
+@pytest.mark.slow
 def test_the_torch_path_needs_nothing_but_torch():
     script = """
 import sys, torch

@@ -7,7 +7,9 @@ import grpokit_loss as gl
 pytest.importorskip("liger_kernel")
 
 
-@pytest.mark.parametrize("lengths", [(1,), (15,), (16,), (15, 1, 17), (3, 40, 2, 2, 19)])
+@pytest.mark.parametrize(
+    "lengths", [(1,), (15,), (16,), (15, 1, 17), pytest.param((3, 40, 2, 2, 19), marks=pytest.mark.slow)]
+)
 def test_rows_may_fall_anywhere_across_blocks(lengths):
     assert_matches_reference(make_case(lengths, mask=len(lengths) > 3, off_policy=len(lengths) > 1), "liger")
 

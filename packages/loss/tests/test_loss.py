@@ -13,7 +13,9 @@ KL = [{}, {"beta": 0.3}, {"beta": 0.3, "use_bias_correction_kl": False}]
 LEVELS = ["token", "sequence"]
 
 
-@pytest.mark.parametrize("loss_type", LOSS_TYPES)
+@pytest.mark.parametrize(
+    "loss_type", [LOSS_TYPES[0], *(pytest.param(name, marks=pytest.mark.slow) for name in LOSS_TYPES[1:])]
+)
 def test_every_combination_is_exact_in_fp64(loss_type):
     clips = [{}, {"epsilon_low": 0.1, "epsilon_high": 0.28, "delta": 1.4}]
     for kl, level, mask, off_policy, clip in product(KL, LEVELS, [False, True], [False, True], clips):
@@ -26,7 +28,16 @@ def test_every_combination_is_exact_in_fp64(loss_type):
 
 @pytest.mark.parametrize("path", ["triton", "logits-triton", "liger"])
 @pytest.mark.parametrize(("kl", "level"), list(product(KL, LEVELS)))
-@pytest.mark.parametrize(("loss_type", "mask"), list(zip(LOSS_TYPES, [True, True, False, False], strict=True)))
+@pytest.mark.parametrize(
+    ("loss_type", "mask"),
+    [
+        ("dapo", True),
+        *(
+            pytest.param(*case, marks=pytest.mark.slow)
+            for case in [("grpo", True), ("dr_grpo", False), ("bnpo", False)]
+        ),
+    ],
+)
 def test_kernels_match_the_reference(path, kl, level, loss_type, mask):
     options = {"loss_type": loss_type, "importance_sampling_level": level, "epsilon_high": 0.28, "delta": 1.4, **kl}
     case = make_case((5, 1, 0, 11), mask=mask, off_policy=loss_type != "bnpo", temperature=0.7, **options)
@@ -45,7 +56,7 @@ def test_the_cases_reach_both_clips(level):
     assert_matches_reference(make_case((2,) * 30, importance_sampling_level=level), "torch", chunk_size=7)
 
 
-@pytest.mark.parametrize("path", ["torch", "triton"])
+@pytest.mark.parametrize("path", ["torch", pytest.param("triton", marks=pytest.mark.slow)])
 @pytest.mark.parametrize("loss_type", LOSS_TYPES)
 def test_the_split_does_not_change_the_gradient(path, loss_type):
     case = make_case((1, 24, 3, 9, 2, 5, 4, 1), loss_type=loss_type, beta=0.1)

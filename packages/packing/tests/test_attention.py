@@ -111,7 +111,10 @@ def test_outputs_and_gradients(name, window, path, monkeypatch):
 
 @pytest.mark.usefixtures("kernels")
 @pytest.mark.parametrize("name", LAYOUTS)
-@pytest.mark.parametrize(("heads", "programs"), [((2, 2), 512), ((4, 1), 1), ((4, 2), 512)])
+@pytest.mark.parametrize(
+    ("heads", "programs"),
+    [((2, 2), 512), pytest.param((4, 1), 1, marks=pytest.mark.slow), pytest.param((4, 2), 512, marks=pytest.mark.slow)],
+)
 def test_the_one_pass_kernels(name, heads, programs, monkeypatch):
     monkeypatch.setattr(one_pass, "serves", lambda *_: True)
     monkeypatch.setattr(one_pass, "_PROGRAMS_THAT_FILL", programs)

@@ -64,12 +64,15 @@ def assert_exact(fused_calls, rollout, packed, unbatched):
 @pytest.mark.parametrize(
     ("family", "options"),
     [
-        ("llama", {"attention_bias": True, "mlp_bias": True}),
-        ("mistral", {}),
-        ("qwen2", {}),
+        pytest.param("llama", {"attention_bias": True, "mlp_bias": True}, marks=pytest.mark.slow),
+        pytest.param("mistral", {}, marks=pytest.mark.slow),
+        pytest.param("ministral", {}, marks=pytest.mark.slow),
+        pytest.param("qwen2", {}, marks=pytest.mark.slow),
         ("qwen3", {}),
         ("qwen2", {"lora": {"target_modules": "all-linear"}}),
-        ("qwen3", {"lora": {"target_modules": ["k_proj", "up_proj"], "use_rslora": True}}),
+        pytest.param(
+            "qwen3", {"lora": {"target_modules": ["k_proj", "up_proj"], "use_rslora": True}}, marks=pytest.mark.slow
+        ),
     ],
 )
 def test_every_gradient_equals_the_unbatched_one(build, assert_exact, family, options):
@@ -79,6 +82,7 @@ def test_every_gradient_equals_the_unbatched_one(build, assert_exact, family, op
     assert_exact(model, fused, calls=2)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("reentrant", [False, True])
 def test_checkpointed_and_partly_frozen_layers(build, assert_exact, reentrant):
     model = build("qwen3", attention_bias=True)
@@ -88,6 +92,7 @@ def test_checkpointed_and_partly_frozen_layers(build, assert_exact, reentrant):
     assert_exact(model, FusedLayers(model), calls=4)
 
 
+@pytest.mark.slow
 def test_a_norms_weight_gradient_sums_several_tokens_in_one_program(build, assert_exact, monkeypatch):
     from grpokit_packing.layers import norm
 
@@ -96,6 +101,7 @@ def test_a_norms_weight_gradient_sums_several_tokens_in_one_program(build, asser
     assert_exact(model, FusedLayers(model), calls=1)
 
 
+@pytest.mark.slow
 def test_a_second_backward_pass_finds_what_the_first_did(build, fused_calls, rollout):
     model = build()
     with packed_attention(model), FusedLayers(model).active():
@@ -116,6 +122,7 @@ def replace_the_forward(module):
     module.forward = types.MethodType(lambda self, x: 2 * type(self).forward(self, x), module)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("change", [double_the_output, double_the_gradient, replace_the_forward])
 @pytest.mark.parametrize("name", ["mlp", "mlp.act_fn", "self_attn.o_proj", "input_layernorm"])
 def test_a_layer_that_is_changed_later_runs_its_own_modules(build, assert_exact, change, name):
@@ -126,6 +133,7 @@ def test_a_layer_that_is_changed_later_runs_its_own_modules(build, assert_exact,
     assert "a hook, custom code" in FusedLayers(model).unsupported_reason
 
 
+@pytest.mark.slow
 def test_an_adapter_that_drops_out_or_is_off_runs_its_own_modules(build, assert_exact, fused_calls, rollout, packed):
     model = build(lora={"target_modules": ["q_proj"], "lora_dropout": 0.5}).eval()
     fused = FusedLayers(model)
@@ -159,6 +167,7 @@ def test_the_probe_finds_a_patch_to_torch(build, fused_calls, monkeypatch):
     assert "move the logits" in FusedLayers(build()).unsupported_reason
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("owner", "name"),
     [
@@ -175,6 +184,7 @@ def test_a_patch_that_no_probe_could_see_is_found_by_its_origin(build, assert_ex
     assert "custom code" in FusedLayers(model).unsupported_reason
 
 
+@pytest.mark.slow
 def test_a_trained_rotary_embedding_gets_its_gradient(build, assert_exact):
     model = build()
     rotary = model.model.rotary_emb
@@ -183,6 +193,7 @@ def test_a_trained_rotary_embedding_gets_its_gradient(build, assert_exact):
     assert_exact(model, FusedLayers(model), calls=0)
 
 
+@pytest.mark.slow
 def test_selective_checkpointing_keeps_the_adapters_gradient(build, assert_exact):
     model = build(lora={"target_modules": "all-linear"})
     contexts = functools.partial(create_selective_checkpoint_contexts, [torch.ops.aten.mm.default])
@@ -190,6 +201,7 @@ def test_selective_checkpointing_keeps_the_adapters_gradient(build, assert_exact
     assert_exact(model, FusedLayers(model), calls=0)
 
 
+@pytest.mark.slow
 def test_wider_adapters_need_autocast(build, fused_calls):
     model = get_peft_model(build().half(), LoraConfig(target_modules=["q_proj"]))
     assert "in its dtype" in FusedLayers(model).unsupported_reason
@@ -201,6 +213,7 @@ def test_a_decoder_without_a_head_gets_a_reason(build, fused_calls):
     assert "no language-model head" in FusedLayers(build().model).unsupported_reason
 
 
+@pytest.mark.slow
 def test_neither_frozen_rows_nor_a_deleted_model_are_kept(build, fused_calls, rollout, packed):
     model = build().requires_grad_(False)
     weight, fused = model.model.layers[0].self_attn.v_proj.weight.requires_grad_(), FusedLayers(model)

@@ -94,6 +94,7 @@ def test_bad_input_is_named(prompts, completions, budget, error, message):
         pack(prompts, completions, token_budget=budget)
 
 
+@pytest.mark.slow
 def test_importing_leaves_transformers_alone():
     code = "import sys, grpokit_packing; assert 'transformers' not in sys.modules"
     subprocess.run([sys.executable, "-c", code], check=True)

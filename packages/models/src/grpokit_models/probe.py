@@ -56,14 +56,15 @@ class Reference:
 
     logits: Tensor  # [..., vocabulary]
     tolerance: float
-    reroutes: bool  # Whether rounding may send a token to other experts, so that only the median position counts.
+    median: bool  # Whether the median position counts, or else the worst.
 
     @classmethod
-    def measure(cls, model: nn.Module, forward: Callable[[], Tensor]) -> "Reference":
+    def measure(cls, model: nn.Module, forward: Callable[[], Tensor], *, median: bool = False) -> "Reference":
         """Call `forward` for the logits, and again with the embeddings changed in their last bit.
 
         Rounding alone moves a trained model's bfloat16 logits by up to a tenth of their spread, and other models' by
-        far less. So the tolerance follows the measured noise.
+        far less. So the tolerance follows the measured noise. With experts the median always counts, as rounding can
+        send a token to other experts.
         """
         last_bit = rounding_of(model)
 
@@ -74,22 +75,22 @@ class Reference:
         logits = forward()
         with unwrap(model).get_input_embeddings().register_forward_hook(jitter):
             jittered = forward()
-        has_experts = any(hasattr(module, "num_experts") for module in model.modules())
-        noise = _summary(logit_errors(jittered, logits), has_experts)
+        median = median or any(hasattr(module, "num_experts") for module in model.modules())
+        noise = _summary(logit_errors(jittered, logits), median)
         least = _MIN_CPU_TOLERANCE if logits.is_cpu else _MIN_GPU_TOLERANCE
         tolerance = max(least, min(_NOISE_MARGIN * noise, _MAX_TOLERANCE))
-        return cls(logits, tolerance, reroutes=has_experts)
+        return cls(logits, tolerance, median)
 
     def mismatch(self, logits: Tensor) -> str | None:
         """None if rounding explains the difference, or else words that can follow "they differ by"."""
-        error = _summary(logit_errors(logits, self.logits), self.reroutes)
+        error = _summary(logit_errors(logits, self.logits), self.median)
         if error <= self.tolerance:
             return None
         return f"{error:.2g} of their spread, where rounding explains {self.tolerance:.2g}"
 
 
-def _summary(errors: Tensor, reroutes: bool) -> float:
-    return float(errors.quantile(0.5) if reroutes else errors.max())
+def _summary(errors: Tensor, median: bool) -> float:
+    return float(errors.quantile(0.5) if median else errors.max())
 
 
 def logit_errors(logits: Tensor, expected: Tensor) -> Tensor:
