@@ -17,6 +17,7 @@ MEMBERS = {
     "rewards": "packages/rewards",
     "trainer": "apps/trainer",
 }
+SLOW_PACKAGES = ["checkpointing", "loss", "packing", "generation"]
 
 
 def sync(session: nox.Session, *selection: str) -> None:
@@ -29,9 +30,9 @@ def sync(session: nox.Session, *selection: str) -> None:
     session.env["PYTHONDONTWRITEBYTECODE"] = None
 
 
-def run_tests(session: nox.Session, folder: str) -> None:
+def run_tests(session: nox.Session, folder: str, marker: str = "not slow") -> None:
     """The models are tiny, so two processes of one thread are faster than one of two."""
-    options = ["-q", "-m", "not slow", "--numprocesses=2", "--dist=worksteal"]
+    options = ["-q", "-m", marker, "--numprocesses=2", "--dist=worksteal"]
     session.run("pytest", *options, str(Path(folder) / "tests"), *session.posargs, env={"OMP_NUM_THREADS": "1"})
 
 
@@ -67,6 +68,14 @@ def slow(session: nox.Session) -> None:
     """Installs from wheels and from git, the README's first command on the real model, and the report in Chromium."""
     sync(session, "--group=test")
     session.run("pytest", "-m", "slow", "--durations=0", "tests", *session.posargs)
+
+
+@nox.session
+@nox.parametrize("member", SLOW_PACKAGES, ids=SLOW_PACKAGES)
+def slow_packages(session: nox.Session, member: str) -> None:
+    """A package's long tests: compiling kernels for each GPU, most runs in Triton's interpreter, and subprocesses."""
+    sync(session, f"--package=grpokit-{member}", "--group=test")
+    run_tests(session, MEMBERS[member], "slow")
 
 
 @nox.session

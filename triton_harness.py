@@ -83,7 +83,7 @@ def run_with_obstacle(obstacle, script, tests, tmp_path):
     result = subprocess.run([sys.executable, "-c", script], cwd=tests, env=env, capture_output=True, text=True)
     assert result.returncode == 0, result.stdout + result.stderr
     assert OBSTACLES[obstacle] in result.stdout, result.stdout
-    assert result.stderr.count("runs on plain torch, which is slower") == (obstacle != "t4"), result.stderr
+    assert result.stderr.count("UserWarning: grpokit runs on plain torch") == (obstacle != "t4"), result.stderr
 
 
 def forbid_kernels(as_t4):
@@ -103,10 +103,10 @@ def forbid_kernels(as_t4):
         torch.mm, torch.addmm = _as_on_a_t4(torch.mm), _as_on_a_t4(torch.addmm)
 
 
-def _as_on_a_t4(product):
+def _as_on_a_t4(matmul):
     def checked(*operands, **options):
         if "out_dtype" in options and operands[-1].dtype == torch.bfloat16:
             sys.exit("a T4 refuses out_dtype for bfloat16")
-        return product(*operands, **options)
+        return matmul(*operands, **options)
 
     return checked

@@ -2,7 +2,7 @@
 
     python -m benchmarks.layers
 
-The first pass of each variant includes its compilation. Point TRITON_CACHE_DIR and TORCHINDUCTOR_CACHE_DIR at empty
+The first passes of each variant include its compilation. Point TRITON_CACHE_DIR and TORCHINDUCTOR_CACHE_DIR at empty
 folders to see it cold.
 """
 
@@ -12,6 +12,7 @@ import time
 from contextlib import ExitStack
 
 import torch
+from peft import LoraConfig, inject_adapter_in_model
 from transformers import AttentionInterface, Qwen2Config, Qwen2ForCausalLM
 from transformers.models.qwen2.modeling_qwen2 import apply_rotary_pos_emb
 
@@ -69,7 +70,9 @@ def seconds_of_a_pass(model, tokens):
     batch = pack([[1] * PROMPT] * groups, [torch.randint(512, (GROUP, length)).tolist()] * groups)[0].to("cuda")
     torch.cuda.synchronize()
     start = time.perf_counter()
-    model.model(**batch.model_inputs()).last_hidden_state.sum().backward()
+    loss = model.model(**batch.model_inputs()).last_hidden_state.sum()
+    if loss.requires_grad:
+        loss.backward()
     torch.cuda.synchronize()
     return time.perf_counter() - start
 
@@ -77,18 +80,24 @@ def seconds_of_a_pass(model, tokens):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--layers", type=int, default=6)
+    parser.add_argument("--lora", action="store_true", help="train adapters of rank 16 on every linear layer")
     parser.add_argument("--variants", nargs="+", choices=VARIANTS, default=VARIANTS)
     args = parser.parse_args()
     print(f"{torch.cuda.get_device_name()}, {args.layers} layers; ms a pass at about {TOKENS} tokens")
     for variant in args.variants:
         with torch.device("cuda"):
             config = Qwen2Config(vocab_size=512, num_hidden_layers=args.layers, **QWEN_1_5B)
-            model = Qwen2ForCausalLM(config).bfloat16()
+            model = Qwen2ForCausalLM(config)
+        if args.lora:
+            inject_adapter_in_model(LoraConfig(r=16, target_modules="all-linear"), model)
+        model.bfloat16()
         with ExitStack() as stack:
             start = time.perf_counter()
             switch_on(variant, model, stack)
             for tokens in TOKENS:
                 seconds_of_a_pass(model, tokens)
+            with torch.no_grad():  # as for old or reference log-probs
+                seconds_of_a_pass(model, TOKENS[0])
             warm_up = time.perf_counter() - start
             torch.cuda.reset_peak_memory_stats()
             # Every pass has another number of tokens, as in training.

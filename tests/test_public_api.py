@@ -20,6 +20,13 @@ EXPORTS = {
     "grpokit_loss": "Advantages Head LossBatch LossOutput Objective PolicyTokens TokenLogprobs UnsupportedError "
     "check_liger group_advantages grpo_loss head_of liger_grpo_loss logprobs_from_logits loss_from_logits row_weights "
     "token_logprobs",
+    "grpokit_models": "FAMILIES WRAPPERS Attention AttentionWeights Block Experts GatedMLP Layer LayerWeights "
+    "Linear LinearHead Lora MLPWeights ModelSpec OtherMLP Patches Reference UnknownHead "
+    "UnknownMixer UnsupportedError attention_implementation cached_values_per_token describe "
+    "eval_mode exact_attention is_eight_bit is_hooked is_stock_code is_stock_module "
+    "length_dependent_rope logit_errors models_table patch probe_tokens read_head read_layer "
+    "read_linear read_lora reason_against_adapters reason_against_triton rounding_of run_probe "
+    "tiny_config tiny_model unwrap",
     "grpokit_packing": "FusedLayers Pack pack packed_attention unsupported_reason",
     "grpokit_rewards": "RewardModel Rewards accuracy_reward answer_reward gather get_cosine_scaled_reward "
     "get_repetition_penalty_reward get_soft_overlong_punishment reasoning_accuracy_reward think_format_reward",

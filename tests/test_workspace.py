@@ -28,9 +28,9 @@ def imports(folder):
 
 
 @pytest.mark.parametrize("project", PACKAGES, ids=lambda path: path.parent.name)
-def test_a_package_knows_no_sibling_and_no_launcher(project):
+def test_a_package_knows_no_launcher_and_no_sibling_but_the_models(project):
     own = f"grpokit_{project.parent.name}"
-    forbidden = re.compile(rf"(?!{own}\b)grpokit|accelerate|torch\.distributed|trl")
+    forbidden = re.compile(rf"(?!{own}\b|grpokit_models$)grpokit|accelerate|torch\.distributed|trl")
     assert [name for name in imports(project.parent / "src") if forbidden.match(name)] == []
 
 

@@ -161,7 +161,9 @@ def test_flags_that_arrive_late_change_nothing(monkeypatch):
 def test_the_kernels_go_on_from_appended_tokens(monkeypatch):
     monkeypatch.setattr(engine, "kernels_serve", lambda *_: True)
     monkeypatch.setattr(engine, "_BURST", 1)  # The interpreter takes long over each step.
-    model = build("mistral", DEVICE, num_hidden_layers=1, num_attention_heads=2, num_key_value_heads=1)
+    model = build(
+        "mistral", DEVICE, num_hidden_layers=1, num_attention_heads=2, num_key_value_heads=1, sliding_window=5
+    )
     config = replace(CONFIG, max_new_tokens=7, repetition_penalty=1.8, stop_token_ids=range(50, VOCAB))
 
     def once(rows):
