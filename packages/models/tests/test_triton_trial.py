@@ -1,6 +1,6 @@
 """The trial of Triton, on a mocked GPU."""
 
-from functools import cache, partial
+from functools import cache
 from unittest.mock import Mock
 
 import pytest
@@ -18,7 +18,9 @@ def ask(monkeypatch, tmp_path):
     monkeypatch.setattr(triton_trial, "_launch", Mock())
     monkeypatch.setenv("CC", "cc")
     monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path / "cache"))
-    return partial(cache(triton_trial.reason_against_triton.__wrapped__), torch.device("cuda"))
+    monkeypatch.setattr(triton_trial, "_warn_once", cache(triton_trial._warn_once.__wrapped__))
+    reason = cache(triton_trial.reason_against_triton.__wrapped__)
+    return lambda device="cuda": reason(torch.device(device))
 
 
 def test_the_trial_runs_once_and_leaves_nothing_behind(ask, tmp_path):
@@ -50,6 +52,6 @@ def test_what_can_be_mended_is_said_once_with_its_fix(ask, monkeypatch, tmp_path
     if obstacle == "unwritable-cache":
         (tmp_path / "cache").touch()
     with pytest.warns(UserWarning, match=fix) as said:
-        reasons = ask(), ask()
+        reasons = ask(), ask(), ask("cuda:0")
     assert len(said) == 1
     assert all(harness.OBSTACLES[obstacle] in reason for reason in reasons)

@@ -30,8 +30,14 @@ def reason_against_triton(device: torch.device) -> str | None:
     except Exception as error:  # Triton passes on whatever the compiler, the loader or the driver raises.
         fault = f"Triton cannot build and launch a kernel ({type(error).__name__}: {error!s:.200}). {_COMPILER_FIX}"
     if fault:
-        warnings.warn(f"grpokit runs on plain torch, which is slower: {fault}.", stacklevel=1)
+        _warn_once(fault)
     return fault
+
+
+@cache
+def _warn_once(fault: str) -> None:
+    """Every device finds the same fault, and `cuda` and `cuda:0` count as two."""
+    warnings.warn(f"grpokit runs on plain torch, which is slower: {fault}.", stacklevel=1)
 
 
 def _missing_tool() -> str | None:
