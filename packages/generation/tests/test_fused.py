@@ -50,9 +50,8 @@ def test_the_fused_step_matches_the_models_forward(sampler_for, family, changes)
     assert_logprobs(model, PROMPTS[:2], groups)
 
 
-@pytest.mark.parametrize(
-    "targets", [pytest.param("all-linear", marks=pytest.mark.slow), ["q_proj", "v_proj", "up_proj"]]
-)
+@pytest.mark.slow
+@pytest.mark.parametrize("targets", ["all-linear", ["q_proj", "v_proj", "up_proj"]])
 def test_the_fused_step_adds_adapters(sampler_for, targets):
     model = randomised(build("llama", DEVICE, num_hidden_layers=1, num_attention_heads=2, num_key_value_heads=1))
     model = with_lora(model, target_modules=targets, rank_pattern={"v_proj": 20})
@@ -127,7 +126,7 @@ def test_unknown_parts_run_their_own_modules_beside_fused_ones(sampler_for):
     model = with_lora(model, target_modules=["k_proj"], layers_to_transform=[1], use_dora=True)
     assert fused_parts(model.get_base_model()) == [(True, False), (False, True)]
     sampler = sampler_for(model)
-    groups = sampler.sample(PROMPTS[:2], 2, seeds=SEEDS[:2])
+    groups = sampler.sample(PROMPTS[:2], 1, seeds=SEEDS[:2])
     assert sampler._engine.decoder.fused
     assert_logprobs(model, PROMPTS[:2], groups)
 

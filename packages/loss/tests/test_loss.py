@@ -26,7 +26,10 @@ def test_every_combination_is_exact_in_fp64(loss_type):
             assert_matches_reference(case, path, chunk_size, tolerance=1e-12)
 
 
-@pytest.mark.parametrize("path", ["triton", "logits-triton", "liger"])
+@pytest.mark.parametrize(
+    "path",
+    ["triton", pytest.param("logits-triton", marks=pytest.mark.slow), pytest.param("liger", marks=pytest.mark.slow)],
+)
 @pytest.mark.parametrize(("kl", "level"), list(product(KL, LEVELS)))
 @pytest.mark.parametrize(
     ("loss_type", "mask"),

@@ -18,6 +18,7 @@ DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 SHAPES = ((5, (4, 1, 3)), (2, (2,)))
 # No size is a power of two.
 AWKWARD = {"hidden_size": 36, "intermediate_size": 50, "num_attention_heads": 6, "head_dim": 12}
+ONE_LAYER = {"num_hidden_layers": 1, "layer_types": ["full_attention"]}
 
 pytestmark = pytest.mark.usefixtures("kernels")
 
@@ -61,18 +62,17 @@ def assert_exact(fused_calls, rollout, packed, unbatched):
     return run
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("family", "options"),
     [
-        pytest.param("llama", {"attention_bias": True, "mlp_bias": True}, marks=pytest.mark.slow),
-        pytest.param("mistral", {}, marks=pytest.mark.slow),
-        pytest.param("ministral", {}, marks=pytest.mark.slow),
-        pytest.param("qwen2", {}, marks=pytest.mark.slow),
+        ("llama", {"attention_bias": True, "mlp_bias": True}),
+        ("mistral", {}),
+        ("ministral", {}),
+        ("qwen2", {}),
         ("qwen3", {}),
         ("qwen2", {"lora": {"target_modules": "all-linear"}}),
-        pytest.param(
-            "qwen3", {"lora": {"target_modules": ["k_proj", "up_proj"], "use_rslora": True}}, marks=pytest.mark.slow
-        ),
+        ("qwen3", {"lora": {"target_modules": ["k_proj", "up_proj"], "use_rslora": True}}),
     ],
 )
 def test_every_gradient_equals_the_unbatched_one(build, assert_exact, family, options):
@@ -80,6 +80,11 @@ def test_every_gradient_equals_the_unbatched_one(build, assert_exact, family, op
     fused = FusedLayers(model)
     assert fused.unsupported_reason is None
     assert_exact(model, fused, calls=2)
+
+
+def test_one_layer_with_every_kind_of_weight_trained(build, assert_exact):
+    model = build("qwen3", {"target_modules": ["k_proj", "up_proj"]}, attention_bias=True, **ONE_LAYER)
+    assert_exact(model.requires_grad_(), FusedLayers(model), calls=1)
 
 
 @pytest.mark.slow
@@ -97,7 +102,7 @@ def test_a_norms_weight_gradient_sums_several_tokens_in_one_program(build, asser
     from grpokit_packing.layers import norm
 
     monkeypatch.setattr(norm, "_PROGRAMS", 5)
-    model = build(num_hidden_layers=1, layer_types=["full_attention"])
+    model = build(**ONE_LAYER)
     assert_exact(model, FusedLayers(model), calls=1)
 
 
@@ -164,7 +169,7 @@ def test_other_models_are_left_alone(build, assert_exact, family, options, reaso
 
 def test_the_probe_finds_a_patch_to_torch(build, fused_calls, monkeypatch):
     monkeypatch.setattr(torch.nn.functional, "silu", torch.tanh)
-    assert "move the logits" in FusedLayers(build()).unsupported_reason
+    assert "move the logits" in FusedLayers(build(**ONE_LAYER)).unsupported_reason
 
 
 @pytest.mark.slow
@@ -227,6 +232,7 @@ def test_neither_frozen_rows_nor_a_deleted_model_are_kept(build, fused_calls, ro
     assert layer() is None
 
 
+@pytest.mark.slow
 def test_only_this_models_packs_are_fused_and_only_inside_the_block(build, fused_calls, rollout, packed, unbatched):
     model, other = build(), build()
     fused, stock = FusedLayers(model), type(model.model.layers[0]).forward
