@@ -9,6 +9,7 @@ nox.options.sessions = ["tests", "lint"]
 
 MEMBERS = {
     "profiling": "packages/profiling",
+    "models": "packages/models",
     "checkpointing": "packages/checkpointing",
     "loss": "packages/loss",
     "packing": "packages/packing",
@@ -16,6 +17,7 @@ MEMBERS = {
     "rewards": "packages/rewards",
     "trainer": "apps/trainer",
 }
+SLOW_PACKAGES = ["checkpointing", "loss", "packing", "generation"]
 
 
 def sync(session: nox.Session, *selection: str) -> None:
@@ -28,9 +30,9 @@ def sync(session: nox.Session, *selection: str) -> None:
     session.env["PYTHONDONTWRITEBYTECODE"] = None
 
 
-def run_tests(session: nox.Session, folder: str) -> None:
+def run_tests(session: nox.Session, folder: str, marker: str = "not slow") -> None:
     """The models are tiny, so two processes of one thread are faster than one of two."""
-    options = ["-q", "-m", "not slow", "--numprocesses=2", "--dist=worksteal"]
+    options = ["-q", "-m", marker, "--numprocesses=2", "--dist=worksteal"]
     session.run("pytest", *options, str(Path(folder) / "tests"), *session.posargs, env={"OMP_NUM_THREADS": "1"})
 
 
@@ -56,7 +58,7 @@ def lint(session: nox.Session) -> None:
 @nox.session(python="3.11")
 def old_torch(session: nox.Session) -> None:
     """grpokit-checkpointing on a torch whose autocast loses gradients: they must be lost without the helper."""
-    session.install("torch==2.1.2", "pytest", "--editable", MEMBERS["checkpointing"])
+    session.install("torch==2.1.2", "pytest", "--editable", MEMBERS["models"], "--editable", MEMBERS["checkpointing"])
     files = [f"{MEMBERS['checkpointing']}/tests/test_{name}.py" for name in ("autocast", "stacks", "readme")]
     session.run("pytest", "-q", *files, *session.posargs, env={"GRPOKIT_REQUIRE_AUTOCAST_FAULT": "1"})
 
@@ -66,6 +68,14 @@ def slow(session: nox.Session) -> None:
     """Installs from wheels and from git, the README's first command on the real model, and the report in Chromium."""
     sync(session, "--group=test")
     session.run("pytest", "-m", "slow", "--durations=0", "tests", *session.posargs)
+
+
+@nox.session
+@nox.parametrize("member", SLOW_PACKAGES, ids=SLOW_PACKAGES)
+def slow_packages(session: nox.Session, member: str) -> None:
+    """A package's long tests: compiling kernels for each GPU, most runs in Triton's interpreter, and subprocesses."""
+    sync(session, f"--package=grpokit-{member}", "--group=test")
+    run_tests(session, MEMBERS[member], "slow")
 
 
 @nox.session

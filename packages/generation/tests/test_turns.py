@@ -145,22 +145,25 @@ def test_flags_that_arrive_late_change_nothing(monkeypatch):
     late, step = sampler._engine, sampler._engine._step
 
     def step_live_rows(size):
-        seats = late._batch[:size].clone()
-        if len(live := seats[late.table.rows.done[seats] == 0]):
+        batch_slots = late._batch[:size].clone()
+        if len(live := batch_slots[late.table.rows.done[batch_slots] == 0]):
             late._batch[: len(live)] = live
             step(len(live))
-            late._batch[:size] = seats
+            late._batch[:size] = batch_slots
 
     monkeypatch.setattr(late, "_kernels", True)
     monkeypatch.setattr(late, "_step", step_live_rows)
     assert outline(sampler.sample(PROMPTS, 3, seeds=SEEDS, respond=responder())) == expected
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("kernels")
 def test_the_kernels_go_on_from_appended_tokens(monkeypatch):
     monkeypatch.setattr(engine, "kernels_serve", lambda *_: True)
     monkeypatch.setattr(engine, "_BURST", 1)  # The interpreter takes long over each step.
-    model = build("mistral", DEVICE, num_hidden_layers=1, num_attention_heads=2, num_key_value_heads=1)
+    model = build(
+        "mistral", DEVICE, num_hidden_layers=1, num_attention_heads=2, num_key_value_heads=1, sliding_window=5
+    )
     config = replace(CONFIG, max_new_tokens=7, repetition_penalty=1.8, stop_token_ids=range(50, VOCAB))
 
     def once(rows):
