@@ -22,11 +22,11 @@ _SIZES = {
         mamba_d_state ssm_state_size chunk_size mamba_chunk_size hidden_size_per_layer_input laurel_rank""",
     6: "sliding_window attention_chunk_size window_size attention_window_size sliding_window_size",
     LAYERS: """num_hidden_layers n_layer n_layers num_layers decoder_layers num_experts num_local_experts
-        n_routed_experts moe_num_experts mamba_n_heads mamba_num_heads""",
+        encoder_layers n_routed_experts moe_num_experts mamba_n_heads mamba_num_heads""",
     2: """num_attention_heads n_head n_heads num_heads decoder_attention_heads encoder_attention_heads
         num_key_value_heads num_kv_heads num_experts_per_tok moe_k moe_topk top_k_experts linear_num_key_heads
         linear_num_value_heads index_n_heads""",
-    1: "n_group topk_group n_groups mamba_n_groups first_k_dense_replace encoder_layers depth eos_token_id",
+    1: "n_group topk_group n_groups mamba_n_groups first_k_dense_replace depth eos_token_id",
     0: "pad_token_id num_kv_shared_layers num_nextn_predict_layers",
 }
 SMALL = {name: size for size, names in _SIZES.items() for name in names.split()}

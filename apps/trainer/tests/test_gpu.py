@@ -27,7 +27,7 @@ def test_bf16_error_is_no_worse_than_eager_autocasts(make_trainer, caplog, famil
     assert not [record for record in caplog.records if record.name == "grpokit"], caplog.text
     assert trainer.args.bf16
     assert pipeline.sampler.engine.captures
-    assert pipeline.updater.policy.kernels.patches
+    assert pipeline.updater.policy.kernels.entries
     assert (trainer.fast_paths["Fused layers"] is None) == family.startswith("qwen")
 
     exact, eager = copy.deepcopy(start).double(), copy.deepcopy(start).cuda()

@@ -234,7 +234,7 @@ def test_layer_kernels_that_change_the_logits_are_refused_and_undone(monkeypatch
 
     monkeypatch.setattr(liger, "_apply_liger_kernel_to_instance", patch)
     model = make_model().eval()
-    assert len(proven_layer_kernels(model, {"factor": 1.0}).patches) == 1
+    assert len(proven_layer_kernels(model, {"factor": 1.0}).entries) == 1
     with pytest.raises(ValueError, match="change this model's logits"):
         proven_layer_kernels(model, {"factor": 1.1})
     assert "forward" not in vars(model.model.layers[0].mlp)

@@ -15,7 +15,6 @@ from grpokit.distributed.ranks import Ranks, ranks_of
 from grpokit.memory.footprint import measure_footprint
 from grpokit.memory.planner import Planner
 from grpokit.model.fast_paths import FastPaths
-from grpokit.model.forward import unwrapped
 from grpokit.model.places import Model
 from grpokit.model.policy import Policy
 from grpokit.model.reference import Reference
@@ -35,6 +34,7 @@ from grpokit.update.updater import Updater
 from grpokit_checkpointing import autocast, disable_checkpointing
 from grpokit_generation import Sampler
 from grpokit_loss import Head, Objective, check_liger
+from grpokit_models import length_dependent_rope
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -101,8 +101,8 @@ class Builder:
 
     def _planner(self, policy: Policy, batcher: Batcher, engine: Sampler) -> Planner:
         rows_per_pass = batcher.fixed_rows
-        if not rows_per_pass and _positions_depend_on_length(self.model):
-            rows_per_pass = 1
+        if not rows_per_pass and length_dependent_rope(self.model.config):
+            rows_per_pass = 1  # Positions rescale with the longest row of a batch, so neighbours would change a row.
         shards = self.args.world_size if sharding(self.args) else None
         footprint = measure_footprint(policy, shards or 1)
         foreign = self.plugins.rollout_func is not None
@@ -204,9 +204,3 @@ def _batcher(policy: Policy, entropy: EntropyTerms, plugins: Plugins, args: GRPO
 def _reference(model: Model, args: GRPOConfig) -> Reference | None:
     sync_steps = args.ref_model_sync_steps if args.sync_ref_model else None
     return Reference(model, sync_steps, args.ref_model_mixup_alpha) if args.beta else None
-
-
-def _positions_depend_on_length(model: Model) -> bool:
-    """Such rotary embeddings rescale with the longest row of a batch, so a row's neighbours would change it."""
-    rope = str(getattr(unwrapped(model).config.get_text_config(), "rope_parameters", None))
-    return "dynamic" in rope or "longrope" in rope

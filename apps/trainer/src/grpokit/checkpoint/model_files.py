@@ -17,6 +17,7 @@ from grpokit.model.adapters import BASE_FOLDER, base_alone, changes_base
 from grpokit.model.loading import Loaded
 from grpokit.model.origin import stored_tensors
 from grpokit.model.places import Model
+from grpokit_models import unwrap
 
 logger = logging.getLogger("grpokit")
 
@@ -97,7 +98,7 @@ class ModelWriter:
             changes = {"base_model_name_or_path": str(base_folder), "revision": None}
         if changes_base(model.active_peft_config):  # The saved base has been changed already.
             changes["init_lora_weights"] = True
-        base = model.get_base_model()
+        base = unwrap(model)
         kind = type(base)
         causal: Any = MODEL_FOR_CAUSAL_LM_MAPPING.get(type(base.config), None)
         if kind.__module__.startswith("transformers.") and kind is not causal:

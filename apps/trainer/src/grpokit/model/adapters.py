@@ -12,6 +12,8 @@ from peft.tuners.tuners_utils import BaseTunerLayer
 from peft.utils.other import AuxiliaryTrainingWrapper
 from torch import nn
 
+from grpokit_models import unwrap
+
 logger = logging.getLogger("grpokit")
 
 BASE_FOLDER = "grpokit_base"  # beside an adapter whose base model exists nowhere else
@@ -58,7 +60,7 @@ def continue_adapter(model: Any) -> Any:
 
 def forget_stored_adapter_names(model: Any) -> None:
     """After loading an adapter, transformers would save the base's weights under its names, which nothing loads."""
-    base = model.get_base_model() if isinstance(model, PeftModel) else model
+    base = unwrap(model)
     conversions = getattr(base, "_weight_conversions", None) or ()
     if any("base_model" in pattern for conversion in conversions for pattern in conversion.source_patterns):
         base._weight_conversions = None
@@ -91,7 +93,7 @@ def changes_base(config: Any) -> bool:
 @contextmanager
 def base_alone(model: Any) -> Iterator[Any]:
     """The transformers model, without the layers of any adapter."""
-    base = model.get_base_model() if isinstance(model, PeftModel) else model
+    base = unwrap(model)
     removed = _remove_adapter_layers(base)
     try:
         yield base

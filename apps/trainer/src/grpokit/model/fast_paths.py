@@ -6,11 +6,11 @@ from dataclasses import replace
 import torch
 
 from grpokit.config import GRPOConfig, settings
-from grpokit.model.layer_kernels import LayerKernels
 from grpokit.model.places import Model
 from grpokit.model.probes import proven_head, proven_layer_kernels
 from grpokit_generation import Sampler, SamplingConfig
 from grpokit_loss import Head, UnsupportedError
+from grpokit_models import Patches
 from grpokit_packing import FusedLayers, unsupported_reason
 
 logger = logging.getLogger("grpokit")
@@ -46,8 +46,10 @@ class FastPaths:
             if self._model.device.type == "cuda" and not sampler.fallback_reason:
                 logger.warning("Decoding runs without CUDA graphs, which is slower: %s", sampler.no_graphs_reason)
 
-    def layer_kernels(self) -> LayerKernels:
-        asked, kernels, reason = self._args.use_liger_kernel, LayerKernels(), None
+    def layer_kernels(self) -> Patches:
+        asked = self._args.use_liger_kernel
+        kernels = Patches()
+        reason = None
         if asked is False:
             reason = "use_liger_kernel is off"
         elif self._model.device.type != "cuda":

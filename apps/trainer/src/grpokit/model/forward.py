@@ -3,11 +3,11 @@
 import inspect
 from typing import Any
 
-from peft import PeftModel
 from torch import Tensor, nn
 
 from grpokit.model.places import Model
 from grpokit.records import Padded
+from grpokit_models import unwrap
 from grpokit_packing import Pack
 
 
@@ -36,11 +36,6 @@ def completion_hidden(model: Model, inputs: Pack | Padded) -> Tensor:
     return taken[0]
 
 
-def unwrapped(model: Model) -> Model:
-    """The transformers model inside a PEFT model."""
-    return model.get_base_model() if isinstance(model, PeftModel) else model
-
-
 def _arguments(model: Model, inputs: Pack | Padded) -> dict[str, Any]:
     if isinstance(inputs, Pack):
         return {**inputs.model_inputs(), "logits_to_keep": inputs.predictors}
@@ -49,7 +44,7 @@ def _arguments(model: Model, inputs: Pack | Padded) -> dict[str, Any]:
         "attention_mask": inputs.attention_mask,
         "use_cache": False,
     }
-    if "logits_to_keep" in inspect.signature(type(unwrapped(model)).forward).parameters:
+    if "logits_to_keep" in inspect.signature(type(unwrap(model)).forward).parameters:
         arguments["logits_to_keep"] = inputs.tail
     return arguments
 

@@ -10,7 +10,6 @@ from peft.helpers import disable_input_dtype_casting
 from torch import Tensor
 
 from grpokit.model.forward import completion_hidden, completion_logits
-from grpokit.model.layer_kernels import LayerKernels
 from grpokit.model.places import Model
 from grpokit.model.routing import balancing_losses
 from grpokit.records import MicroBatch
@@ -26,6 +25,7 @@ from grpokit_loss import (
     loss_from_logits,
     token_logprobs,
 )
+from grpokit_models import Patches
 from grpokit_packing import FusedLayers, packed_attention
 
 
@@ -39,7 +39,7 @@ class Policy:
     head: Head | None  # None: use the model's own logits
     head_module: Any  # holds the head's weights, which FSDP replaces for each pass
     packed: bool
-    kernels: LayerKernels
+    kernels: Patches
     fused_layers: FusedLayers | None
     fp32_head: bool
     router_coefficient: float  # of a mixture of experts' load-balancing loss

@@ -12,7 +12,7 @@ from string import Template
 from grpokit.reporting.html import log, runs
 
 NAME = "report.html"
-PRIVATE_NAME = f"_{NAME}"  # The page quotes prompts, and transformers' uploads leave such a name out.
+PRIVATE_NAME = f"_{NAME}"  # The page quotes prompts, so in a run that is uploaded it is marked as private.
 
 _START = b'<!doctype html>\n<meta charset="utf-8">\n<meta name="generator" content="grpokit report">\n'
 
