@@ -75,9 +75,12 @@ def never_right(completions):
     return [0.0] * len(completions)
 
 
-def test_a_format_reward_does_not_make_a_wrong_answer_pass(make_trainer):
+@pytest.mark.parametrize("threshold", [None, 0.5, 1.0])
+def test_a_format_reward_does_not_make_a_wrong_answer_pass(make_trainer, threshold):
     rows = [{"prompt": prompt, "solution": "12345678901234"} for prompt in PROMPTS[:2]]
-    metrics = make_trainer(reward=[tidy, answer_reward], rows=rows, eval_dataset=rows).evaluate()
+    metrics = make_trainer(
+        reward=[tidy, answer_reward], rows=rows, eval_dataset=rows, pass_threshold=threshold
+    ).evaluate()
     assert (metrics["eval_reward"], metrics["eval_pass@1"], metrics["eval_pass@4"]) == (1, 0, 0)
 
 
@@ -169,3 +172,10 @@ def test_pass_at_1_chooses_the_best_checkpoint(make_trainer):
 def test_bad_settings_are_named(make_trainer, settings, words):
     with pytest.raises(ValueError, match=words):
         make_trainer(**settings)
+
+
+def test_a_best_model_between_two_saves_is_kept(make_trainer):
+    settings = EACH_STEP | {"save_steps": 3, "max_steps": 3, "load_best_model_at_end": True}
+    trainer = make_trainer(reward=peaking, eval_dataset=ROWS[:1], **settings)
+    trainer.train()
+    assert trainer.state.best_model_checkpoint.endswith("checkpoint-2")

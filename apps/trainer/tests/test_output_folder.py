@@ -124,3 +124,14 @@ def test_a_failed_last_save_keeps_the_model_elsewhere(make_trainer, tmp_path, fu
 def test_the_command_says_so_without_a_traceback(grpokit, full_disk):
     status, _, err = grpokit(f"{DIGITS} --output_dir run")
     assert (status, "The trained model is in" in err, "Traceback" in err) == (1, True, False)
+
+
+def test_a_model_card_is_left_alone_once_it_is_edited(make_trainer, tmp_path):
+    trainer, card = make_trainer(), tmp_path / "run/README.md"
+    trainer.save_model()
+    trainer.train()
+    trainer.save_model()
+    assert "| steps | 1 |" in card.read_text()
+    card.write_text(card.read_text() + "My notes")
+    trainer.save_model()
+    assert card.read_text().endswith("My notes")

@@ -97,3 +97,12 @@ def test_an_adapter_on_a_base_of_its_own_loads_from_its_repository(make_trainer,
     ids = torch.tensor([[5, 6, 7]])
     for loader in (AutoModelForCausalLM, AutoPeftModelForCausalLM):
         torch.testing.assert_close(loader.from_pretrained("me/run")(ids).logits, trainer.model(ids).logits)
+
+
+@pytest.mark.parametrize("method", ["save_model", "_save"])
+def test_what_a_subclass_saves_is_uploaded(make_trainer, hub, tmp_path, method):
+    trainer = make_trainer(hub_token=TOKEN)
+    (tmp_path / "run/data.csv").write_text(PROMPT)
+    setattr(trainer, method, lambda folder=tmp_path / "run", **_: trainer.model.save_pretrained(folder))
+    trainer.push_to_hub()
+    assert set(hub) == {"README.md", "config.json", "generation_config.json", "model.safetensors"}

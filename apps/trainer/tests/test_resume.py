@@ -6,7 +6,7 @@ import torch
 from datasets import Dataset
 from peft import LoraConfig
 from tiny import PROMPTS, Recorder, flat, make_model
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoModelForCausalLM, AutoTokenizer, BitsAndBytesConfig
 
 RUN = {"optim": "adamw_torch", "learning_rate": 1e-2, "lr_scheduler_type": "linear", "max_steps": 6, "use_cpu": True}
 SAVING = {"save_strategy": "steps", "save_steps": 3}
@@ -201,3 +201,31 @@ def test_resuming_a_finished_run_adds_no_step(make_trainer):
     again.train()
     assert not reward.calls
     assert torch.equal(flat(again.model), flat(done.model))
+
+
+def test_a_quantized_base_with_other_matrices_is_refused(make_trainer, tmp_path):
+    pytest.importorskip("bitsandbytes")
+
+    def resume(folder):
+        options = {"quantization_config": BitsAndBytesConfig(load_in_4bit=True), "peft_config": LoraConfig()}
+        make_trainer(str(tmp_path / folder), **options, save_strategy="steps", max_completion_length=2).train("auto")
+
+    model = make_model(hidden_size=64, intermediate_size=64, head_dim=32)
+    model.save_pretrained(tmp_path / "base")
+    model.model.layers[0].mlp.up_proj.weight.data += 0.1  # as a merged adapter would
+    model.save_pretrained(tmp_path / "sft")
+    resume("sft")
+    with pytest.raises(ValueError, match="given another model"):
+        resume("base")
+
+
+def test_without_a_stored_identity_the_log_names_the_model(make_trainer, tmp_path):
+    for name in ("first", "other"):
+        make_model().save_pretrained(tmp_path / name)
+    make_trainer(str(tmp_path / "first"), save_strategy="steps").train()
+    path = tmp_path / "run/checkpoint-1/grpokit_state.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"model": None}))
+    path.with_name("grpokit_manifest.json").unlink()
+    with pytest.raises(ValueError, match="given another model"):
+        make_trainer(str(tmp_path / "other")).train("auto")
+    make_trainer(str(tmp_path / "first")).train("auto")

@@ -2,11 +2,12 @@
 
 import json
 import shutil
+from unittest import mock
 
 import pytest
 import torch
 from peft import AutoPeftModel, AutoPeftModelForCausalLM, LoraConfig, PeftModel, get_peft_model
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 from tiny import make_model, make_tokenizer
 from transformers import AutoModelForCausalLM, AutoModelForImageTextToText
 from wrappers import MULTI_TOKEN_HEAD, PROCESSOR_FILES, WRAPPERS, publish
@@ -157,15 +158,28 @@ def test_an_adapter_acts_on_the_multimodal_checkpoint_that_it_was_trained_from(t
         torch.testing.assert_close(logits(model), trained)
 
 
+@pytest.mark.parametrize("given", ["path", "language model"])
+@pytest.mark.parametrize("targets", [{}, {"target_modules": "all-linear", "modules_to_save": ["lm_head"]}])
+def test_an_adapter_acts_on_both_classes_of_its_checkpoint(train, make_trainer, tmp_path, given, targets):
+    source, run = publish("qwen3_5", tmp_path / "source"), tmp_path / "run"
+    model = (lambda: source) if given == "path" else lambda: AutoModelForCausalLM.from_pretrained(source)
+    trained = train(lambda: {"model": model(), "peft_config": lora(**targets)})
+    for kind in (AutoModelForCausalLM, AutoModelForImageTextToText):
+        torch.testing.assert_close(logits(PeftModel.from_pretrained(kind.from_pretrained(source), run)), trained)
+        torch.testing.assert_close(logits(kind.from_pretrained(run)), trained)
+    torch.testing.assert_close(logits(AutoPeftModelForCausalLM.from_pretrained(run)), trained)
+    torch.testing.assert_close(logits(make_trainer(str(run), use_cpu=True).model), trained)
+
+
 @pytest.mark.parametrize("adapter", [False, True])
 def test_a_checkpoint_of_the_language_model_alone_resumes_into_the_whole(make_trainer, tmp_path, caplog, adapter):
     """grpokit 0.1.0 loaded Qwen3.5 without its vision tower, and stored no identity."""
     source = publish("qwen3_5", tmp_path / "source")
     settings = RUN | {"beta": 0.1, "max_steps": 3, "sync_ref_model": not adapter, "ref_model_sync_steps": 1}
-    first = make_trainer(
-        AutoModelForCausalLM.from_pretrained(source), peft_config=lora() if adapter else None, **settings
-    )
-    first.train()
+    language_model = AutoModelForCausalLM.from_pretrained(source)
+    first = make_trainer(language_model, peft_config=lora() if adapter else None, **settings)
+    with mock.patch("grpokit.checkpoint.model_files.add_copies"):
+        first.train()
     checkpoint = tmp_path / "run/checkpoint-2"
     state = json.loads((checkpoint / "grpokit_state.json").read_text())
     del state["model"]
@@ -175,3 +189,40 @@ def test_a_checkpoint_of_the_language_model_alone_resumes_into_the_whole(make_tr
     resumed.train(checkpoint)
     assert "will differ" not in caplog.text
     torch.testing.assert_close(logits(resumed.model), logits(first.model))
+
+
+def test_no_untrained_tensor_is_carried_over_a_trained_one(train, tmp_path):
+    """GPT-2 is published without its prefix, and ignores `attn.bias`, which also matches `c_attn.bias`."""
+    make_model("gpt2").save_pretrained(source := tmp_path / "source")
+    bare = {name.removeprefix("transformer."): value.clone() for name, value in tensors(source).items()}
+    save_file(bare, source / "model.safetensors", {"format": "pt"})
+    trained = train(lambda: {"model": str(source)})
+    torch.testing.assert_close(logits(AutoModelForCausalLM.from_pretrained(tmp_path / "run")), trained)
+
+
+def test_an_adapter_may_be_saved_into_the_folder_of_its_base(make_trainer, base):
+    trainer = make_trainer(base, peft_config=lora(), **RUN)
+    trainer.train()
+    trainer.save_model(base)
+    torch.testing.assert_close(logits(AutoModelForCausalLM.from_pretrained(base)), logits(trainer.model))
+
+
+def test_saving_after_merge_and_unload_saves_the_merged_model(make_trainer, base, tmp_path):
+    trainer = make_trainer(base, peft_config=lora(), **RUN)
+    trainer.train()
+    trainer.save_model()
+    trained = logits(trainer.model)
+    trainer.model.merge_and_unload()
+    trainer.save_model()
+    torch.testing.assert_close(logits(AutoModelForCausalLM.from_pretrained(tmp_path / "run")), trained)
+
+
+def test_a_second_stage_leaves_the_base_of_the_first(make_trainer, tmp_path):
+    first = make_trainer(peft_config=lora(), **RUN)
+    first.train()
+    trained = logits(first.model)
+    second = make_trainer(first.model.merge_and_unload(), peft_config=lora(), **RUN, output_dir=str(tmp_path / "more"))
+    second.train()
+    second.save_model(str(tmp_path / "run"))
+    for folder, expected in (("run/checkpoint-2", trained), ("run", logits(second.model))):
+        torch.testing.assert_close(logits(AutoModelForCausalLM.from_pretrained(tmp_path / folder)), expected)

@@ -236,7 +236,7 @@ class GRPOTrainer(Overrides):
     def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
         """Write a folder that `from_pretrained` loads. Under FSDP, call it on every rank."""
         folder = Path(output_dir or self._output.path)
-        is_checkpoint = _internal_call and output_dir is not None
+        is_checkpoint = self._output.is_new_checkpoint(folder)
         self._write_model(folder, is_checkpoint)
         if self._ranks.is_main:
             self._hub.card.refresh(self, self._output.path if is_checkpoint else folder)
@@ -267,7 +267,8 @@ class GRPOTrainer(Overrides):
         self.save_model(_internal_call=True)
         if not self._ranks.is_main:
             return None
-        return self._hub.push_model(blocking=blocking, commit_message=commit_message, token=token, revision=revision)
+        options = {"commit_message": commit_message, "token": token, "revision": revision}
+        return self._hub.push_model(self._output.model_files, blocking=blocking, **options)
 
     def predict(self, *args: object, **kwargs: object) -> NoReturn:
         raise NotImplementedError("GRPO has no labels to predict. Use evaluate, with log_completions to see samples.")

@@ -17,7 +17,7 @@ logger = logging.getLogger("grpokit")
 
 FORMAT = 1
 MANIFEST = "grpokit_manifest.json"
-_STAGING, _TRASH = "_saving", "_removing"
+STAGING, _TRASH = "_saving", "_removing"
 _RESULTS = (
     "model.safetensors",
     "model.safetensors.index.json",
@@ -45,7 +45,7 @@ def check_free(
     run: Path, checkpoint: Path | None, *, overwrite: bool, own_model: bool = False, prefix: str = ""
 ) -> None:
     """Raise if a run from this checkpoint, or from none, would overwrite something. `prefix` makes settings flags."""
-    if (run / "config.json").exists() and not _is_model_config(run / "config.json"):
+    if holds_other_config(run):
         raise ValueError(
             f"{prefix}output_dir holds a config.json of yours ({run / 'config.json'}), and a saved model needs that "
             "name. Choose another folder."
@@ -62,14 +62,18 @@ def check_free(
         )
 
 
-def _is_model_config(path: Path) -> bool:
-    return path.is_file() and b'"transformers_version"' in path.read_bytes()
+def holds_other_config(folder: Path) -> bool:
+    """Whether it has a config.json that is not a model's."""
+    path = folder / "config.json"
+    return path.exists() and not (
+        path.is_file() and re.search(b'"(model_type|transformers_version)"', path.read_bytes())
+    )
 
 
 @contextmanager
 def staged(run: Path, step: int) -> Iterator[Path]:
     """Give a folder to fill, then seal it, put it on the disk and move it into place."""
-    staging, final = run / _STAGING, run / f"checkpoint-{step}"
+    staging, final = run / STAGING, run / f"checkpoint-{step}"
     folder = staging / final.name
     shutil.rmtree(staging, ignore_errors=True)
     try:

@@ -12,10 +12,11 @@ from peft import PeftModel
 from safetensors.torch import save_file
 from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, PreTrainedTokenizerBase, ProcessorMixin, TrainingArguments
 
-from grpokit.checkpoint.placing import STAGING, placed_in
-from grpokit.model.adapters import BASE_FOLDER, base_alone, changes_base
+from grpokit.checkpoint.adapter_names import add_copies, other_paths
+from grpokit.checkpoint.placing import STAGING, holds_model, placed_in
+from grpokit.model.adapters import BASE_FOLDER, base_alone, changes_base, check_unmerged, has_adapter_layers
 from grpokit.model.loading import Loaded
-from grpokit.model.origin import stored_tensors
+from grpokit.model.origin import Origin, stored_tensors
 from grpokit.model.places import Model
 from grpokit_models import unwrap
 
@@ -32,25 +33,50 @@ class ModelWriter:
         self, loaded: Loaded, processor: ProcessorMixin | None, processor_files: Mapping[str, bytes], run: Path
     ) -> None:
         self.origin = loaded.origin
-        self.keeps_base = False  # whether an adapter is saved with a copy of its base
+        self.own_base: Path | None = None  # of the latest write: an adapter's base that exists nowhere else
         self._loaded, self._untouched = loaded.model, loaded.untouched
-        self._judged: Model = None  # the model that `keeps_base` holds for
         self._processor, self._processor_files, self._run = processor, processor_files, run
-        self._bases: set[Path] = set()  # those written so far
-        self.names: list[str] = []  # of the files of the latest write
+        self._bases: dict[tuple[Model, Path], Path | None] = {}  # by model and by the folder that a copy would go to
 
-    def write(self, model: Model, folder: Path, tokenizer: Any, args: TrainingArguments) -> None:
+    def write(
+        self, model: Model, folder: Path, tokenizer: Any, args: TrainingArguments, state_dict: Any = None
+    ) -> None:
         """Fill an empty folder. An adapter whose base exists nowhere else gets a copy of it, once for a whole run."""
         folder.mkdir(parents=True, exist_ok=True)
-        if isinstance(model, PeftModel):
+        # `merge_and_unload` leaves a PeftModel without an adapter, around the merged model.
+        if isinstance(model, PeftModel) and has_adapter_layers(model):
             home = folder.parent if folder.name == STAGING else self._run
-            self._write_adapter(model, folder, home.resolve() / BASE_FOLDER, tokenizer)
+            copy = self._copy_of_base(model, home.resolve(), tokenizer)
+            self._write_adapter(model, folder, copy, state_dict)
+            self.own_base = copy
+            if copy is None and self.origin.folder and self.origin.folder.name.startswith(BASE_FOLDER):
+                self.own_base = self.origin.folder
         else:
-            self.keeps_base, self._judged = False, None
-            self._write_whole(model, folder)
+            self._write_whole(unwrap(model), folder, state_dict)
+            self.own_base = None
         self._write_processing(folder, tokenizer)
         torch.save(args, folder / "training_args.bin")
-        self.names = [path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file()]
+
+    def _copy_of_base(self, model: PeftModel, home: Path, tokenizer: PreTrainedTokenizerBase) -> Path | None:
+        """None if it needs none. An earlier copy of another base stays, as older checkpoints may name it."""
+        if (model, home) not in self._bases:
+            self._bases[model, home] = self._place_for_base(model, home) if self._needs_copy_of_base(model) else None
+        copy = self._bases[model, home]
+        if copy is not None and not holds_model(copy):
+            with placed_in(copy, replace=True) as staging, base_alone(model) as base:
+                self._write_whole(base, staging)
+                self._write_processing(staging, tokenizer)
+            logger.warning("The adapter's base model is stored nowhere else, so it is saved as %s.", copy)
+        return copy
+
+    def _place_for_base(self, model: PeftModel, home: Path) -> Path:
+        check_unmerged(model)
+        place, number = home / BASE_FOLDER, 1
+        with base_alone(model) as base:
+            while holds_model(place) and not Origin(str(place), {}).holds(base):
+                number += 1
+                place = home / f"{BASE_FOLDER}-{number}"
+        return place
 
     def _needs_copy_of_base(self, model: PeftModel) -> bool:
         """Whether the adapter's base is not, or may not stay, what its name gives. Merging an adapter does that."""
@@ -63,22 +89,17 @@ class ModelWriter:
         with base_alone(model) as base:
             return not self.origin.holds(base)
 
-    def _write_whole(self, model: Any, folder: Path) -> None:
-        model.save_pretrained(folder)
+    def _write_whole(self, model: Any, folder: Path, state_dict: Any = None) -> None:
+        model.save_pretrained(folder, state_dict=state_dict)
         saved = list(stored_tensors(folder))
         if skipped := self.origin.skipped_tensors(model, saved):
             _add_shard(folder, saved, skipped)
 
-    def _write_adapter(self, model: Model, folder: Path, base_folder: Path, tokenizer: PreTrainedTokenizerBase) -> None:
-        if model is not self._judged:
-            self.keeps_base, self._judged = self._needs_copy_of_base(model), model
-        if self.keeps_base and not (base_folder in self._bases and base_folder.is_dir()):
-            with placed_in(base_folder, replace=True) as staging, base_alone(model) as base:
-                self._write_whole(base, staging)
-                self._write_processing(staging, tokenizer)
-            self._bases.add(base_folder)
-            logger.warning("The adapter's base model is stored nowhere else, so it is saved as %s.", base_folder)
-        model.save_pretrained(folder)
+    def _write_adapter(self, model: Model, folder: Path, base_copy: Path | None, state_dict: Any) -> None:
+        model.save_pretrained(folder, state_dict=state_dict)
+        if paths := other_paths(unwrap(model), None if base_copy else self.origin.folder):
+            for file in list(folder.rglob("adapter_model.safetensors")):
+                add_copies(file, paths)
         (folder / "README.md").unlink(missing_ok=True)
         trained = model.active_adapters[0]
         if trained != "default":  # PEFT puts it in a subfolder, where no loader looks.
@@ -88,14 +109,14 @@ class ModelWriter:
             shutil.copytree(folder / trained, folder, dirs_exist_ok=True)
         for path in {folder / _ADAPTER_CONFIG, folder / trained / _ADAPTER_CONFIG}:
             if path.exists():
-                config = json.loads(path.read_text()) | self._how_to_load(model, base_folder)
+                config = json.loads(path.read_text()) | self._how_to_load(model, base_copy)
                 path.write_text(json.dumps(config, indent=2))
 
-    def _how_to_load(self, model: Model, base_folder: Path) -> dict[str, Any]:
+    def _how_to_load(self, model: Model, base_copy: Path | None) -> dict[str, Any]:
         """Changes to the adapter's config."""
         changes: dict[str, Any] = {"base_model_name_or_path": self.origin.name, "revision": self.origin.revision}
-        if self.keeps_base:
-            changes = {"base_model_name_or_path": str(base_folder), "revision": None}
+        if base_copy:
+            changes = {"base_model_name_or_path": str(base_copy), "revision": None}
         if changes_base(model.active_peft_config):  # The saved base has been changed already.
             changes["init_lora_weights"] = True
         base = unwrap(model)

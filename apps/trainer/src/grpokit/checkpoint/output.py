@@ -11,7 +11,7 @@ from safetensors import SafetensorError
 
 from grpokit.checkpoint import folders
 from grpokit.checkpoint.lock import lock_folder
-from grpokit.checkpoint.placing import holds_model, placed_in
+from grpokit.checkpoint.placing import file_names, holds_model, placed_in
 from grpokit.config import GRPOConfig
 from grpokit.distributed import restarts
 from grpokit.distributed.ranks import Ranks
@@ -27,6 +27,7 @@ class OutputFolder:
     def __init__(self, args: GRPOConfig, ranks: Ranks) -> None:
         self._args = args
         self._ranks = ranks
+        self.model_files: list[str] = []  # the names of those that the latest save put into it
         self._lock: BaseFileLock | None = None
         self._saved_model = False  # whether a model in it is this trainer's own
         self._continues = False  # whether this trainer has resumed the run in it
@@ -65,9 +66,12 @@ class OutputFolder:
         """On the first rank. It replaces a model in another folder, and in this one only that of its own run."""
         is_output = folder.resolve() == self.path.resolve()
         is_ours = self._saved_model or self._continues or self._args.overwrite_output_dir
+        replace = holds_model(folder) and not folders.holds_other_config(folder) and (is_ours or not is_output)
         try:
-            with placed_in(folder, replace=holds_model(folder) and (is_ours or not is_output)) as staging:
+            with placed_in(folder, replace=replace) as staging:
                 write(str(staging))
+                if is_output:
+                    self.model_files = file_names(staging)
         except WRITE_ERRORS as error:
             kept = self.spare_copy(write)
             raise folders.SaveError(f"The model could not be written to {folder}: {error}. {kept}") from error
@@ -93,6 +97,9 @@ class OutputFolder:
             self._ranks.on_main(lambda: self._abandon_after(last_saved))
             yield self._ranks.on_main(lambda: on_main.enter_context(folders.staged(self.path, step)))
             self._ranks.barrier()
+
+    def is_new_checkpoint(self, folder: Path) -> bool:
+        return folder.parent == self.path / folders.STAGING
 
     def rotate(self, step: int, best_step: int | None) -> None:
         self._ranks.on_main(lambda: folders.rotate(self.path, step, self._args.save_total_limit, best_step))

@@ -1,6 +1,7 @@
 """Put a model's files into a folder that may hold others: only once all are written, and destroying none unasked."""
 
 import filecmp
+import json
 import logging
 import re
 import shutil
@@ -37,7 +38,8 @@ def placed_in(folder: Path, *, replace: bool) -> Iterator[Path]:
         # `from_pretrained` would combine the new files with an older shard, or with a model of the other kind.
         stale = [path for path in _matching(folder, kind) if path not in new]
         changed = [path for path in new if not replace and path.exists() and not filecmp.cmp(path, new[path], False)]
-        set_aside(folder, [*_matching(folder, other), *changed, *([] if replace else stale)])
+        in_the_way = [] if _is_base_of_adapter(folder, staging) else _matching(folder, other)
+        set_aside(folder, {*in_the_way, *changed, *([] if replace else stale)})
         for target, path in new.items():
             target.parent.mkdir(exist_ok=True)
             path.replace(target)
@@ -46,6 +48,10 @@ def placed_in(folder: Path, *, replace: bool) -> Iterator[Path]:
         flush(folder)
     finally:
         shutil.rmtree(staging, ignore_errors=True)
+
+
+def file_names(folder: Path) -> list[str]:
+    return [path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file()]
 
 
 def set_aside(folder: Path, paths: Iterable[Path]) -> None:
@@ -58,6 +64,12 @@ def set_aside(folder: Path, paths: Iterable[Path]) -> None:
         (shelf / name).parent.mkdir(parents=True, exist_ok=True)
         (folder / name).rename(shelf / name)
     logger.warning("These files were not this run's, and are now in %s: %s.", shelf, ", ".join(map(str, names)))
+
+
+def _is_base_of_adapter(folder: Path, staging: Path) -> bool:
+    config = staging / "adapter_config.json"
+    base = config.exists() and json.loads(config.read_text()).get("base_model_name_or_path")
+    return bool(base) and Path(base).resolve() == folder.resolve()
 
 
 def _matching(folder: Path, pattern: re.Pattern[str]) -> list[Path]:

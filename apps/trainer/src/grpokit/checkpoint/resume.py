@@ -60,6 +60,8 @@ class Run:
             if saved.identity is not None:
                 _check_model(folder, saved.identity, self.identity, is_adapter)
                 self.identity = saved.identity
+            else:
+                _check_logged_model(folder, self.identity)
             self.progress = saved.progress
             self.changes = differences(saved.recipe, self.recipe, text_only.is_text_only(folder, model))
         if not optimizer_state.exists(folder):
@@ -109,11 +111,29 @@ def _check_reference(folder: Path, saved: int | None, checksum: int | None) -> N
 
 
 def _check_model(folder: Path, saved: Identity, given: Identity, is_adapter: bool) -> None:
-    if given.was_saved_by(folder) or not given.differs_from(saved, is_adapter):
+    if not given.was_saved_by(folder) and given.differs_from(saved, is_adapter):
+        raise _another_model(folder, saved.name, given.name)
+
+
+def _check_logged_model(folder: Path, given: Identity) -> None:
+    """grpokit 0.1.0 named the model only in the run's log. A folder of that name that is gone may have moved."""
+    try:
+        with (folder.parent / "_runlog.jsonl").open("rb") as log:
+            first = str(json.loads(log.readline())["model"])
+    except (OSError, ValueError, KeyError, TypeError):
         return
-    first = repr(saved.name) if saved.name else "a model that was built in the program"
-    other = repr(given.name) if given.name not in ("", saved.name) else "one with other weights"
-    raise ValueError(
-        f"{folder} continues the training of {first}, and this run is given another model: {other}. "
+    name = given.name.partition("@")[0]
+    if not name or given.was_saved_by(folder) or Path(name).resolve() == Path(first).resolve():
+        return
+    both_on_hub = first.count("/") == 1 and not Path(name).exists()
+    if Path(first, "config.json").is_file() or both_on_hub:
+        raise _another_model(folder, first, name)
+
+
+def _another_model(folder: Path, first: str, given: str) -> ValueError:
+    trained = repr(first) if first else "a model that was built in the program"
+    other = repr(given) if given not in ("", first) else "one with other weights"
+    return ValueError(
+        f"{folder} continues the training of {trained}, and this run is given another model: {other}. "
         "Give the first run's model to resume, or start a new run in another output_dir."
     )

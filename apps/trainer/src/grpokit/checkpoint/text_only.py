@@ -12,9 +12,8 @@ from typing import Any
 from peft import PeftModel
 from safetensors import safe_open
 
+from grpokit.checkpoint.adapter_names import PEFT_PREFIX
 from grpokit.model.multimodal import encoder_weights, is_multimodal, text_paths
-
-_PEFT_PREFIX = "base_model.model."
 
 
 def is_text_only(folder: Path, model: Any) -> bool:
@@ -25,13 +24,13 @@ def is_text_only(folder: Path, model: Any) -> bool:
     if not (adapter := folder / "adapter_model.safetensors").is_file():
         return False
     with safe_open(adapter, "pt") as file:
-        names = file.keys()
-    layers = f"{_PEFT_PREFIX}model.layers."
-    return any(name.startswith(layers) and whole_name(name, model) != name for name in names)
+        names = set(file.keys())
+    layers = f"{PEFT_PREFIX}model.layers."
+    return any(name.startswith(layers) and whole_name(name, model) not in names for name in names)
 
 
 def whole_name(name: str, model: Any) -> str:
-    prefix = _PEFT_PREFIX if isinstance(model, PeftModel) else ""
+    prefix = PEFT_PREFIX if isinstance(model, PeftModel) else ""
     for part, path in text_paths(model).items():
         if name.startswith(prefix + part):
             return path + name.removeprefix(prefix + part)
@@ -43,7 +42,7 @@ def stored_names(folder: Path, model: Any) -> dict[str, str]:
     names = [name for name, _ in model.named_parameters()]
     if not is_text_only(folder, model):
         return {name: name for name in names}
-    prefix = _PEFT_PREFIX if isinstance(model, PeftModel) else ""
+    prefix = PEFT_PREFIX if isinstance(model, PeftModel) else ""
     return {
         name: prefix + part + name.removeprefix(path)
         for part, path in text_paths(model).items()

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 import tempfile
 from collections.abc import Iterable, Mapping
@@ -12,11 +13,15 @@ from huggingface_hub import HfApi
 
 from grpokit.checkpoint import folders
 from grpokit.checkpoint.state import FILE_NAME
-from grpokit.model.adapters import BASE_FOLDER
 
 Files = Mapping[str, Path | bytes]  # by their path in the repository
 
 _PUBLIC = ("LICENSE", "trainer_state.json", "all_results.json", "train_results.json", "eval_results.json")
+_OF_A_MODEL = re.compile(
+    r"(adapter_|pytorch_)?model.*\.(safetensors|bin)(\.index\.json)?|chat_template\.(jinja|json)|merges\.txt"
+    r"|((adapter|generation|tokenizer|(video_)?preprocessor|processor)_)?config\.json|tokenizer\.(json|model)"
+    r"|(vocab|special_tokens_map|added_tokens)\.(json|txt)"
+)
 
 
 def public_files(run: Path, *, tensorboard: bool) -> Files:
@@ -26,9 +31,14 @@ def public_files(run: Path, *, tensorboard: bool) -> Files:
     return {path.relative_to(run).as_posix(): path for path in paths}
 
 
-def base_files(run: Path) -> Files:
+def usual_model_files(folder: Path) -> list[str]:
+    """For a model that a subclass's `save_model` wrote by itself."""
+    return [path.name for path in folder.iterdir() if path.is_file() and _OF_A_MODEL.fullmatch(path.name)]
+
+
+def base_files(base: Path) -> Files:
     """An adapter's own base goes to the top of the repository, as an adapter's config cannot name a subfolder."""
-    return {path.name: path for path in (run / BASE_FOLDER).iterdir() if path.is_file()}
+    return {path.name: path for path in base.iterdir() if path.is_file()}
 
 
 def model_files(folder: Path, names: Iterable[str], base: str | None) -> Files:

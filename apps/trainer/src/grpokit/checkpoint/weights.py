@@ -8,6 +8,7 @@ import torch
 from peft import PeftModel, get_peft_model_state_dict, load_peft_weights, set_peft_model_state_dict
 from transformers import AutoModelForCausalLM
 
+from grpokit.checkpoint.adapter_names import without_copies
 from grpokit.checkpoint.text_only import is_text_only, whole_name
 from grpokit.model.multimodal import encoder_weights
 from grpokit.model.origin import stored_tensors
@@ -29,8 +30,11 @@ def _load_adapter(model: Any, folder: Path) -> None:
     saved = load_peft_weights(str(folder / name if (folder / name).is_dir() else folder), "cpu")
     if is_text_only(folder, model):
         saved = {whole_name(key, model): tensor for key, tensor in saved.items()}
-    elif len(saved) < len(get_peft_model_state_dict(model, adapter_name=name, save_embedding_layers=False)):
-        raise KeyError("its adapter covers fewer layers")
+    else:
+        own = get_peft_model_state_dict(model, adapter_name=name, save_embedding_layers=False)
+        saved = {key: saved[key] for key in without_copies(saved, own)}
+        if len(saved) < len(own):
+            raise KeyError("its adapter covers fewer layers")
     result: Any = set_peft_model_state_dict(model, saved, name)
     if unused := result.unexpected_keys:
         raise KeyError(f"this model has no {unused[0]}")

@@ -1,6 +1,6 @@
 """What a trainer sends to the Hub: its model and its card, and never the rest of its folder."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -8,7 +8,15 @@ from transformers import Trainer
 from transformers.utils import PushInProgress
 
 from grpokit.checkpoint.model_files import ModelWriter
-from grpokit.checkpoint.upload import Files, base_files, checkpoint_files, model_files, public_files, upload
+from grpokit.checkpoint.upload import (
+    Files,
+    base_files,
+    checkpoint_files,
+    model_files,
+    public_files,
+    upload,
+    usual_model_files,
+)
 from grpokit.reporting import model_card
 from grpokit.reporting.model_card import Card
 
@@ -29,14 +37,17 @@ class Hub:
                 trainer.args.hub_private_repo = private
             trainer.init_hf_repo(token=token)
 
-    def push_model(self, *, blocking: bool, **options: Any) -> Any:
+    def push_model(self, names: Sequence[str], *, blocking: bool, **options: Any) -> Any:
         """On the first rank, once the model is saved in the run's folder."""
         if running := getattr(self._trainer, "push_in_progress", None):
             running.wait_until_done()
-        return self._upload(self._model_files(self._run), blocking, **options)
+        names = names or usual_model_files(self._run)
+        if not any(name.endswith((".safetensors", ".bin")) and name != "training_args.bin" for name in names):
+            raise ValueError(f"save_model wrote no weights to {self._run}, so there is nothing to upload.")
+        return self._upload(self._model_files(self._run, names), blocking, **options)
 
-    def push_checkpoint(self, folder: Path) -> None:
-        """In the background, as far as `hub_strategy` asks for it."""
+    def push_checkpoint(self, folder: Path, names: Sequence[str]) -> None:
+        """In the background, as far as `hub_strategy` asks for it. `names` are the model's files."""
         trainer, args = self._trainer, self._trainer.args
         running = trainer.push_in_progress if trainer.is_world_process_zero() else None
         is_busy = running is not None and not running.is_done()
@@ -44,7 +55,7 @@ class Hub:
             return
         trainer.callback_handler.on_push_begin(args, trainer.state, trainer.control)
         message = f"Step {trainer.state.global_step}"
-        jobs = [self._upload(self._model_files(folder), False, commit_message=message)]
+        jobs = [self._upload(self._model_files(folder, names), False, commit_message=message)]
         if args.hub_strategy != "every_save":
             place = folder.name if args.hub_strategy == "all_checkpoints" else "last-checkpoint"
             options = {"commit_message": f"{message}, checkpoint", "path_in_repo": place}
@@ -59,14 +70,14 @@ class Hub:
     @property
     def _base(self) -> str | None:
         """The repository itself, if the adapter's base model exists nowhere else."""
-        return self._trainer.hub_model_id if self._writer.keeps_base else None
+        return self._trainer.hub_model_id if self._writer.own_base else None
 
-    def _model_files(self, folder: Path) -> Files:
+    def _model_files(self, folder: Path, names: Sequence[str]) -> Files:
         tensorboard = "tensorboard" in (self._trainer.args.report_to or ())
         return {
             **public_files(self._run, tensorboard=tensorboard),
-            **(base_files(self._run) if self._base else {}),
-            **model_files(folder, self._writer.names, self._base),
+            **(base_files(self._writer.own_base) if self._writer.own_base else {}),
+            **model_files(folder, names, self._base),
             model_card.NAME: self._card(),
         }
 

@@ -15,6 +15,7 @@ from grpokit.checkpoint.best import choose_best_again
 from grpokit.checkpoint.folders import SaveError
 from grpokit.checkpoint.model_files import ModelWriter
 from grpokit.checkpoint.output import WRITE_ERRORS, OutputFolder
+from grpokit.checkpoint.placing import file_names
 from grpokit.checkpoint.resume import Run
 from grpokit.checkpoint.stopping import Stopper
 from grpokit.checkpoint.weights import load_weights
@@ -116,6 +117,12 @@ class Overrides(Trainer):
         self._agree()
         return self._ranks.all_gather(metrics)[0]  # Timings differ, and any metric may choose the best checkpoint.
 
+    def _determine_best_metric(self, metrics: dict[str, float], trial: Any) -> bool:
+        is_best = super()._determine_best_metric(metrics, trial)
+        if is_best and self.args.load_best_model_at_end:  # Between two saves, the best model would be lost.
+            self.control.should_save = True
+        return is_best
+
     def _agree(self) -> None:
         """What a callback decides on one rank holds for all."""
         votes = self._ranks.all_gather([getattr(self.control, name) for name in _DECISIONS])
@@ -133,7 +140,8 @@ class Overrides(Trainer):
     # Saving
 
     def _save(self, output_dir: str | None = None, state_dict: Any = None) -> None:
-        self._writer.write(self.model, Path(output_dir or self._output.path), self.processing_class, self.args)
+        folder = Path(output_dir or self._output.path)
+        self._writer.write(self.model, folder, self.processing_class, self.args, state_dict)
 
     def _write_model(self, folder: Path, is_checkpoint: bool) -> None:
         """Ranks wait for each other only where all must call it anyway."""
@@ -154,7 +162,10 @@ class Overrides(Trainer):
         step = self.state.global_step
         try:
             with self._output.new_checkpoint(step, self._run.saved_step) as folder:
-                self._fill_checkpoint(folder)
+                self.save_model(str(folder), _internal_call=True)
+                model_files = file_names(folder) if self._ranks.is_main else []
+                self._ranks.barrier()
+                self._add_training_state(folder)
         except WRITE_ERRORS as error:
             self._stopper.between_steps = False  # A second try would fail as well.
             raise SaveError(
@@ -163,11 +174,10 @@ class Overrides(Trainer):
             ) from error
         self._run.saved_step = step
         if self.args.push_to_hub:
-            self._hub.push_checkpoint(self._output.path / folder.name)
+            self._hub.push_checkpoint(self._output.path / folder.name, model_files)
         self._output.rotate(step, self.state.best_global_step)
 
-    def _fill_checkpoint(self, folder: Path) -> None:
-        self.save_model(str(folder), _internal_call=True)
+    def _add_training_state(self, folder: Path) -> None:
         if not self.args.save_only_model:
             self._save_optimizer_and_scheduler(str(folder))
             self._save_scaler(str(folder))
@@ -253,6 +263,7 @@ class Overrides(Trainer):
         due = self._run.evaluation_due and self.args.eval_strategy != "no"
         if due and self._determine_best_metric(self._evaluate(None, None), None):
             self.state.best_model_checkpoint = str(self._output.path / f"checkpoint-{self.state.global_step}")
+            self.control.should_save = False  # It is the checkpoint that was resumed.
         self._run.evaluation_due = False
 
 

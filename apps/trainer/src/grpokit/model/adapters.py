@@ -71,8 +71,7 @@ def check_adapter(model: PeftModel) -> None:
     if model.active_peft_config.is_prompt_learning:
         raise ValueError("Prompt and prefix tuning are not supported. Use an adapter such as LoRA.")
     name = _only_active(model.active_adapters)
-    if any(isinstance(module, BaseTunerLayer) and module.merged for module in model.modules()):
-        raise ValueError("The adapter is merged into the weights, so it cannot train. Call unmerge_adapter() first.")
+    check_unmerged(model)
     saved = get_peft_model_state_dict(model, adapter_name=name, save_embedding_layers=False)
     memory = {tensor.data_ptr() for tensor in saved.values() if hasattr(tensor, "data_ptr")}
     for path, weight in model.named_parameters():
@@ -82,6 +81,15 @@ def check_adapter(model: PeftModel) -> None:
                 "name its module in the adapter's modules_to_save. To train all weights, call merge_and_unload() and "
                 "then requires_grad_(True)."
             )
+
+
+def check_unmerged(model: PeftModel) -> None:
+    if any(isinstance(module, BaseTunerLayer) and module.merged for module in model.modules()):
+        raise ValueError("The adapter is merged into the weights. Call unmerge_adapter() first.")
+
+
+def has_adapter_layers(model: nn.Module) -> bool:
+    return any(isinstance(module, BaseTunerLayer) for module in model.modules())
 
 
 def changes_base(config: Any) -> bool:

@@ -18,13 +18,15 @@ class Identity:
     checksums: list[int]  # of the weights without an adapter; two loads in any precision share one
     quantized: bool
     adapter: int | None  # the checksum of an adapter that was named as the model
+    packed: int | None = None  # the checksum of quantized weights, which may differ by device
 
     def differs_from(self, saved: "Identity", trains_adapter: bool) -> bool:
         """A full checkpoint replaces all weights, so under one name they may differ. An adapter builds on them."""
         same_weights = bool(set(self.checksums) & set(saved.checksums))
         if trains_adapter and self.quantized == saved.quantized and not same_weights:
             return True
-        return self.name != saved.name and not (same_weights and self.adapter == saved.adapter)
+        same_model = same_weights and (self.adapter, self.packed) == (saved.adapter, saved.packed)
+        return self.name != saved.name and not same_model
 
     def was_saved_by(self, checkpoint: Path) -> bool:
         """Whether the model is this checkpoint, another of its run, or that run's result."""
@@ -39,7 +41,14 @@ def identify(model: Any, name: str, adapter_by_name: bool) -> Identity:
     samples = [_sample(weight) for weight in own if weight.is_floating_point()]
     checksums = [_checksum(samples), _checksum([sample.half() for sample in samples])]
     adapter = [_sample(weight) for weight in model.parameters() if adapter_by_name and weight not in own]
-    return Identity(name, checksums, getattr(model, "is_quantized", False), _checksum(adapter) if adapter else None)
+    packed = [_sample(weight).float() for weight in own if not weight.is_floating_point()]
+    return Identity(
+        name=name,
+        checksums=checksums,
+        quantized=getattr(model, "is_quantized", False),
+        adapter=_checksum(adapter) if adapter else None,
+        packed=_checksum(packed) if packed else None,
+    )
 
 
 def _sample(weight: torch.Tensor) -> torch.Tensor:

@@ -83,7 +83,8 @@ def _from_pretrained(name: str, args: GRPOConfig, quantization: Any, trains_adap
 def _with_stored_adapter(adapter: Place, base: Place, config: PretrainedConfig, options: dict[str, Any]) -> Model:
     stored = load_peft_weights(adapter.name, "cpu", **adapter.options)
     # On any other class than the one that it was trained on, an adapter's layers have other names and stay unused.
-    text_only = any(name.startswith("base_model.model.model.layers.") for name in stored)
+    layers = {name.partition(".layers.")[0] for name in stored if ".layers." in name}
+    text_only = layers == {"base_model.model.model"}
     model = (AutoModelForCausalLM if text_only else multimodal.auto_class(config)).from_pretrained(base.name, **options)
     with warnings.catch_warnings():
         warnings.filterwarnings("error", "Found missing adapter keys")

@@ -29,7 +29,8 @@ class Origin:
         self._tensors: StoredTensors = {}
         self._architectures: list[str] = []
         if self.folder is not None:
-            with suppress(OSError, ValueError, SafetensorError):  # A model that is passed in may have outlived them.
+            # A model that is passed in may have outlived its files, and torch's oldest format cannot be mapped.
+            with suppress(OSError, RuntimeError, ValueError, SafetensorError):
                 self._architectures = json.loads((self.folder / "config.json").read_bytes()).get("architectures") or []
                 self._tensors = stored_tensors(self.folder)
 
@@ -40,10 +41,13 @@ class Origin:
         patterns = model._keys_to_ignore_on_load_unexpected or ()
         own_roots = {_root(name) for name in (*saved, *model.state_dict())}
         same_names = all(name in self._tensors for name in saved)
+        prefix = f"{model.base_model_prefix}."
+        # A pattern may also match one of the model's own tensors, stored with or without its prefix.
+        own = {name.removeprefix(prefix) for name in (*saved, *model.state_dict())}
         return {
             name: read()
             for name, read in self._tensors.items()
-            if name not in saved
+            if name.removeprefix(prefix) not in own
             and (any(re.search(pattern, name) for pattern in patterns) or (same_names and _root(name) not in own_roots))
         }
 

@@ -58,11 +58,9 @@ def base_place(model: Model | str, args: GRPOConfig) -> Place:
         return place
     adapter = PeftConfig.from_pretrained(model, **place.options)
     name = str(adapter.base_model_name_or_path)
-    if Path(name).name == adapters.BASE_FOLDER:  # It moves with its run.
+    if (own := Path(name).name).startswith(adapters.BASE_FOLDER):  # It moves with its run.
         folder = Path(model).resolve()
-        name = str(
-            next(filter(Path.is_dir, (folder / adapters.BASE_FOLDER, folder.parent / adapters.BASE_FOLDER)), name)
-        )
+        name = str(next(filter(Path.is_dir, (folder / own, folder.parent / own)), name))
     options = {key: value for key, value in place.options.items() if key not in ("revision", "subfolder")}
     if adapter.revision:
         options["revision"] = adapter.revision

@@ -1,6 +1,7 @@
 """The README.md beside a trained model."""
 
 import os
+import zlib
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -16,6 +17,7 @@ from grpokit.checkpoint.placing import set_aside
 from grpokit.model.multimodal import auto_class
 
 NAME = "README.md"
+_SEAL = "<!-- Each save writes this card anew, until you edit it. "
 _SETTINGS = (
     "loss_type",
     "importance_sampling_level",
@@ -74,13 +76,18 @@ class Card:
             f"# {name}\n\nTrained{origin} with grpokit, by [GRPO](https://arxiv.org/abs/2402.03300), on {libraries}.\n"
             f"{_how_to_load(model)}\n\n| Training | |\n| --- | --- |\n{table}\n"
         )
-        return f"---\n{data.to_yaml()}\n---\n\n{text}"
+        card = f"---\n{data.to_yaml()}\n---\n\n{text}\n"
+        return f"{card}{_SEAL}{zlib.crc32(card.encode())} -->\n"
 
 
 def is_users(readme: Path) -> bool:
     if not readme.exists():
         return False
-    header = readme.read_bytes().partition(b"\n---")[0]
+    content = readme.read_bytes()
+    card, seal, rest = content.partition(_SEAL.encode())
+    if seal:
+        return rest != f"{zlib.crc32(card)} -->\n".encode()
+    header = content.partition(b"\n---")[0]
     return not (header.startswith(b"---") and b"generated_from_trainer" in header)
 
 

@@ -1,0 +1,55 @@
+"""Let one adapter file serve both classes of a checkpoint such as Qwen3.5's: the whole model and its language model.
+
+Their layers have different paths, and PEFT leaves an adapter without effect where the paths do not match. So each of
+the language model's tensors is stored under both. Loaders ignore the copy that does not fit.
+"""
+
+import re
+from collections.abc import Collection, Mapping
+from contextlib import suppress
+from pathlib import Path
+
+import torch
+from safetensors.torch import load_file, save_file
+from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig
+
+from grpokit.model.multimodal import auto_class, is_multimodal, text_paths
+from grpokit.model.places import Model
+
+PEFT_PREFIX = "base_model.model."
+
+
+def other_paths(model: Model, stored_in: Path | None) -> Mapping[str, str]:
+    """From the paths in a transformers model to those in its checkpoint's other class. Empty if there is none."""
+    if is_multimodal(model.config):
+        causal: object = MODEL_FOR_CAUSAL_LM_MAPPING.get(type(model.config), None)
+        if causal is None or causal is type(model):
+            return {}
+        return {path: part for part, path in text_paths(model).items()}
+    with suppress(OSError, ValueError), torch.device("meta"):
+        if stored_in and is_multimodal(config := AutoConfig.from_pretrained(stored_in, trust_remote_code=False)):
+            return text_paths(auto_class(config).from_config(config))
+    return {}
+
+
+def add_copies(file: Path, paths: Mapping[str, str]) -> None:
+    tensors = load_file(file)
+    copies = {
+        PEFT_PREFIX + other + name.removeprefix(PEFT_PREFIX + own): tensor.clone()
+        for own, other in paths.items()
+        for name, tensor in tensors.items()
+        if name.startswith(PEFT_PREFIX + own)
+    }
+    draft = file.with_suffix(".new")  # The tensors may still be mapped from the file.
+    save_file(copies | tensors, draft, {"format": "pt"})
+    draft.replace(file)
+
+
+def without_copies(names: Collection[str], own: Collection[str]) -> list[str]:
+    """Of the stored names, all but the copies of the model's `own`."""
+    endings = {_ending(name) for name in names if name in own}
+    return [name for name in names if name in own or _ending(name) not in endings]
+
+
+def _ending(name: str) -> str:
+    return re.sub(r"^.*?\.(?=layers\.|embed_tokens\.|norm\.|lm_head\.)", "", name)
