@@ -21,7 +21,7 @@ _COMMANDS = {
     "data": ("show", "print the rows of a file as training would see them"),
 }
 INTERRUPTED = 130
-_FIRST_RANK_SPEAKS = 5  # seconds in which, if it has the same mistake to report, its launcher ends the others
+_WAIT_FOR_FIRST_RANK = 5  # seconds; if the first rank reports the same mistake, the launcher ends the other ranks
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -31,11 +31,12 @@ def main(argv: Sequence[str] | None = None) -> int:
         commands.add_parser(name, add_help=False, help=purpose)
     chosen, flags = parser.parse_known_args(argv)
     try:
-        name = _COMMANDS[chosen.command][0]
-        return int(getattr(importlib.import_module(f"grpokit.cli.{name}"), name)(flags) or 0)
+        name, _ = _COMMANDS[chosen.command]
+        command = getattr(importlib.import_module(f"grpokit.cli.{name}"), name)
+        return int(command(flags) or 0)
     except UsageError as error:
         if os.environ.get("LOCAL_RANK", "0") != "0":
-            time.sleep(_FIRST_RANK_SPEAKS)
+            time.sleep(_WAIT_FOR_FIRST_RANK)
         notify(f"grpokit {chosen.command}: error: {error}")
         return 2
     except SaveError as error:

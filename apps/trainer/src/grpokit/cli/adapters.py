@@ -39,7 +39,8 @@ def lora_config(job: Job) -> LoraConfig | None:
 
 def check_lora(adapter: LoraConfig, job: Job, args: GRPOConfig) -> None:
     """Try the adapter on the model's layout, which needs no weights. Any other fault is left to the real model."""
-    config, refusal = load_config(job.model_name_or_path, args), None
+    config = load_config(job.model_name_or_path, args)
+    refusal = None
     with suppress(Exception), warnings.catch_warnings(action="ignore"), torch.device("meta"):
         layout = auto_class(config).from_config(config, trust_remote_code=False)
         try:
@@ -67,11 +68,12 @@ def quantization_config(job: Job, args: GRPOConfig) -> BitsAndBytesConfig | None
         raise UsageError(f"{flag} needs bitsandbytes. Run `pip install bitsandbytes`.")
     if job.load_in_8bit:
         return BitsAndBytesConfig(load_in_8bit=True)
+    dtype: str | torch.dtype | None = job.dtype
+    if dtype in (None, "auto"):
+        dtype = load_config(job.model_name_or_path, args).dtype
     return BitsAndBytesConfig(
         load_in_4bit=True,
-        bnb_4bit_compute_dtype=load_config(job.model_name_or_path, args).dtype
-        if job.dtype in (None, "auto")
-        else job.dtype,
+        bnb_4bit_compute_dtype=dtype,
         bnb_4bit_quant_type=job.bnb_4bit_quant_type,
         bnb_4bit_use_double_quant=job.use_bnb_nested_quant,
         bnb_4bit_quant_storage=job.bnb_4bit_quant_storage,

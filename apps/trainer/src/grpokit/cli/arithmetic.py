@@ -7,7 +7,7 @@ from grpokit.data.files.columns import Record
 
 HELD_OUT = 100
 
-_SETTINGS: dict[str, Any] = {
+_SETTINGS: dict[str, object] = {
     "max_steps": 25,
     "learning_rate": 2e-5,
     "per_device_train_batch_size": 32,
@@ -16,7 +16,7 @@ _SETTINGS: dict[str, Any] = {
 }
 
 
-def settings(given: dict[str, Any]) -> dict[str, Any]:
+def settings(given: dict[str, object]) -> dict[str, Any]:
     """The task's own settings, each giving way to a flag."""
     defaults = dict(_SETTINGS)
     if "num_train_epochs" in given:

@@ -2,16 +2,17 @@
 
 import math
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from datetime import timedelta
 from statistics import fmean, pstdev
 
 from grpokit.checkpoint.weights import load_weights
 from grpokit.cli.flags import read_flags
 from grpokit.cli.output import starting_point, with_output_dir
+from grpokit.cli.printing import devices, say
 from grpokit.cli.processes import ran_in_processes
 from grpokit.cli.rehearsal import ENOUGH_SIGNAL, Rehearsal, expected_seconds, rehearse, with_signal
-from grpokit.cli.setup import UNRECORDED, devices, make_config, say, task_and_trainer
+from grpokit.cli.setup import UNRECORDED, make_config, task_and_trainer
 from grpokit.config import GRPOConfig
 from grpokit.data.prompts import PromptReader
 from grpokit.data.schedule import Schedule
@@ -22,7 +23,8 @@ from grpokit.reporting.console import one_line
 
 CANNOT_LEARN = 1
 _PROMPT_CHARACTERS = 2000
-_LITTLE_SIGNAL, _MUCH_TRUNCATED = 0.25, 0.5
+_LITTLE_SIGNAL = 0.25
+_MUCH_TRUNCATED = 0.5
 
 
 def check(argv: Sequence[str]) -> int:
@@ -44,21 +46,24 @@ def check(argv: Sequence[str]) -> int:
         found = rehearse(trainer, run)
     names = trainer.algorithm.scorer.names
     faults = list(_faults(found, args))
-    paths = trainer.fast_paths.items()
     sections = {
         "The first prompt, as the model reads it": _prompt(found.groups[0], run.data.reader),
         "The best and the worst completion of a group": _completions(max(found.groups, key=lambda one: one.has_signal)),
         "Lengths in tokens": _lengths(found.groups, args),
         "Rewards": _rewards(found.groups, names),
-        "Fast paths": [f"{name}: {f'off ({reason})' if reason else 'on'}" for name, reason in paths],
+        "Fast paths": _fast_paths(trainer.fast_paths),
         "Memory and time": [f"Memory plan: {found.memory_plan}.", *_time(found, run.data.schedule, args)],
         "Worth a look": _doubts(found.groups, names, args),
     }
     for title, lines in sections.items():
-        if body := "".join(f"\n  {line}" for line in lines):
+        body = "".join(f"\n  {line}" for line in lines)
+        if body:
             say(f"\n{title}{body}")
-    say(f"\nThis run could not learn. {' '.join(faults)}" if faults else "\nThis run can learn.")
-    return CANNOT_LEARN if faults else 0
+    if faults:
+        say(f"\nThis run could not learn. {' '.join(faults)}")
+        return CANNOT_LEARN
+    say("\nThis run can learn.")
+    return 0
 
 
 def _prompt(scored: ScoredGroup, reader: PromptReader) -> list[str]:
@@ -86,17 +91,27 @@ def _rewards(groups: Sequence[ScoredGroup], names: Sequence[str]) -> Iterator[st
         scores = [score for group in by_group for score in group]
         unscored = sum(len(scored.scores) for scored in groups) - len(scores)
         varying = sum(len(set(group)) > 1 for group in by_group)
-        spread = (
-            f"{_spread(scores)}, deviation {pstdev(scores):.3g}, varies in {varying} groups" if scores else "no score"
-        )
-        yield f"{name}: {spread}" + f", None for {unscored} completions" * bool(unscored)
+        line = f"{name}: no score"
+        if scores:
+            line = f"{name}: {_spread(scores)}, deviation {pstdev(scores):.3g}, varies in {varying} groups"
+        if unscored:
+            line += f", None for {unscored} completions"
+        yield line
     signal = with_signal(groups)
     yield f"{signal} of {len(groups)} groups ({signal / len(groups):.0%}) carry signal: their total rewards differ."
 
 
+def _fast_paths(reasons: Mapping[str, str | None]) -> Iterator[str]:
+    for name, reason in reasons.items():
+        yield f"{name}: off ({reason})" if reason else f"{name}: on"
+
+
 def _time(found: Rehearsal, schedule: Schedule, args: GRPOConfig) -> Iterator[str]:
-    seconds = expected_seconds(found, schedule, args.dynamic_sampling_max_rounds if args.dynamic_sampling else 1)
-    steps = args.max_steps if args.max_steps > 0 else math.ceil(args.num_train_epochs * schedule.steps_per_epoch)
+    rounds = args.dynamic_sampling_max_rounds if args.dynamic_sampling else 1
+    seconds = expected_seconds(found, schedule, rounds)
+    steps = args.max_steps
+    if steps <= 0:
+        steps = math.ceil(args.num_train_epochs * schedule.steps_per_epoch)
     yield f"Expected time: {seconds:.3g} s a step, and {timedelta(seconds=round(seconds * steps))} for {steps:,} steps."
     yield "That leaves out the optimizer, evaluation and saving, and changes with the completions' length."
     if found.timed_groups < len(schedule.places(0, 0)):
@@ -114,6 +129,7 @@ def _doubts(groups: Sequence[ScoredGroup], names: Sequence[str], args: GRPOConfi
 
 
 def _faults(found: Rehearsal, args: GRPOConfig) -> Iterator[str]:
+    signal = sum(any(scored.advantages) for scored in found.groups)
     if not any(abs(advantage) > 1e-8 for scored in found.groups for advantage in scored.advantages):
         yield (
             f"In each of {len(found.groups)} groups all completions got the same reward. Check the reward against the "
@@ -125,7 +141,7 @@ def _faults(found: Rehearsal, args: GRPOConfig) -> Iterator[str]:
         yield "--mask_truncated_completions leaves nothing to learn from. Raise --max_completion_length, or drop it."
     elif not found.gradient_norm:
         yield "The gradient is zero: the rewards differ, but not with what the model writes. Check the reward."
-    elif (signal := sum(any(scored.advantages) for scored in found.groups)) < ENOUGH_SIGNAL:
+    elif signal < ENOUGH_SIGNAL:
         yield (
             f"Rewards differ in only {signal} of {len(found.groups)} groups, which may be luck, so nearly every step "
             "would teach nothing. Try an easier or harder task, partial credit, or a larger --num_generations."

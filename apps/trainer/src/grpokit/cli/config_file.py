@@ -3,7 +3,6 @@
 import io
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import yaml
 
@@ -23,7 +22,7 @@ class _Node:
     children: int = 0
 
 
-def read_config(path: Path) -> tuple[dict[str, Any], dict[str, int]]:
+def read_config(path: Path) -> tuple[dict[str, object], dict[str, int]]:
     """The settings, and the line of each."""
     most = 4 * limits.CONFIG_CHARACTERS + 4  # bytes, in the widest encoding
     try:
@@ -31,9 +30,12 @@ def read_config(path: Path) -> tuple[dict[str, Any], dict[str, int]]:
             data = file.read(most + 1)
     except OSError as error:
         raise UsageError(f"Cannot read --config {path}: {error.strerror}. Check the path.") from error
-    chunks = text_chunks(io.BytesIO(data), path, None, "Save it as UTF-8.")
-    if len(data) > most or len(text := "".join(chunks)) > limits.CONFIG_CHARACTERS:
-        raise UsageError(f"{path} is {_TOO_LARGE} for a config. Data goes in a file named by dataset_name.")
+    too_large = f"{path} is {_TOO_LARGE} for a config. Data goes in a file named by dataset_name."
+    if len(data) > most:
+        raise UsageError(too_large)
+    text = "".join(text_chunks(io.BytesIO(data), path, None, "Save it as UTF-8."))
+    if len(text) > limits.CONFIG_CHARACTERS:
+        raise UsageError(too_large)
     try:
         lines = _survey(text, path)
         settings = yaml.safe_load(text)
@@ -48,17 +50,22 @@ def read_config(path: Path) -> tuple[dict[str, Any], dict[str, int]]:
 def _survey(text: str, path: Path) -> dict[str, int]:
     """Check the parser's events, before anything is built from them. Returns the lines of the top-level keys."""
     anchors: dict[str | None, _Node] = {}
-    stack, node, total = [_Node(None)], _Node(None), 0
+    stack = [_Node(None)]
+    node = _Node(None)
+    total = 0
     for event in yaml.parse(text, yaml.SafeLoader):
         line = event.start_mark.line + 1 if event.start_mark else 1
         if isinstance(event, yaml.CollectionStartEvent):
-            stack.append(_Node(event.anchor, keys={} if isinstance(event, yaml.MappingStartEvent) else None))
+            stack.append(_Node(event.anchor))
+            if isinstance(event, yaml.MappingStartEvent):
+                stack[-1].keys = {}
             if len(stack) - 1 > limits.DEPTH:
                 raise FileError(path, line, limits.TOO_DEEP)
             continue
         if isinstance(event, yaml.CollectionEndEvent):
-            node, total = stack.pop(), total + 1
+            node = stack.pop()
             node.depth += 1
+            total += 1
         elif isinstance(event, yaml.ScalarEvent):
             node = _Node(event.anchor, size=len(event.value) + 1)
             total += node.size
@@ -70,8 +77,10 @@ def _survey(text: str, path: Path) -> dict[str, int]:
             total += node.size
         else:
             continue
-        anchors[node.anchor], parent = node, stack[-1]
-        parent.size, parent.depth = parent.size + node.size, max(parent.depth, node.depth)
+        anchors[node.anchor] = node
+        parent = stack[-1]
+        parent.size += node.size
+        parent.depth = max(parent.depth, node.depth)
         parent.children += 1
         if len(stack) - 1 + node.depth > limits.DEPTH:
             raise FileError(path, line, limits.TOO_DEEP)

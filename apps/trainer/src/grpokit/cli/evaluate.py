@@ -6,15 +6,16 @@ import re
 import tempfile
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
 
 import torch
 
 from grpokit.cli.adapters import lora_config, quantization_config
 from grpokit.cli.flags import read_flags
 from grpokit.cli.job import Job
+from grpokit.cli.printing import devices, say, warn
 from grpokit.cli.processes import ran_in_processes
-from grpokit.cli.setup import UNRECORDED, Task, devices, load_task, make_config, say, warn, warn_of_plain_text
+from grpokit.cli.setup import UNRECORDED, make_config, warn_of_plain_text
+from grpokit.cli.task import Task, load_task
 from grpokit.config import GRPOConfig, settings
 from grpokit.errors import UsageError, as_usage_errors
 from grpokit.metrics.evaluation import EvalSamples
@@ -51,7 +52,8 @@ def evaluate(argv: Sequence[str]) -> None:
             args = make_config(job, _for_evaluation(values) | {"output_dir": scratch})
             task, trainer = _trainer(job, args)
         warn_of_plain_text(task, trainer)
-        trainer.compute_metrics, trainer.log = keep, lambda *_, **__: None  # type: ignore[method-assign]
+        trainer.compute_metrics = keep
+        trainer.log = lambda *_, **__: None  # type: ignore[method-assign]
         say(f"Evaluating {job.model_name_or_path} on {task}, on {devices(args)}.")
         metrics = trainer.evaluate()
     say(_examples(kept[0]) + _table(metrics, trainer, len(kept[0].inputs)))
@@ -61,27 +63,30 @@ def evaluate(argv: Sequence[str]) -> None:
         say(f"\nThe metrics and completions are in {results}")
 
 
-def _for_evaluation(values: Mapping[str, Any]) -> dict[str, Any]:
-    sizes = {"per_device_eval_batch_size": 256 if torch.cuda.is_available() else 64}
-    sizes["num_generations_eval"] = values.get("num_generations_eval") or values.get(
-        "num_generations", GRPOConfig.num_generations
-    )
-    return (
-        {name: value for name, value in (sizes | dict(values)).items() if name not in _OF_TRAINING} | UNRECORDED | _LEAN
-    )
+def _for_evaluation(values: Mapping[str, object]) -> dict[str, object]:
+    group_size = values.get("num_generations", GRPOConfig.num_generations)
+    kept = {name: value for name, value in values.items() if name not in _OF_TRAINING}
+    kept.setdefault("per_device_eval_batch_size", 256 if torch.cuda.is_available() else 64)
+    kept.setdefault("num_generations_eval", group_size)
+    return kept | UNRECORDED | _LEAN
 
 
 def _results_file(name: str | None) -> Path | None:
     if name is None:
         return None
     path = Path(name).expanduser()
-    if path.exists() or not path.parent.is_dir():
-        raise UsageError(f"--results {path} {'exists' if path.exists() else 'has no folder'}. Choose another name.")
+    if path.exists():
+        raise UsageError(f"--results {path} exists. Choose another name.")
+    if not path.parent.is_dir():
+        raise UsageError(f"--results {path} has no folder. Choose another name.")
     return path
 
 
 def _warn_if_untrained(job: Job, output_dir: str | None) -> None:
-    if output_dir and Path(output_dir).resolve() not in (model := Path(job.model_name_or_path).resolve(), model.parent):
+    if not output_dir:
+        return
+    model = Path(job.model_name_or_path).resolve()
+    if Path(output_dir).resolve() not in (model, model.parent):
         warn(f"--output_dir is not read. To evaluate the model in it, add --model_name_or_path {output_dir}.")
 
 
@@ -110,10 +115,12 @@ def _examples(samples: EvalSamples) -> str:
 
 
 def _table(metrics: Mapping[str, float], trainer: GRPOTrainer, prompts: int) -> str:
-    size, lines = settings.eval_group_size(trainer.args), []
+    size = settings.eval_group_size(trainer.args)
+    lines = []
     for name, value in metrics.items():
         if re.fullmatch(r"eval_(pass|maj)@\d+", name):
-            low, high = metrics[f"{name}/ci_low"], metrics[f"{name}/ci_high"]
+            low = metrics[f"{name}/ci_low"]
+            high = metrics[f"{name}/ci_high"]
             lines.append(f"{name:<14}{value:7.1%}   95% interval {low:.1%} to {high:.1%}")
     if left_out := prompts - int(metrics["eval_scored_prompts"]):
         lines.append(f"{left_out} of {prompts} prompts are left out: their reward was None. Check their answers.")
@@ -130,7 +137,7 @@ def _table(metrics: Mapping[str, float], trainer: GRPOTrainer, prompts: int) -> 
     return "\n".join(["", "", heading, *lines])
 
 
-def _groups(samples: EvalSamples) -> list[dict[str, Any]]:
+def _groups(samples: EvalSamples) -> list[dict[str, object]]:
     rows = zip(samples.inputs, samples.predictions, samples.rewards.tolist(), strict=True)
     return [
         {"prompt": prompt, "completions": texts, "rewards": [None if math.isnan(one) else one for one in rewards]}

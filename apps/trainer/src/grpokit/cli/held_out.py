@@ -3,7 +3,7 @@
 from contextlib import nullcontext
 from dataclasses import replace
 
-from grpokit.cli.setup import say
+from grpokit.cli.printing import say
 from grpokit.data.prompts import DatasetRows
 from grpokit.distributed.ranks import ranks_of
 from grpokit.metrics.averages import Averages

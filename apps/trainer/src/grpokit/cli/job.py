@@ -55,7 +55,7 @@ class Job(DataOptions):
         return self.dataset_name is None and self.datasets is None
 
     def idle_settings(self) -> Iterator[str]:
-        """A sentence for each group of settings that were changed in vain."""
+        """A sentence for each group of settings that were changed but have no effect."""
         from_file = self.dataset_name is not None and Path(self.dataset_name).expanduser().is_file()
         single = ["dataset_config", "dataset_streaming"]
         splits = ["dataset_train_split", "dataset_test_split"]
@@ -68,18 +68,11 @@ class Job(DataOptions):
             (self.is_demo, "there is no dataset_name", [*single, *splits, "dataset_encoding"]),
             (True, "GRPO does not read it", ["ignore_bias_buffers"]),
         ]
-        for idle, reason, names in groups:
-            if idle and (changed := [name for name in names if getattr(self, name) != getattr(Job, name)]):
+        for has_no_effect, reason, names in groups:
+            changed = [name for name in names if getattr(self, name) != getattr(Job, name)]
+            if has_no_effect and changed:
                 yield f"No effect, as {reason}: {', '.join(changed)}."
 
 
 NAMES = [item.name for item in fields(Job)]
-DATA_SETTINGS = [
-    "dataset_encoding",
-    "dataset_train_split",
-    "prompt_column",
-    "answer_column",
-    "as_chat",
-    "system_prompt",
-]
 LORA_SETTINGS = [name for name in NAMES if "lora" in name or name == "use_dora"]

@@ -4,7 +4,6 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from itertools import count
 from pathlib import Path
-from typing import Any
 
 from grpokit.checkpoint import folders
 from grpokit.checkpoint.lock import LOCK_NAME, check_writable, lock_folder
@@ -19,14 +18,16 @@ _FLAG = "--output_dir"
 _NEW_RUN = str(_RUNS / "run-N")  # stands for the first free number
 
 
-def with_output_dir(values: dict[str, Any]) -> dict[str, Any]:
+def with_output_dir(values: dict[str, object]) -> dict[str, object]:
     """The folder of the run being resumed, or else a new one, so that no earlier run is overwritten."""
     if "output_dir" in values:
         return values
     resume = _resume(values.get("resume_from_checkpoint"))
     if resume is True or resume == "auto":
         raise UsageError("--resume_from_checkpoint true or auto needs --output_dir, the folder of the run to continue.")
-    return {**values, "output_dir": str(Path(resume).parent) if resume else _NEW_RUN}
+    if resume:
+        return {**values, "output_dir": str(Path(resume).parent)}
+    return {**values, "output_dir": _NEW_RUN}
 
 
 @contextmanager
@@ -79,6 +80,8 @@ def _remove_if_empty(folder: Path) -> None:
         folder.rmdir()
 
 
-def _resume(value: str | None) -> str | bool | None:
+def _resume(value: object) -> str | bool | None:
     words: dict[str, str | bool] = {"true": True, "false": False, "auto": "auto"}
-    return words.get(str(value).lower(), value)
+    if value is None:
+        return None
+    return words.get(str(value).lower(), str(value))

@@ -1,6 +1,5 @@
 """Try a run on a few prompts, without a step of the optimizer: what `grpokit check` reports."""
 
-import math
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -15,7 +14,8 @@ from grpokit.metrics.averages import Averages
 from grpokit.records import ScoredGroup
 from grpokit.trainer import GRPOTrainer
 
-_COMPLETIONS, _FEWEST_GROUPS = 64, 4
+_COMPLETIONS = 64
+_FEWEST_GROUPS = 4
 _MOST_GROUPS = 32  # while too few have signal
 ENOUGH_SIGNAL = 3  # groups; one or two may be luck
 
@@ -31,7 +31,8 @@ class Rehearsal:
 
 
 def rehearse(trainer: GRPOTrainer, run: Run) -> Rehearsal:
-    algorithm, schedule = trainer.algorithm, run.data.schedule
+    algorithm = trainer.algorithm
+    schedule = run.data.schedule
     planner = algorithm.updater.planner
     on_gpu = trainer.args.device.type == "cuda"
     batch = max(_FEWEST_GROUPS, _COMPLETIONS // schedule.group_size)
@@ -57,12 +58,13 @@ def rehearse(trainer: GRPOTrainer, run: Run) -> Rehearsal:
         while len(groups) < _MOST_GROUPS and with_signal(groups) < ENOUGH_SIGNAL:
             groups += sample(len(groups), min(len(groups) + batch, _MOST_GROUPS))
 
-        # Groups that teach first: the others may be skipped, which would flatter the time.
+        # Groups with a gradient come first: zero-advantage rows may be skipped, which would flatter the time.
         ordered = sorted(groups, key=lambda scored: not _teaches(scored, trainer.args.mask_truncated_completions))
         rows = [row for scored in ordered[:timed] for row in scored.rows()]
         if on_gpu:
             update()
-        started, norm = time.perf_counter(), update()
+        started = time.perf_counter()
+        norm = update()
         update_seconds = time.perf_counter() - started
         trainer.model.zero_grad()
     step = list(islice(cycle(rows), schedule.rows_per_batch * schedule.batches_per_step))
@@ -77,10 +79,11 @@ def rehearse(trainer: GRPOTrainer, run: Run) -> Rehearsal:
 
 
 def expected_seconds(rehearsal: Rehearsal, schedule: Schedule, max_rounds: int) -> float:
-    """Of a step, in proportion to its groups. With dynamic sampling, `max_rounds` is above 1."""
+    """The time of a step, in proportion to its groups. With dynamic sampling, `max_rounds` is above 1."""
     groups = sum(len(share.rows) for share in schedule.shares(0)) / schedule.group_size
     kept = with_signal(rehearsal.groups) / len(rehearsal.groups)
-    sampled = min(1 / kept if kept else math.inf, max_rounds) / schedule.iterations
+    rounds = min(1 / kept, max_rounds) if kept else max_rounds
+    sampled = rounds / schedule.iterations
     return groups / rehearsal.timed_groups * (sampled * rehearsal.rollout_seconds + rehearsal.update_seconds)
 
 

@@ -21,7 +21,8 @@ def report(argv: Sequence[str]) -> None:
     parser.add_argument("--output", "-o", metavar="FILE", default=page.NAME, help=f"Default: {page.NAME}.")
     flags = parser.parse_intermixed_args(argv)
     with as_usage_errors():
-        paths, output = [Path(run).expanduser() for run in flags.runs], Path(flags.output).expanduser()
+        paths = [Path(run).expanduser() for run in flags.runs]
+        output = Path(flags.output).expanduser()
         if not output.parent.is_dir():
             raise UsageError(f"--output {output} is in a folder that does not exist. Create it, or choose another.")
         try:

@@ -9,15 +9,16 @@ import os
 import sys
 from collections.abc import Sequence
 from contextlib import redirect_stderr
-from dataclasses import fields
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import NoReturn
 
-from grpokit.cli.job import DATA_SETTINGS, Job
 from grpokit.data.files.loading import load_rows
+from grpokit.data.files.options import DataOptions
 from grpokit.data.files.single import SUFFIXES
 from grpokit.errors import UsageError, as_usage_errors, did_you_mean
 from grpokit.escaping import ACTIVE, terminal_encoding
+
+_FLAGS = ("dataset_encoding", "dataset_train_split", "prompt_column", "answer_column", "as_chat", "system_prompt")
 
 
 class _Parser(argparse.ArgumentParser):
@@ -27,8 +28,8 @@ class _Parser(argparse.ArgumentParser):
 
 def show(argv: Sequence[str]) -> None:
     with as_usage_errors(), redirect_stderr(io.StringIO()) as notices:  # A fault is the only message.
-        file, job = _read_flags(argv)
-        rows = load_rows(file, job.dataset_train_split, job)
+        file, options = _read_flags(argv)
+        rows = load_rows(file, options.dataset_train_split, options)
     print(notices.getvalue(), end="", file=sys.stderr)
     # JSON's own escapes keep the output valid and lossless in any encoding.
     is_utf8 = codecs.lookup(terminal_encoding()).name == "utf-8"
@@ -48,38 +49,51 @@ def show(argv: Sequence[str]) -> None:
             raise UsageError(f"Cannot write the rows: {error.strerror}. Send them somewhere else.") from error
 
 
-def _read_flags(argv: Sequence[str]) -> tuple[str, Job]:
-    parser = _Parser(
-        prog="grpokit data",
-        description="Print the rows that training would see, one JSON object a line.",
-        argument_default=argparse.SUPPRESS,
-        allow_abbrev=False,
-    )
+def _read_flags(argv: Sequence[str]) -> tuple[str, DataOptions]:
+    """Not with the parser of `grpokit train`, which imports transformers."""
+    description = "Print the rows that training would see, one JSON object a line."
+    parser = _Parser(prog="grpokit data", description=description, allow_abbrev=False)
     parser.add_argument("file", metavar="FILE", help=f"A folder, or one of: {', '.join(SUFFIXES)}.")
-    for item in (item for item in fields(Job) if item.name in DATA_SETTINGS):
-        switch: dict[str, Any] = {"action": "store_true"} if item.type is bool else {}
-        parser.add_argument(f"--{item.name}", f"--{item.name.replace('_', '-')}", help=item.metadata["help"], **switch)
-    # Training takes a word after a switch, but here the next word may be the file.
-    words = [part for word in argv for part in (word.split("=", 1) if word.startswith("--as") else [word])]
-    for at in reversed(range(len(words) - 1)):
-        if words[at] in ("--as_chat", "--as-chat") and words[at + 1].lower() in ("true", "false"):
-            words[at : at + 2] = ["--as_chat"] if words[at + 1].lower() == "true" else []
-    values, unknown = parser.parse_known_args(words)
-    if flag := next((word.partition("=")[0] for word in unknown if word.startswith("-")), None):
-        advice = did_you_mean(flag.lstrip("-"), DATA_SETTINGS, "--")
-        raise UsageError(f"{flag} is not a flag.{advice} --help lists them all.")
+    for name in _FLAGS:
+        item = DataOptions.__dataclass_fields__[name]
+        action = "store_true" if item.type is bool else "store"
+        spellings = f"--{name}", f"--{name.replace('_', '-')}"
+        parser.add_argument(*spellings, action=action, default=item.default, help=item.metadata["help"])
+    values, unknown = parser.parse_known_args(_with_bare_switch(argv))
+    for word in unknown:
+        if word.startswith("-"):
+            flag = word.partition("=")[0]
+            raise UsageError(
+                f"{flag} is not a flag.{did_you_mean(flag.lstrip('-'), _FLAGS, '--')} --help lists them all."
+            )
     if unknown:
         raise UsageError(f"{unknown[0]!r} belongs to no flag. Name one file.")
-    settings = vars(values)
-    if not Path(file := settings.pop("file")).expanduser().exists():
+    file = vars(values).pop("file")
+    if not Path(file).expanduser().exists():
         raise UsageError(f"{file!r} is not a file or a folder. Check the path; the working folder is {Path.cwd()}.")
-    return file, Job(**settings)
+    return file, DataOptions(**vars(values))
 
 
-def _without_infinities(value: Any) -> Any:
+def _with_bare_switch(argv: Sequence[str]) -> list[str]:
+    """As in training, true or false may follow --as_chat. argparse would take the file for that word too."""
+    words = []
+    for word in argv:
+        words += word.split("=", 1) if word.startswith("--as") else [word]
+    for at in reversed(range(len(words))):
+        match words[at : at + 2]:
+            case ["--as_chat" | "--as-chat", value] if value.lower() == "true":
+                del words[at + 1]
+            case ["--as_chat" | "--as-chat", value] if value.lower() == "false":
+                del words[at : at + 2]
+    return words
+
+
+def _without_infinities(value: object) -> object:
     """Parquet can hold numbers that JSON cannot spell."""
     if isinstance(value, dict):
         return {key: _without_infinities(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
         return [_without_infinities(item) for item in value]
-    return str(value) if isinstance(value, float) and not math.isfinite(value) else value
+    if isinstance(value, float) and not math.isfinite(value):
+        return str(value)
+    return value

@@ -11,8 +11,9 @@ from grpokit.cli.flags import read_flags
 from grpokit.cli.held_out import report_accuracy
 from grpokit.cli.job import Job
 from grpokit.cli.output import claimed, starting_point, with_output_dir
+from grpokit.cli.printing import devices, say
 from grpokit.cli.processes import ran_in_processes
-from grpokit.cli.setup import devices, make_config, say, task_and_trainer
+from grpokit.cli.setup import make_config, task_and_trainer
 from grpokit.errors import as_usage_errors
 from grpokit.trainer import GRPOTrainer
 
@@ -50,12 +51,14 @@ def _save(trainer: GRPOTrainer, job: Job) -> None:
 
 
 def _sum_up(trainer: GRPOTrainer, folder: Path) -> None:
-    trace, report = folder / "trace.json", trainer.observers.runlog.report_path
+    trace = folder / "trace.json"
+    report = trainer.observers.runlog.report_path
     if trainer.args.process_index == 0:
         if trace.exists() and b'"traceEvents"' not in trace.read_bytes():
             set_aside(folder, [trace])
         trainer.profiler.export_trace(trace)
     say(f"\nWhere the time went (trace.json opens in Perfetto):\n{trainer.profiler.summary()}")
-    say(f"\nThe trained {'adapter' if isinstance(trainer.model, PeftModel) else 'model'} is in {folder}")
+    kind = "adapter" if isinstance(trainer.model, PeftModel) else "model"
+    say(f"\nThe trained {kind} is in {folder}")
     if report.is_file():
         say(f"Its curves and completions are in {report}")

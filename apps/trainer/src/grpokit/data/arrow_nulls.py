@@ -9,12 +9,12 @@ from typing import Any
 
 import pyarrow
 
-from grpokit.data.prompt_shape import unfilled, without_nulls
+from grpokit.data.prompt_shape import without_nulls, without_saved_nulls
 
 Row = Mapping[str, Any]
 
 
-def without_added_nulls(value: Any, kind: pyarrow.DataType) -> Any:
+def without_added_nulls(value: object, kind: pyarrow.DataType) -> object:
     """Only a struct adds nulls. JSON and maps keep theirs."""
     if isinstance(value, dict) and pyarrow.types.is_struct(kind):
         kinds = {field.name: field.type for field in kind}
@@ -24,17 +24,17 @@ def without_added_nulls(value: Any, kind: pyarrow.DataType) -> Any:
     return value
 
 
-def row_cleaner(dataset: Any, column: str = "prompt") -> Callable[[Row], dict[str, Any]]:
+def row_cleaner(dataset: object, column: str = "prompt") -> Callable[[Row], dict[str, Any]]:
     """Copies a row of the dataset, without Arrow's nulls in the column of prompts."""
     clean = _prompt_cleaner(dataset, column)
     return lambda row: {name: clean(value) if name == column else value for name, value in row.items()}
 
 
-def _prompt_cleaner(dataset: Any, column: str) -> Callable[[Any], Any]:
+def _prompt_cleaner(dataset: object, column: str) -> Callable[[object], object]:
     datasets = sys.modules.get("datasets")  # Without the import there can be no such dataset.
     if datasets is None or not isinstance(dataset, datasets.Dataset | datasets.IterableDataset):
-        return unfilled
+        return without_saved_nulls
     if column not in (dataset.features or {}):  # A transform makes the column, or a stream forgot its type in `map`.
         return without_nulls
     kind = datasets.Features({column: dataset.features[column]}).type[column].type
-    return lambda prompt: unfilled(without_added_nulls(prompt, kind))
+    return lambda prompt: without_saved_nulls(without_added_nulls(prompt, kind))

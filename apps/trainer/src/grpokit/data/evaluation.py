@@ -9,7 +9,7 @@ from grpokit.data.prompts import DatasetRows, PromptReader
 from grpokit.data.schedule import derive_seed
 
 
-def evaluation_batches(rows: DatasetRows, reader: PromptReader, args: GRPOConfig) -> DataLoader[Any]:
+def evaluation_batches(rows: DatasetRows, reader: PromptReader, args: GRPOConfig) -> DataLoader:
     """Batches of prompts, each as large as a training rollout at least."""
     draws: Any = [(index, derive_seed(args.seed, 0, index)) for index in range(len(rows))]
     completions = max(args.per_device_eval_batch_size * args.world_size, args.generation_batch_size or 0)

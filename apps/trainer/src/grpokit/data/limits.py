@@ -1,8 +1,7 @@
 """How large a row or a config may be. Each limit is far above real use."""
 
 import re
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Iterable, Iterator, Mapping
 
 ROW_CHARACTERS = 64_000_000
 ROW_LINES = 1_000_000  # of a table
@@ -18,11 +17,12 @@ TOO_DEEP = f"the nesting is over the limit of {DEPTH} levels. Flatten it."
 _SURROGATE = re.compile(r"[\ud800-\udfff]")
 
 
-def size_or_text_fault(row: dict[str, Any]) -> str | None:
+def size_or_text_fault(row: Mapping[str, object]) -> str | None:
     size = 0
-    level: list[Any] = [row]
+    level: list[Iterable[object]] = [row]
     for _ in range(DEPTH):
-        containers, level = level, []
+        containers = level
+        level = []
         for value in _members(containers):
             size += 1
             if isinstance(value, str | bytes):
@@ -38,7 +38,7 @@ def size_or_text_fault(row: dict[str, Any]) -> str | None:
     return TOO_DEEP
 
 
-def _members(containers: list[Any]) -> Iterator[Any]:
+def _members(containers: list[Iterable[object]]) -> Iterator[object]:
     for container in containers:
         yield from container
         if isinstance(container, dict):

@@ -1,12 +1,11 @@
 """What counts as a prompt. Nothing here imports torch."""
 
 from collections.abc import Mapping
-from typing import Any
 
 from grpokit.data.limits import DEPTH
 
 
-def prompt_fault(prompt: Any) -> str | None:
+def prompt_fault(prompt: object) -> str | None:
     if prompt is None or prompt == [] or (isinstance(prompt, str) and not prompt.strip()):
         return "is empty"
     if isinstance(prompt, str):
@@ -21,21 +20,21 @@ def prompt_fault(prompt: Any) -> str | None:
     return None
 
 
-def unfilled(prompt: Any) -> Any:
-    """A chat without its nulls if a user's message has one, which shows that Arrow once held it and added them.
+def without_saved_nulls(prompt: object) -> object:
+    """Drop a chat's nulls if a user's message has one, which shows that Arrow once held the chat and added them.
 
-    `Dataset.to_json`, `to_list` and `map` write them out as if they were the author's.
+    `Dataset.to_json`, `to_list` and `map` write those nulls out as if they were the author's.
     """
-    if isinstance(prompt, list) and any(map(_is_filled_in, prompt)):
+    if isinstance(prompt, list) and any(map(_has_added_null, prompt)):
         return without_nulls(prompt)
     return prompt
 
 
-def _is_filled_in(message: Any) -> bool:
+def _has_added_null(message: object) -> bool:
     return isinstance(message, dict) and message.get("role") == "user" and None in message.values()
 
 
-def without_nulls(value: Any, levels: int = DEPTH) -> Any:
+def without_nulls(value: object, levels: int = DEPTH) -> object:
     """Deeper nesting is left for the check of limits to name."""
     if levels and isinstance(value, dict):
         return {key: without_nulls(item, levels - 1) for key, item in value.items() if item is not None}

@@ -13,15 +13,22 @@ _STOCK_DECODING = {name: getattr(TokenizersBackend, name, None) for name in ("de
 
 def read_completions(tokenizer: PreTrainedTokenizerBase, members: Sequence[Member]) -> list[str | Messages]:
     texts = iter(_decode(tokenizer, [member.completion.token_ids for member in members if member.messages is None]))
-    return [_reply(tokenizer, one, next(texts)) if one.messages is None else one.messages for one in members]
+    completions: list[str | Messages] = []
+    for member in members:
+        if member.messages is None:
+            completions.append(_reply(tokenizer, member, next(texts)))
+        else:
+            completions.append(member.messages)
+    return completions
 
 
-def _decode(tokenizer: Any, rows: Sequence[Sequence[int]]) -> list[str]:
+def _decode(tokenizer: PreTrainedTokenizerBase, rows: Sequence[Sequence[int]]) -> list[str]:
     """Where `decode` only passes a row on to the backend, the backend takes all rows at once, on every core."""
-    stock = all(getattr(type(tokenizer), name, None) is method for name, method in _STOCK_DECODING.items())
-    if stock and not tokenizer.clean_up_tokenization_spaces and not vars(tokenizer).keys() & _STOCK_DECODING.keys():
+    stock_class = all(getattr(type(tokenizer), name, None) is method for name, method in _STOCK_DECODING.items())
+    patched = vars(tokenizer).keys() & _STOCK_DECODING.keys()
+    if stock_class and not patched and not tokenizer.clean_up_tokenization_spaces:
         return list(tokenizer.backend_tokenizer.decode_batch(rows, skip_special_tokens=True))
-    # A list would be checked entry by entry.
+    # Arrays, because `decode` checks a list entry by entry.
     return [str(tokenizer.decode(np.array(ids), skip_special_tokens=True)) for ids in rows]
 
 

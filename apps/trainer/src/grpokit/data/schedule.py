@@ -76,16 +76,22 @@ class Schedule:
 
     def places(self, epoch: int, rollout: int) -> range:
         """A rollout's places in the run's sequence of prompts, which is all epochs end to end."""
-        positions, before = self._positions(rollout), epoch * self.prompts
+        positions = self._positions(rollout)
+        before = epoch * self.prompts
         return range(before + positions.start, before + positions.stop)
 
     def draw(self, places: range) -> list[tuple[int, int]]:
         """The dataset row and the sampling seed of the prompt at each of these places."""
         draws = []
         for place in places:
-            epoch, i = (0, place) if self.streamed else divmod(place, self.prompts)
-            row = i if self.streamed or not self.shuffle else int(_shuffled(self.prompts, self.data_seed + epoch)[i])
-            draws.append((row, derive_seed(self.seed, epoch + 1, i)))
+            if self.streamed:
+                draws.append((place, derive_seed(self.seed, 1, place)))
+                continue
+            epoch, position = divmod(place, self.prompts)
+            row = position
+            if self.shuffle:
+                row = int(_shuffled(self.prompts, self.data_seed + epoch)[position])
+            draws.append((row, derive_seed(self.seed, epoch + 1, position)))
         return draws
 
     def _positions(self, rollout: int) -> range:

@@ -22,7 +22,8 @@ def plain_names(names: Collection[str], path: Path, line: int) -> list[str]:
         raise FileError(path, line, limits.TOO_MANY_COLUMNS)
     spellings: dict[str, str] = {}
     for name in names:
-        if (plain := plain_name(name)) in spellings:
+        plain = plain_name(name)
+        if plain in spellings:
             also = "" if name == spellings[plain] else f" and {name!r:.60}, which count as the same"
             raise FileError(path, line, f"two columns are named {spellings[plain]!r:.60}{also}. Rename one.")
         spellings[plain] = name
@@ -39,11 +40,15 @@ def find_column(name: str, columns: Collection[str], source: str) -> str | None:
 
 
 def require_column(name: str, flag: str, columns: Collection[str], source: str) -> str:
-    if (found := find_column(name, columns, source)) is None:
+    found = find_column(name, columns, source)
+    if found is None:
         raise UsageError(f"{source} has no column {name!r}. Set {flag} to one of: {listing(columns)}.")
     return found
 
 
 def listing(columns: Iterable[str]) -> str:
     names = [name[:60] for name in columns]
-    return ", ".join(names[:_LISTED]) + (f" and {len(names) - _LISTED} more" if len(names) > _LISTED else "")
+    text = ", ".join(names[:_LISTED])
+    if len(names) > _LISTED:
+        text += f" and {len(names) - _LISTED} more"
+    return text

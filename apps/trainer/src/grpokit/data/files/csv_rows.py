@@ -32,7 +32,7 @@ def read_table(
     top = list(islice(lines, _HEADER_LINES))
     if all(map(str.isspace, chain(top, lines))):
         return
-    # It is never lowered again, as another file may be open. `_cells` applies the limit of a row.
+    # The parser's limit is never lowered again, as another file may be open. `_cells` applies the limit of a row.
     csv.field_size_limit(max(csv.field_size_limit(), limits.ROW_CHARACTERS + 1))
     header = _find_header(top, path, prompt_column, notice)
     rows = _cells(chain(top[header.line :], lines), top[header.line - 1], path, header)
@@ -41,7 +41,8 @@ def read_table(
         raise FileError(path, header.line, limits.TOO_MANY_COLUMNS)
     places = [place for place, name in enumerate(names) if name and plain_name(name)]
     plain = plain_names([names[place] for place in places], path, header.line)
-    prompt, needed = places[plain.index(plain_name(prompt_column))], places[-1] + 1
+    prompt = places[plain.index(plain_name(prompt_column))]
+    needed = places[-1] + 1
     # A first column with no name is a data frame's index.
     unnamed = [place for place in range(1, needed) if not plain_name(names[place])]
     for line, cells in rows:
@@ -75,14 +76,16 @@ def _lines(chunks: Iterator[str]) -> Iterator[str]:
 
 def _cells(below: Iterator[str], heading: str, path: Path, header: _Header) -> Iterator[tuple[int, list[str]]]:
     """The header and the rows below it, each with the line that it starts on."""
-    start, size = header.line, 0
+    start = header.line
+    size = 0
 
     def lines() -> Iterator[str]:
         nonlocal size
         for line, text in enumerate(chain([heading], below), start=header.line):
             if line - start >= limits.ROW_LINES:
                 raise FileError(path, start, limits.TOO_MANY_LINES)
-            if (size := size + len(text)) > limits.ROW_CHARACTERS:
+            size += len(text)
+            if size > limits.ROW_CHARACTERS:
                 raise FileError(path, start, f"{limits.ROW_TOO_LARGE} An unclosed quote can cause this.")
             yield text
 
@@ -92,16 +95,20 @@ def _cells(below: Iterator[str], heading: str, path: Path, header: _Header) -> I
     try:
         for cells in reader:
             yield start, cells
-            start, size = header.line + reader.line_num, 0
+            start = header.line + reader.line_num
+            size = 0
     except csv.Error as error:
         raise FileError(path, start, f"{error}. Close each quoted cell, and double a quote inside it.") from error
 
 
 def _find_header(lines: list[str], path: Path, prompt_column: str, notice: Callable[[str], None]) -> _Header:
     top = [line[:_HEADER_CHARACTERS] for line in lines]
-    delimiters = "\t" + _DELIMITERS if ".tsv" in map(str.lower, path.suffixes) else _DELIMITERS
+    delimiters = _DELIMITERS
     if declared := _DECLARED.match(top[0]):
-        delimiters, top[0] = declared[1], ""
+        delimiters = declared[1]
+        top[0] = ""
+    elif ".tsv" in map(str.lower, path.suffixes):
+        delimiters = "\t" + _DELIMITERS
     filled = [number for number, line in enumerate(top, start=1) if line.strip(f"{delimiters} \n")]
     found = list(_candidates(top, delimiters, plain_name(prompt_column)))
     if not found:
@@ -110,7 +117,9 @@ def _find_header(lines: list[str], path: Path, prompt_column: str, notice: Calla
         raise FileError(path, line, f"{cause} Name the column of prompts with --prompt_column.")
     # The word alone on a line is a title, if a line below has it among other names.
     header = next((candidate for candidate in found if candidate.width > 1), found[0])
-    for other in (other for other in found if other.line > header.line and other.width > 1):
+    for other in found:
+        if other.line <= header.line or other.width <= 1:
+            continue
         if other.width > header.width or other.line - 1 == header.line or other.line - 1 not in filled:
             cause = f"this line or line {header.line} could be the header, as both have a cell {prompt_column!r}."
             raise FileError(path, other.line, f"{cause} Remove the title, or if this is a row, move it down.")
@@ -125,7 +134,8 @@ def _candidates(top: list[str], delimiters: str, name: str) -> Iterator[_Header]
     for number, line in enumerate(top, start=1):
         readings = []
         for delimiter in delimiters:
-            cells = [*map(plain_name, next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), []))]
+            reader = csv.reader([line], delimiter=delimiter, skipinitialspace=True)
+            cells = [plain_name(cell) for cell in next(reader, [])]
             if name in cells:
                 readings.append(_Header(number, delimiter, sum(map(bool, cells))))
         opens_cell = line.count('"') % 2 and re.search(f'(^|[{re.escape(delimiters)}]) *"', line)

@@ -25,26 +25,32 @@ def check_encoding(encoding: str, setting: str) -> None:
 
 def text_chunks(file: BinaryIO, path: Path, encoding: str | None, advice: str) -> Iterator[str]:
     """With no encoding, the file is Unicode. `advice` ends the message about bytes that do not decode."""
-    data, line = file.read(CHUNK_BYTES), 1
+    data = file.read(CHUNK_BYTES)
+    line = 1
     encoding = encoding or json.detect_encoding(data)
     decoder = codecs.getincrementaldecoder(encoding)()
     newlines = io.IncrementalNewlineDecoder(None, translate=True)
     while data:
-        following, state = file.read(CHUNK_BYTES), decoder.getstate()
+        following = file.read(CHUNK_BYTES)
+        is_last = not following
+        state = decoder.getstate()
         try:
-            text = newlines.decode(decoder.decode(data, not following), not following)
+            text = newlines.decode(decoder.decode(data, is_last), is_last)
         except UnicodeError as error:
             decoder.setstate(state)
-            line += newlines.decode(_sound_start(data, decoder), True).count("\n")
+            line += newlines.decode(_valid_prefix(data, decoder), True).count("\n")
             raise FileError(path, line, f"the text is not valid {encoding.removesuffix('-sig')}. {advice}") from error
-        if (at := text.find("\0")) >= 0:
-            line += text.count("\n", 0, at)
+        if "\0" in text:
+            line += text.count("\n", 0, text.index("\0"))
             raise FileError(path, line, "a zero byte shows that this is not text. Save it as UTF-8 text.")
-        yield text if following else text.removesuffix("\x1a")  # DOS programs end a file with Ctrl-Z.
-        data, line = following, line + text.count("\n")
+        if is_last:
+            text = text.removesuffix("\x1a")  # DOS programs end a file with Ctrl-Z.
+        yield text
+        data = following
+        line += text.count("\n")
 
 
-def _sound_start(data: bytes, decoder: codecs.IncrementalDecoder) -> str:
+def _valid_prefix(data: bytes, decoder: codecs.IncrementalDecoder) -> str:
     """The text before the first byte that does not decode."""
     characters = []
     with suppress(UnicodeError):

@@ -6,7 +6,6 @@ import re
 from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
 from grpokit.data import limits
 from grpokit.data.files.columns import Record
@@ -19,14 +18,15 @@ _CUT_CHARACTERS = 16  # A word or an escape that a chunk's end cuts is reported 
 def read_json(chunks: Iterator[str], path: Path, only_finite: bool) -> Iterator[tuple[int, Record]]:
     cursor = _Cursor(chunks, path, only_finite)
     while cursor.peek():
-        for line, row in _items(cursor) if cursor.take("[") else [cursor.value()]:
+        values = _items(cursor) if cursor.take("[") else [cursor.value()]
+        for line, row in values:
             if isinstance(row, dict):
                 yield line, row
             elif row not in (None, "", []):
                 raise FileError(path, line, 'a row must be an object such as {"prompt": "..."}.')
 
 
-def _items(cursor: "_Cursor") -> Iterator[tuple[int, Any]]:
+def _items(cursor: "_Cursor") -> Iterator[tuple[int, object]]:
     opened = cursor.line
     while not cursor.take("]"):
         if not cursor.peek():
@@ -38,9 +38,12 @@ def _items(cursor: "_Cursor") -> Iterator[tuple[int, Any]]:
 
 class _Cursor:
     def __init__(self, chunks: Iterator[str], path: Path, only_finite: bool) -> None:
-        self.path, self.line = path, 1
-        self._chunks, self._text, self._at = chunks, "", 0
-        self._dropped = 0  # characters of the text's first line that came before it
+        self.path = path
+        self.line = 1
+        self._chunks = chunks
+        self._text = ""
+        self._at = 0
+        self._dropped = 0  # characters of the text's first line that are no longer in it
         number = _finite if only_finite else float
         self._decoder = json.JSONDecoder(object_pairs_hook=_object, parse_float=number, parse_constant=number)
 
@@ -53,11 +56,12 @@ class _Cursor:
         return token.group()
 
     def take(self, mark: str) -> bool:
-        if found := self.peek() == mark:
-            self._at += 1
-        return found
+        if self.peek() != mark:
+            return False
+        self._at += 1
+        return True
 
-    def value(self) -> tuple[int, Any]:
+    def value(self) -> tuple[int, object]:
         line = self.line
         try:
             value, end = self._parse()
@@ -74,7 +78,7 @@ class _Cursor:
         self._move(end)
         return line, value
 
-    def _parse(self) -> tuple[Any, int]:
+    def _parse(self) -> tuple[object, int]:
         """The next value and its end. It gives up on an oversized row soon after the limit."""
         while True:
             try:
@@ -88,13 +92,16 @@ class _Cursor:
 
     def _read_more(self) -> bool:
         """Doubles the text that is ahead, so that a long row is parsed only a few times."""
-        ahead, added, size = self._text[self._at :], [], 0
+        ahead = self._text[self._at :]
+        added = []
+        size = 0
         while size <= len(ahead) and (chunk := next(self._chunks, None)) is not None:
             added.append(chunk)
             size += len(chunk)
         if size:
             self._dropped = self._column(self._at) - 1
-            self._text, self._at = "".join([ahead, *added]), 0
+            self._text = "".join([ahead, *added])
+            self._at = 0
         return size > 0
 
     def _move(self, to: int) -> None:
@@ -103,10 +110,13 @@ class _Cursor:
 
     def _column(self, at: int) -> int:
         newline = self._text.rfind("\n", 0, at)
-        return at - newline + (self._dropped if newline < 0 else 0)
+        if newline < 0:
+            return self._dropped + at + 1
+        return at - newline
 
     def _describe(self, error: json.JSONDecodeError) -> str:
-        line, column = self.line + self._text.count("\n", self._at, error.pos), self._column(error.pos)
+        line = self.line + self._text.count("\n", self._at, error.pos)
+        column = self._column(error.pos)
         return f"this is not valid JSON ({error.msg.removesuffix(' at')} at line {line}, column {column}). Fix it."
 
 
@@ -114,15 +124,17 @@ class _Refused(Exception):
     """What Python's parser would accept with a guess."""
 
 
-def _object(pairs: list[tuple[str, Any]]) -> Record:
-    if len(found := dict(pairs)) < len(pairs):
+def _object(pairs: list[tuple[str, object]]) -> Record:
+    found = dict(pairs)
+    if len(found) < len(pairs):
         [(key, _)] = Counter(key for key, _ in pairs).most_common(1)
         raise _Refused(f"an object has the key {key!r:.60} twice. Keep one.")
     return found
 
 
 def _finite(text: str) -> float:
-    if not math.isfinite(number := float(text)):
+    number = float(text)
+    if not math.isfinite(number):
         raise _Refused(
             f"{text:.30} is not a finite number. Write null for a missing value, or put it in double quotes."
         )

@@ -1,16 +1,21 @@
 """Find the dataset that the flags name, and give its columns the names that training expects."""
 
-from collections.abc import Mapping, Sequence
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from grpokit.data.files.columns import Record, find_column, require_column
 from grpokit.data.files.options import DataOptions
 from grpokit.data.files.single import SUFFIXES, read_file
 from grpokit.data.files.table import Table
-from grpokit.data.prompt_shape import unfilled
+from grpokit.data.prompt_shape import without_saved_nulls
 from grpokit.errors import UsageError
+
+if TYPE_CHECKING:  # A stream needs torch, which `grpokit data` does without.
+    from grpokit.data.files.row_stream import RowStream
 
 
 @dataclass(frozen=True)
@@ -23,32 +28,35 @@ class Naming:
     system_prompt: str | None
     columns: Mapping[str, str]  # by the name that rewards get
 
-    def __call__(self, row: Mapping[str, Any]) -> Record:
-        prompt = unfilled(row.get(self.prompt_column))
+    def __call__(self, row: Record) -> Record:
+        prompt = without_saved_nulls(row.get(self.prompt_column))
         if isinstance(prompt, str) and prompt and (self.as_chat or self.system_prompt):
             prompt = [{"role": "user", "content": prompt}]
         if isinstance(prompt, list) and self.system_prompt:
             others = [message for message in prompt if not isinstance(message, dict) or message.get("role") != "system"]
             prompt = [{"role": "system", "content": self.system_prompt}, *others]
-        answers = [row[column] for column in self.answer_columns if column in row]
-        answer = {"solution": next(iter(answers), None)} if self.answer_columns else {}
-        named = {name: row.get(column) for name, column in self.columns.items()}
-        return {"prompt": None, **named, **row} | {"prompt": prompt, **answer}
+        renamed = {name: row.get(column) for name, column in self.columns.items()}
+        named = {"prompt": None, **renamed, **row}  # so that the prompt is the first column
+        named["prompt"] = prompt
+        if self.answer_columns:
+            named["solution"] = next((row[column] for column in self.answer_columns if column in row), None)
+        return named
 
 
-Named = Any  # a `Table` or a `RowStream`
-
-
-def load_rows(name: str, split: str, options: DataOptions, wanted: Sequence[str] = ()) -> Named:
-    streaming = options.dataset_streaming if options.datasets is None else options.streaming
-    config = options.dataset_config if options.datasets is None else None
+def load_rows(name: str, split: str, options: DataOptions, wanted: Sequence[str] = ()) -> Table | RowStream:
+    if options.datasets is None:
+        streaming = options.dataset_streaming
+        config = options.dataset_config
+    else:
+        streaming = options.streaming
+        config = None
     rows = load_split(name, split, options.prompt_column, options.dataset_encoding, streaming, name=config)
     return name_columns(rows, name, options, wanted)
 
 
 def load_split(
     source: str, split: str, prompt_column: str, encoding: str | None, streaming: bool, **choice: Any
-) -> Any:
+) -> Table | RowStream:
     """A file's `Table`, or one split of a folder or a Hub dataset, which may be a `RowStream`."""
     path = Path(source).expanduser()
     if path.is_file():
@@ -57,21 +65,23 @@ def load_split(
         raise UsageError(f"The dataset {source!r} does not exist. Check the path; the working folder is {Path.cwd()}.")
     from grpokit.data.files.folders import Choice, load_folder  # Only these wait for datasets to load.
 
-    rows = load_folder(
-        str(path) if path.exists() else source, split, Choice(**choice), streaming, prompt_column, encoding
-    )
+    location = str(path) if path.exists() else source
+    rows = load_folder(location, split, Choice(**choice), streaming, prompt_column, encoding)
     if not rows.columns:
         raise UsageError(f"{source} has no rows in its split {split!r}. Add at least one prompt.")
     return rows
 
 
-def name_columns(rows: Any, source: str, options: DataOptions, wanted: Sequence[str] = ()) -> Named:
+def name_columns(
+    rows: Table | RowStream, source: str, options: DataOptions, wanted: Sequence[str] = ()
+) -> Table | RowStream:
     """`wanted` holds the rewards' parameters. A column also goes by their spelling of its name."""
-    rows = Table.of(rows) if isinstance(rows, list) else rows
     columns = rows.columns
     prompt = require_column(options.prompt_column, "--prompt_column", columns, source)
     names = {column: column for column in sorted(columns)}
-    names |= {name: column for name in wanted if (column := find_column(name, columns, source))}
+    for name in wanted:
+        if column := find_column(name, columns, source):
+            names[name] = column
     naming = Naming(prompt, _answer_columns(columns, source, options), options.as_chat, options.system_prompt, names)
     return rows.map(naming, list(naming({})))
 
@@ -81,10 +91,12 @@ def _answer_columns(columns: Sequence[str], source: str, options: DataOptions) -
         return [require_column(options.answer_column, "--answer_column", columns, source)]
     # The files of one folder or mixture may differ in which they have, and a stream shows only its first columns.
     found = {name: find_column(name, columns, source) for name in ("solution", "answer")}
-    return [column or name for name, column in found.items()] if any(found.values()) else []
+    if not any(found.values()):
+        return []
+    return [column or name for name, column in found.items()]
 
 
-def first_row(rows: Any, source: str) -> Record:
+def first_row(rows: Iterable[Record], source: str) -> Record:
     for row in rows:
         return row
     raise UsageError(f"{source} has no rows. Add at least one prompt.")

@@ -6,15 +6,16 @@ from collections.abc import Sequence
 from dataclasses import dataclass, fields
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import cast
 
 import datasets
 
 from grpokit.data.files.columns import Record, find_column
 from grpokit.data.files.decoding import check_encoding
-from grpokit.data.files.loading import Named, load_split, name_columns
+from grpokit.data.files.loading import load_split, name_columns
 from grpokit.data.files.options import DataOptions
 from grpokit.data.files.row_stream import RowStream
+from grpokit.data.files.splits import Patterns
 from grpokit.data.files.table import Table
 from grpokit.errors import UsageError, did_you_mean
 
@@ -24,22 +25,28 @@ class Part:
     path: str
     name: str | None = None
     data_dir: str | None = None
-    data_files: Any = None
+    data_files: Patterns | None = None
     split: str = "train"
     columns: list[str] | None = None
     fraction: float | None = None
     encoding: str | None = None
 
 
-def load_mixture(options: DataOptions, splits: Sequence[str], seed: int, wanted: Sequence[str] = ()) -> list[Named]:
+def load_mixture(
+    options: DataOptions, splits: Sequence[str], seed: int, wanted: Sequence[str] = ()
+) -> list[Table | RowStream]:
     """The named splits. The seed chooses the test rows, so that a resumed run holds out the same."""
     parts = _read_parts(str(options.datasets))
     _check(parts, splits, options)
-    loaded = _in_proportion(_spelt_alike([_load(part, options) for part in parts]), [part.fraction for part in parts])
+    loaded = _spelt_alike([_load(part, options) for part in parts])
     if options.streaming:
-        return [name_columns(RowStream.joined(loaded), "The mixture", options, wanted) for _ in splits]
-    whole = Table.joined(loaded)
-    found = _divided(whole, options.test_split_size, seed) if options.test_split_size else {"train": whole}
+        stream = RowStream.joined(cast(list[RowStream], loaded))
+        return [name_columns(stream, "The mixture", options, wanted) for _ in splits]
+    tables = cast(list[Table], loaded)
+    whole = Table.joined(_in_proportion(tables, [part.fraction for part in parts]))
+    found = {"train": whole}
+    if options.test_split_size:
+        found = _divided(whole, options.test_split_size, seed)
     return [name_columns(found[split], "The mixture", options, wanted) for split in splits]
 
 
@@ -91,7 +98,7 @@ def _check(parts: Sequence[Part], splits: Sequence[str], options: DataOptions) -
             raise UsageError(f"A mixture has the splits train and test, not {split!r}. Set `split` in its entries.")
 
 
-def _load(part: Part, options: DataOptions) -> Any:
+def _load(part: Part, options: DataOptions) -> Table | RowStream:
     choice = {"name": part.name, "data_dir": part.data_dir, "data_files": part.data_files}
     given = [key for key in (*choice, "split") if getattr(part, key) != getattr(Part, key)]
     if given and Path(part.path).expanduser().is_file():
@@ -108,8 +115,10 @@ def _load(part: Part, options: DataOptions) -> Any:
             f"Set --prompt_column to one of: {', '.join(kept)}."
         )
     if options.streaming and isinstance(rows, Table):
-        rows = RowStream.of([partial(map, rows.__getitem__, range(len(rows)))])
-    return rows.map(partial(_only, kept), kept) if part.columns else rows
+        rows = RowStream.of([rows.__iter__])
+    if part.columns:
+        return rows.map(partial(_only, kept), kept)
+    return rows
 
 
 def _only(columns: Sequence[str], row: Record) -> Record:
@@ -120,20 +129,24 @@ def _renamed(names: dict[str, str], row: Record) -> Record:
     return {names.get(name, name): value for name, value in row.items()}
 
 
-def _spelt_alike(loaded: list[Any]) -> list[Any]:
+def _spelt_alike(loaded: list[Table | RowStream]) -> list[Table | RowStream]:
     """Give a column the first dataset's spelling, or `Answer` and `answer` would each be half empty."""
     known: list[str] = []
     alike = []
     for rows in loaded:
         own = rows.columns
-        names = {name: first for name in own if (first := find_column(name, known, "The mixture")) and first not in own}
+        names = {}
+        for name in own:
+            first = find_column(name, known, "The mixture")
+            if first and first not in own:
+                names[name] = first
         known += [name for name in own if name not in names and name not in known]
         alike.append(rows.map(partial(_renamed, names), [names.get(name, name) for name in own]))
     return alike
 
 
-def _in_proportion(loaded: list[Any], fractions: Sequence[float | None]) -> list[Any]:
-    """The first rows of each: as many as keep the proportions without repeating a row."""
+def _in_proportion(loaded: list[Table], fractions: Sequence[float | None]) -> list[Table]:
+    """The first rows of each table: as many as keep the proportions without repeating a row."""
     if fractions[0] is None:
         return loaded
     pairs = [(rows, fraction) for rows, fraction in zip(loaded, fractions, strict=True) if fraction]

@@ -6,7 +6,7 @@ from typing import Any
 from grpokit.data.files.decoding import check_encoding
 
 
-def option(default: Any, text: str) -> Any:
+def option(default: object, text: str) -> Any:
     # `grpokit.config` has the same, but imports torch.
     return field(default=default, metadata={"help": text})
 

@@ -5,7 +5,7 @@ import math
 import re
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import BinaryIO
 
 import pyarrow
 import pyarrow.parquet
@@ -16,7 +16,8 @@ from grpokit.data.files.columns import Record, plain_name, plain_names
 from grpokit.errors import FileError, UsageError
 
 _PANDAS_INDEX = re.compile(r"__index_level_\d+__")
-_BATCH_ROWS, _BATCH_BYTES = 1024, 2**31
+_BATCH_ROWS = 1024
+_BATCH_BYTES = 2**31
 
 
 def read_parquet(opened: BinaryIO, path: Path, prompt_column: str) -> Iterator[tuple[int, Record]]:
@@ -37,7 +38,7 @@ def read_parquet(opened: BinaryIO, path: Path, prompt_column: str) -> Iterator[t
         raise UsageError(f"{path} is not a readable Parquet file ({cause}). Export it again.") from error
 
 
-def _check_depth(schema: Any, path: Path) -> None:
+def _check_depth(schema: pyarrow.Schema, path: Path) -> None:
     level = schema.types
     for _ in range(limits.DEPTH):
         level = [kind.field(i).type for kind in level for i in range(kind.num_fields)]
@@ -45,7 +46,7 @@ def _check_depth(schema: Any, path: Path) -> None:
         raise FileError(path, 1, limits.TOO_DEEP)
 
 
-def _batch_size(group: Any, path: Path, first: int) -> int:
+def _batch_size(group: pyarrow.parquet.RowGroupMetaData, path: Path, first: int) -> int:
     """A small file can unpack to any size, so its own account of a group of rows is checked before they are read."""
     values = sum(group.column(i).num_values for i in range(group.num_columns))
     if max(values, group.total_byte_size // 5) > limits.ROW_CHARACTERS * max(group.num_rows, 1):  # 4 bytes a character
@@ -55,7 +56,7 @@ def _batch_size(group: Any, path: Path, first: int) -> int:
     return max(1, min(_BATCH_ROWS, _BATCH_BYTES // max(group.total_byte_size, values, 1)))
 
 
-def _rows(batch: Any, path: Path, first: int, prompt_column: str) -> list[Record]:
+def _rows(batch: pyarrow.RecordBatch, path: Path, first: int, prompt_column: str) -> list[Record]:
     try:
         return _values(batch, prompt_column)
     except (ValueError, OverflowError, KeyError) as error:
@@ -64,7 +65,7 @@ def _rows(batch: Any, path: Path, first: int, prompt_column: str) -> list[Record
         raise FileError(path, first, f"a value cannot be read ({error}). Fix it, or drop its column.") from error
 
 
-def _values(batch: Any, prompt_column: str) -> list[Record]:
+def _values(batch: pyarrow.RecordBatch, prompt_column: str) -> list[Record]:
     rows = batch.to_pylist(maps_as_pydicts="strict")
     for column in batch.schema:
         if _holds_json(column.type):
@@ -76,11 +77,11 @@ def _values(batch: Any, prompt_column: str) -> list[Record]:
     return rows
 
 
-def _holds_json(kind: Any) -> bool:
+def _holds_json(kind: pyarrow.DataType) -> bool:
     return isinstance(kind, pyarrow.JsonType) or any(_holds_json(kind.field(i).type) for i in range(kind.num_fields))
 
 
-def _json_parsed(value: Any, kind: Any) -> Any:
+def _json_parsed(value: object, kind: pyarrow.DataType) -> object:
     """Parquet's JSON type, in which `datasets` saves dicts that differ in their keys, arrives as text."""
     if isinstance(value, str) and isinstance(kind, pyarrow.JsonType):
         return json.loads(value)
@@ -93,6 +94,6 @@ def _json_parsed(value: Any, kind: Any) -> Any:
     return value
 
 
-def _is_nan(value: Any) -> bool:
-    """Data frames mark a missing value so."""
+def _is_nan(value: object) -> bool:
+    """Data frames mark a missing value as NaN."""
     return isinstance(value, float) and math.isnan(value)

@@ -68,7 +68,8 @@ def _shuffled(rows: Iterator[Record], generator: random.Random) -> Iterator[Reco
 def _interleaved(streams: list[Iterator[Record]], generator: random.Random) -> Iterator[Record]:
     while streams:
         stream = generator.choice(streams)
-        if (row := next(stream, None)) is None:
+        row = next(stream, None)
+        if row is None:
             streams.remove(stream)
         else:
             yield row

@@ -54,9 +54,11 @@ def read_file(path: Path, prompt_column: str, encoding: str | None = None) -> li
 
 
 def file_rows(file: DataFile, reading: Reading) -> Iterator[Record]:
-    """The rows that are not blank, each with a sound prompt. Names are trimmed and in lower case, unless published."""
-    path, prompt = file.path, plain_name(reading.prompt_column)
-    columns, lacking = _Columns(path), None
+    """The rows that are not blank, each with a valid prompt. Names are trimmed and in lower case, unless published."""
+    path = file.path
+    prompt = plain_name(reading.prompt_column)
+    columns = _Columns(path)
+    lacking = None  # the first line whose row has no prompt
     with closing(_numbered_rows(file, reading)) as numbered:
         for line, found in numbered:
             if all(value is None or (isinstance(value, str) and not value.strip()) for value in found.values()):
@@ -77,7 +79,8 @@ def file_rows(file: DataFile, reading: Reading) -> Iterator[Record]:
     if lacking:
         require_column(prompt, "--prompt_column", columns.spellings, str(path))
     others = (name for plain, name in columns.spellings.items() if plain not in (prompt, "answer", "solution"))
-    if not reading.published and (lowered := [name.strip() for name in others if name != name.lower()]):
+    lowered = [name.strip() for name in others if name != name.lower()]
+    if lowered and not reading.published:
         reading.notice(path, f"these column names are read in lower case: {listing(lowered)}.")
 
 
@@ -117,7 +120,8 @@ class _Columns:
         self._plain: dict[tuple[str, ...], list[str]] = {}
 
     def renamed(self, row: Record, line: int) -> Record:
-        if (names := tuple(row)) not in self._plain:
+        names = tuple(row)
+        if names not in self._plain:
             self._plain[names] = plain_names(names, self._path, line)
             for plain, name in zip(self._plain[names], names, strict=True):
                 self.spellings.setdefault(plain, name)

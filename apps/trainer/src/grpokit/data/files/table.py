@@ -1,7 +1,7 @@
 """Rows by position. Unlike a `datasets.Dataset`, a table has no schema, so it changes no value."""
 
 from bisect import bisect_right
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import accumulate, chain
 
@@ -33,6 +33,9 @@ class Table:
 
     def __getitem__(self, index: int) -> Record:
         return self.row_at(self.positions[index])
+
+    def __iter__(self) -> Iterator[Record]:
+        return map(self.row_at, self.positions)
 
     def select(self, indices: Sequence[int]) -> "Table":
         return Table(self.columns, indices, self.__getitem__)
