@@ -1,4 +1,4 @@
-"""FSDP2: weights, gradients and optimizer state are split over the ranks."""
+"""FSDP2: weights, gradients and optimizer state are sharded over the ranks."""
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
+from transformers.modeling_outputs import CausalLMOutput
 
 from grpokit.distributed.ddp import Backward, Replicas
 from grpokit.distributed.ranks import Ranks
@@ -22,7 +23,9 @@ _MARK = "_is_fsdp_managed_module"  # On seeing it, `generate` makes the ranks wa
 class Shards(Replicas):
     sharded = True
 
-    def __init__(self, model: Any, ranks: Ranks, reshard_after_forward: bool, optimizer: Any) -> None:
+    def __init__(
+        self, model: Any, ranks: Ranks, reshard_after_forward: bool, optimizer: torch.optim.Optimizer | None
+    ) -> None:
         """Shard the model, and point `optimizer`, if there is one yet, at the shards."""
         super().__init__(model, ranks)
         if getattr(model, "is_quantized", False):
@@ -30,7 +33,8 @@ class Shards(Replicas):
         if optimizer is not None and optimizer.state:
             raise ValueError("The optimizer has state for the unsharded weights. Pass a new one, or set optim instead.")
         self._classes = {module: type(module) for module in model.modules()}
-        hooks, before = _hook_ids(model), dict(model.named_parameters())
+        own_hooks = _hook_ids(model)
+        unsharded = dict(model.named_parameters())
         ranks.barrier()
         with ranks.lockstep():
             mesh = init_device_mesh(model.device.type, (ranks.size,))
@@ -40,13 +44,14 @@ class Shards(Replicas):
         self._units.append(fully_shard(model, mesh=mesh, reshard_after_forward=False))
         if hasattr(model, "set_reduce_scatter_unused_params"):  # The ranks' tokens may reach different experts.
             model.set_reduce_scatter_unused_params(True)
-        self._hooks = _hook_ids(model) - hooks
+        self._hooks = _hook_ids(model) - own_hooks
         self._is_gathered = False
-        shards = {before[name]: shard for name, shard in model.named_parameters()}
-        for group in optimizer.param_groups if optimizer else ():
-            group["params"][:] = [shards.get(parameter, parameter) for parameter in group["params"]]
+        shards = {unsharded[name]: shard for name, shard in model.named_parameters()}
+        if optimizer is not None:
+            for group in optimizer.param_groups:
+                group["params"][:] = [shards.get(parameter, parameter) for parameter in group["params"]]
         for parameter in shards:
-            parameter.data = parameter.new_empty((0,) * parameter.ndim)  # whoever still refers to it
+            parameter.data = parameter.new_empty((0,) * parameter.ndim)  # frees it, even if it is still referred to
 
     @contextmanager
     def gathered(self, *, write_back: bool = False) -> Iterator[None]:
@@ -66,16 +71,18 @@ class Shards(Replicas):
                 module.__class__ = plain_class
                 self._make_plain(undo, module, copies)
             yield
-        for shard, copy in copies.items() if write_back else ():
-            local(shard).copy_(local(split_like(copy.detach(), shard)))
+        if write_back:
+            for shard, copy in copies.items():
+                local(shard).copy_(local(split_like(copy.detach(), shard)))
 
     @contextmanager
     def training(self, passes: int, backward: Backward) -> Iterator[tuple[int, Backward]]:
-        idle, anchors = max(self._ranks.all_gather(passes)) - passes, []
+        dummy_passes = max(self._ranks.all_gather(passes)) - passes
+        anchors = []
 
-        def anchor(_: Any, __: Any, output: Any) -> None:
+        def anchor(module: nn.Module, inputs: object, output: CausalLMOutput) -> None:
             # FSDP learns of a backward pass through the model's output, and the fused head's loss is not part of that.
-            anchors.append(torch.zeros((), device=output.logits.device, requires_grad=True).clone())
+            anchors.append(torch.zeros((), device=output["logits"].device, requires_grad=True).clone())
             output["loss"] = anchors[-1]
 
         def summed(loss: Tensor) -> None:
@@ -83,7 +90,7 @@ class Shards(Replicas):
 
         with self._ranks.lockstep(), self._model.register_forward_hook(anchor, prepend=True):
             try:
-                yield idle, summed
+                yield dummy_passes, summed
             except torch.OutOfMemoryError as error:
                 error.add_note(
                     "Under FSDP one rank cannot try again. Lower token_budget, or raise checkpointed_layers."
@@ -91,7 +98,7 @@ class Shards(Replicas):
                 raise
 
     def reduce(self, with_gradient: Sequence[Sequence[bool]]) -> None:
-        """Each backward pass has done so."""
+        """Each backward pass has reduce-scattered its gradients already."""
 
     def _make_plain(self, undo: ExitStack, module: nn.Module, copies: dict[nn.Parameter, nn.Parameter]) -> None:
         attributes = vars(module)
@@ -108,18 +115,18 @@ class Shards(Replicas):
 
 def _separable_layers(model: nn.Module) -> list[nn.Module]:
     """The layers that share no weight with the rest of the model."""
-    uses = Counter(parameter for _, parameter in model.named_parameters(remove_duplicate=False))
-    return [
-        layer
-        for layer in checkpointable_layers(model)
-        if Counter(parameter for _, parameter in layer.named_parameters(remove_duplicate=False)).items() <= uses.items()
-    ]
+    uses = _uses(model)
+    return [layer for layer in checkpointable_layers(model) if _uses(layer).items() <= uses.items()]
+
+
+def _uses(module: nn.Module) -> Counter[nn.Parameter]:
+    return Counter(parameter for _, parameter in module.named_parameters(remove_duplicate=False))
 
 
 def _hook_ids(model: nn.Module) -> set[int]:
     return {key for module in model.modules() for name in _HOOKS for key in vars(module)[name]}
 
 
-def _set(undo: ExitStack, entries: dict[str, Any], name: str, value: Any) -> None:
+def _set(undo: ExitStack, entries: dict[str, Any], name: str, value: object) -> None:
     undo.callback(entries.__setitem__, name, entries[name])
     entries[name] = value

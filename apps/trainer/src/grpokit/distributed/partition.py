@@ -1,4 +1,4 @@
-"""Who does which part of a step. Every rank works this out alike, and none of it changes the result."""
+"""Partition a step's work over the ranks. Every rank finds the same partition, and none changes the result."""
 
 import math
 from collections.abc import Sequence
@@ -21,10 +21,12 @@ def check_same_data(rows: int, ranks: Ranks) -> None:
 
 
 def shard_of(items: Sequence[Item], rank: int, ranks: int) -> Sequence[Item]:
-    """One of `ranks` consecutive parts, which differ by one item at most. The first ranks get the larger ones."""
+    """One of `ranks` consecutive shards, which differ by one item at most. The first ranks get the larger shards."""
     size, larger = divmod(len(items), ranks)
     first = rank * size + min(rank, larger)
-    return items[first : first + size + (rank < larger)]
+    if rank < larger:
+        size += 1
+    return items[first : first + size]
 
 
 def pieces_per_group(groups: int, group_size: int, ranks: int) -> int:
@@ -33,18 +35,19 @@ def pieces_per_group(groups: int, group_size: int, ranks: int) -> int:
 
 
 def tokens_of(rows: Sequence[Row], shares_prompts: bool) -> int:
-    return sum(_cost(row, before, shares_prompts) for row, before in zip(rows, [None, *rows], strict=False))
+    return sum(_costs(rows, shares_prompts))
 
 
 def balanced(rows: Sequence[Row], ranks: int, shares_prompts: bool) -> list[range]:
-    """Consecutive parts, so that few groups are cut, with as few tokens as possible in the largest."""
+    """Consecutive shards, so that few groups are cut, with as few tokens as possible in the largest."""
     if ranks == 1:
         return [range(len(rows))]
-    alone = [_cost(row, None, shares_prompts) for row in rows]
-    following = [_cost(row, before, shares_prompts) for row, before in zip(rows, [None, *rows], strict=False)]
+    alone = _costs(rows, shares_prompts=False)
+    following = _costs(rows, shares_prompts)
 
     def starts_under(limit: int) -> list[int]:
-        starts, load = [], limit
+        starts = []
+        load = limit
         for i in range(len(rows)):
             load += following[i]
             if load > limit:
@@ -56,11 +59,22 @@ def balanced(rows: Sequence[Row], ranks: int, shares_prompts: bool) -> list[rang
     high = low + 2 * max(alone)
     while low < high:
         middle = (low + high) // 2
-        low, high = (low, middle) if len(starts_under(middle)) <= ranks else (middle + 1, high)
+        if len(starts_under(middle)) <= ranks:
+            high = middle
+        else:
+            low = middle + 1
     edges = [*starts_under(high), *[len(rows)] * ranks]
     return [range(edges[rank], edges[rank + 1]) for rank in range(ranks)]
 
 
-def _cost(row: Row, before: Row | None, shares_prompts: bool) -> int:
-    shared = shares_prompts and before is not None and before.prompt_ids == row.prompt_ids
-    return len(row.completion.token_ids) + (0 if shared else len(row.prompt_ids))
+def _costs(rows: Sequence[Row], shares_prompts: bool) -> list[int]:
+    """Each row's tokens. With `shares_prompts`, a prompt that the row before has too is not counted again."""
+    costs = []
+    previous = None
+    for row in rows:
+        cost = len(row.completion.token_ids)
+        if not shares_prompts or row.prompt_ids != previous:
+            cost += len(row.prompt_ids)
+        costs.append(cost)
+        previous = row.prompt_ids
+    return costs

@@ -1,8 +1,8 @@
 """The ranks of a run, and how they wait for each other.
 
-Every barrier and all-gather here is the same collective on the host. A rank that fails joins one more and brings its
-error, so the others learn of it at their next one. A collective on the device cannot carry an error, and a failed rank
-would leave the others hanging in it. So each is preceded by a barrier.
+Every barrier and all-gather here is the same collective on the host. A rank that fails sends its error in one more
+all-gather, which the other ranks receive at their next barrier or all-gather. A collective on the device cannot carry
+an error, and a failed rank would leave the others hanging in it, so a barrier precedes each device collective.
 """
 
 import functools
@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from datetime import timedelta
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import torch.distributed as dist
 from transformers import TrainingArguments
@@ -36,6 +36,9 @@ class _Failure:
             return cls(rank, trace, pickle.dumps(error))
         return cls(rank, trace, b"")
 
+    def report(self) -> str:
+        return f"Rank {self.rank} failed:\n{self.trace}"
+
     def as_error(self) -> BaseException:
         error: BaseException = RuntimeError(f"Rank {self.rank} failed.")
         with suppress(Exception):  # Not every exception can be built again from its arguments.
@@ -47,11 +50,17 @@ class _Failure:
 class Ranks:
     def __init__(self, timeout: timedelta | None = None) -> None:
         """With a `timeout` for barriers, the ranks of torch's default group. Without one, this process alone."""
-        self.group: Any = None if timeout is None else dist.new_group(backend="gloo", timeout=timeout)
-        self.index, self.size = (0, 1) if timeout is None else (dist.get_rank(), dist.get_world_size())
-        self._watch = None if timeout is None else Watch()
-        self._shared: BaseException | None = None  # the latest error that all ranks have heard of
-        self._told: BaseException | None = None  # the latest that came from another rank
+        self.group: dist.ProcessGroup | None = None
+        self.index = 0
+        self.size = 1
+        self._watch: Watch | None = None
+        if timeout is not None:
+            self.group = cast(dist.ProcessGroup, dist.new_group(backend="gloo", timeout=timeout))
+            self.index = dist.get_rank()
+            self.size = dist.get_world_size()
+            self._watch = Watch()
+        self._shared: BaseException | None = None  # the latest error that all ranks have
+        self._received: BaseException | None = None  # the latest error that came from another rank
         self.in_lockstep = False
 
     @property
@@ -63,7 +72,7 @@ class Ranks:
         values = self._exchange(value)
         for found in values:
             if isinstance(found, _Failure):
-                self._shared = self._told = found.as_error()
+                self._shared = self._received = found.as_error()
                 raise self._shared
         return values
 
@@ -71,14 +80,16 @@ class Ranks:
         self.all_gather(None)
 
     def on_main(self, work: Callable[[], Value]) -> Value:
-        """Run it on the first rank alone, and give its result to all."""
-        with self._sharing():
-            return self.all_gather(work() if self.is_main else None)[0]  # type: ignore[return-value]
+        """Run `work` on the first rank alone, and give its result to all ranks."""
+        with self._sharing_errors():
+            result = work() if self.is_main else None
+            return self.all_gather(result)[0]  # type: ignore[return-value]
 
     @contextmanager
     def together(self) -> Iterator[None]:
-        """An error on any rank in this block ends it on all, and so does a rank's death."""
-        with self._watch.running() if self._watch else nullcontext(), self._sharing():
+        """An error on any rank in this block ends the block on all ranks, and so does a rank's death."""
+        watching = self._watch.running() if self._watch else nullcontext()
+        with watching, self._sharing_errors():
             yield
             self.barrier()
 
@@ -90,7 +101,7 @@ class Ranks:
             yield
         except BaseException as error:
             if self._watch and self.size > 1:
-                self._watch.abort(self._report(_Failure.of(error, self.index)))
+                self._watch.abort(_Failure.of(error, self.index).report())
             raise
         finally:
             self.in_lockstep = False
@@ -99,29 +110,26 @@ class Ranks:
         return self.group is None or error is self._shared
 
     def was_told(self, error: BaseException) -> bool:
-        return error is self._told
+        return error is self._received
 
     @contextmanager
-    def _sharing(self) -> Iterator[None]:
+    def _sharing_errors(self) -> Iterator[None]:
         try:
             yield
         except BaseException as error:
             if self._watch and not self.all_know(error):
                 failure = _Failure.of(error, self.index)
-                with self._watch.alarm(self._report(failure)), suppress(RuntimeError):  # A rank may be dead.
+                with self._watch.alarm(failure.report()), suppress(RuntimeError):  # A rank may be dead.
                     self._exchange(failure)
                     self._shared = error
             raise
 
-    def _exchange(self, value: Any) -> list[Any]:
+    def _exchange(self, value: Value) -> list[Value]:
         values = [value] * self.size
         if self.group is not None:
             dist.all_gather_object(values, value, self.group)
             values[self.index] = value
         return values
-
-    def _report(self, failure: _Failure) -> str:
-        return f"Rank {failure.rank} failed:\n{failure.trace}"
 
 
 class GatherOnce:
@@ -138,7 +146,9 @@ class GatherOnce:
 
 
 def ranks_of(args: TrainingArguments) -> Ranks:
-    return _launched(dist.group.WORLD, args.ddp_timeout) if args.parallel_mode == ParallelMode.DISTRIBUTED else Ranks()
+    if args.parallel_mode == ParallelMode.DISTRIBUTED:
+        return _launched(dist.group.WORLD, args.ddp_timeout)
+    return Ranks()
 
 
 @functools.cache

@@ -31,7 +31,8 @@ def claim(run: Path, ranks: Ranks) -> None:
 
     def write() -> None:
         run.mkdir(parents=True, exist_ok=True)
-        (draft := run / f"{_FILE_NAME}.new").write_text(json.dumps(claims))
+        draft = run / f"{_FILE_NAME}.new"
+        draft.write_text(json.dumps(claims))
         draft.replace(run / _FILE_NAME)
 
     ranks.on_main(write)
@@ -46,8 +47,8 @@ def claim(run: Path, ranks: Ranks) -> None:
 
 
 def _identity() -> list[str]:
-    launcher, process = psutil.Process(os.getppid() or os.getpid()), psutil.Process()
-    return [f"{socket.gethostname()} {launcher.pid} {launcher.create_time():.0f}", str(process.pid)]
+    launcher = psutil.Process(os.getppid() or os.getpid())
+    return [f"{socket.gethostname()} {launcher.pid} {launcher.create_time():.0f}", str(os.getpid())]
 
 
 def _claims(run: Path) -> list[list[str]]:

@@ -6,24 +6,24 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from datetime import timedelta
-from typing import Any, NoReturn
+from typing import NoReturn, cast
 
 import torch.distributed as dist
 
 from grpokit.escaping import notify
 
-GRACE = 45.0  # seconds for the others to reach a meeting, after which the last finished step can be saved
-_TICK = 1.0
-_LAST_WORDS = 10.0  # seconds for the main thread to report a lost connection itself, and to end in good order
+GRACE = 45.0  # seconds for the others to reach a barrier, after which the last finished step can be saved
+_POLL = 1.0
+_REPORT_TIME = 10.0  # seconds for the main thread to report a lost connection itself, and to end in good order
 # A silent rank may only be busy in code that holds the interpreter. A dead one closes its connections.
-_PATIENCE = timedelta(days=7)
+_TIMEOUT = timedelta(days=7)
 
 
 class Watch:
-    """A thread on each rank, which swaps news with the others once a second, whatever the main thread waits for."""
+    """A thread on each rank, which all-gathers the ranks' status once a second, whatever the main thread waits for."""
 
     def __init__(self) -> None:
-        self._group: Any = dist.new_group(backend="gloo", timeout=_PATIENCE)
+        self._group = cast(dist.ProcessGroup, dist.new_group(backend="gloo", timeout=_TIMEOUT))
         self._done = threading.Event()
         self._thread: threading.Thread | None = None
         self._alarm: tuple[str, float] | None = None  # an error, and the time at which it ends all ranks
@@ -57,22 +57,28 @@ class Watch:
         if self._thread is not None:
             self._thread.join()
 
+    def _overdue_error(self) -> str | None:
+        alarm = self._alarm  # read once, as the main thread may clear it
+        if alarm is None:
+            return None
+        error, deadline = alarm
+        return error if time.monotonic() >= deadline else None
+
     def _run(self) -> None:
-        news: list[Any] = [None] * dist.get_world_size()
+        statuses: list[tuple[bool, str | None]] = [(False, None)] * dist.get_world_size()
         while True:
-            self._done.wait(_TICK)
-            alarm = self._alarm
-            fatal = alarm[0] if alarm and time.monotonic() >= alarm[1] else None
+            self._done.wait(_POLL)
+            fatal = self._overdue_error()
             try:
-                dist.all_gather_object(news, (self._done.is_set(), fatal), self._group)
+                dist.all_gather_object(statuses, (self._done.is_set(), fatal), self._group)
             except RuntimeError as error:
-                if self._done.wait(_LAST_WORDS):
+                if self._done.wait(_REPORT_TIME):
                     return
                 _leave(fatal or f"Another rank has died, and its own output says why. ({error})")
-            for _, fatal in news:
+            for _, fatal in statuses:
                 if fatal:
                     _leave(fatal)
-            if all(done for done, _ in news):
+            if all(done for done, _ in statuses):
                 return
 
 

@@ -14,7 +14,8 @@ _USERS_SETTINGS = ("PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_HIP
 @contextmanager
 def held_to(limit: float, device: torch.device) -> Iterator[None]:
     """Allow this many bytes, idle blocks included."""
-    before, total = torch.cuda.get_per_process_memory_fraction(device), torch.cuda.mem_get_info(device)[1]
+    before = torch.cuda.get_per_process_memory_fraction(device)
+    _, total = torch.cuda.mem_get_info(device)
     torch.cuda.set_per_process_memory_fraction(min(before, limit / total), device)
     try:
         yield

@@ -10,15 +10,17 @@ from grpokit.model.forward import completion_hidden, completion_logits
 from grpokit.model.padding import pad
 from grpokit.model.places import Model
 from grpokit.model.policy import Policy
+from grpokit.records import Padded
 from grpokit_checkpointing import autocast, checkpointable_layers
-from grpokit_packing import pack
+from grpokit_packing import Pack, pack
 
 # While one layer runs backward it holds its activations, recomputed if need be, and about as much again in gradients.
 _WORKING_LAYERS = 2
-# The fused head holds the logits of about this many tokens at once, but no more logits than this, or twice if wide.
-_HEAD_CHUNK, _HEAD_LOGITS = 4096, 2048 * 160_000
-# Tokens times a layer's weights that keep one of a GPU's SMs busy for as long as the host takes to launch it.
-_BUSY_WORK, _FEW_TOKENS = 3e9, 4096
+_HEAD_CHUNK = 4096  # tokens whose logits the fused head holds at once
+_HEAD_LOGITS = 2048 * 160_000  # the most logits in such a chunk; twice as many in a wide model
+# Tokens times a layer's weights that keep one of a GPU's SMs busy for as long as the host takes to launch the layer.
+_BUSY_WORK = 3e9
+_FEW_TOKENS = 4096
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -60,27 +62,34 @@ def measure_footprint(policy: Policy, shards: int) -> Footprint:
     short, long = (_saved_bytes(policy, tokens) for tokens in (16, 32))
     per_token = max(long - short, 16) / 16
     embedding = model.get_input_embeddings().weight
-    vocabulary, width = embedding.shape
-    compute = 4 if policy.fp32_head else (policy.autocast_dtype or embedding.dtype).itemsize
-    if policy.head is None or policy.backend == "liger":
-        head_per_token, head_fixed = vocabulary * (compute + 8), vocabulary * width * compute
-    else:
-        weight = policy.head.weight
-        # A trained head has an fp32 accumulator, beside first its logits and then the gradient that it hands over.
-        lasting = weight.numel() * (4 * weight.requires_grad + compute * (weight.element_size() != compute))
-        logits = min(_HEAD_CHUNK * vocabulary, _HEAD_LOGITS * (2 if width > 2048 else 1)) * compute
-        head_per_token, head_fixed = 8 * width, lasting + max(logits, weight.nbytes * weight.requires_grad)
+    head_per_token, head_fixed = _head_bytes(policy, embedding)
     return Footprint(
         layers=max(1, len(checkpointable_layers(model))),
         gradients=_gradient_bytes(model, shards),
         activations_per_token=per_token,
         weight_casts=max(0, int(short - 16 * per_token)),
-        layer_input_per_token=width * embedding.element_size(),
+        layer_input_per_token=embedding.shape[1] * embedding.element_size(),
         head_per_token=head_per_token,
         head_fixed=head_fixed,
-        head_left=embedding.nbytes * embedding.requires_grad,
+        head_left=embedding.nbytes if embedding.requires_grad else 0,
         efficient_tokens=_efficient_tokens(model),
     )
+
+
+def _head_bytes(policy: Policy, embedding: Tensor) -> tuple[int, int]:
+    """What the head takes per token, and what it takes whatever the tokens."""
+    vocabulary, width = embedding.shape
+    itemsize = 4 if policy.fp32_head else (policy.autocast_dtype or embedding.dtype).itemsize
+    if policy.head is None or policy.backend == "liger":
+        return vocabulary * (itemsize + 8), vocabulary * width * itemsize
+    weight = policy.head.weight
+    most_logits = 2 * _HEAD_LOGITS if width > 2048 else _HEAD_LOGITS
+    fixed = min(_HEAD_CHUNK * vocabulary, most_logits) * itemsize
+    if weight.requires_grad:  # An fp32 accumulator, beside first the logits and then the gradient that is handed over.
+        fixed = 4 * weight.numel() + max(fixed, weight.nbytes)
+    if weight.element_size() != itemsize:  # a cast of the weight
+        fixed += weight.numel() * itemsize
+    return 8 * width, fixed
 
 
 def _efficient_tokens(model: Model) -> int:
@@ -93,7 +102,7 @@ def _efficient_tokens(model: Model) -> int:
 
 
 def _gradient_bytes(model: torch.nn.Module, shards: int) -> int:
-    """Sharded, it includes the parts that a pass holds whole, with their gradients: two layers and all outside them."""
+    """With FSDP, add what a pass all-gathers and its gradients: two layers, and all weights outside the layers."""
     gradients = sum(parameter.nbytes for parameter in model.parameters() if parameter.requires_grad)
     if shards == 1:
         return gradients
@@ -103,15 +112,20 @@ def _gradient_bytes(model: torch.nn.Module, shards: int) -> int:
 
 
 def _saved_bytes(policy: Policy, tokens: int) -> int:
-    model, half = policy.model, (0,) * (tokens // 2)
-    inputs = pack([half], [[half]], token_budget=tokens)[0] if policy.packed else pad([half], [half])
-    inputs = inputs.to(model.device)
+    model = policy.model
+    half = (0,) * (tokens // 2)
+    inputs: Pack | Padded
+    if policy.packed:
+        inputs = pack([half], [[half]], token_budget=tokens)[0].to(model.device)
+    else:
+        inputs = pad([half], [half]).to(model.device)
     seen = weakref.WeakSet(tensor.untyped_storage() for tensor in (*model.parameters(), *model.buffers()))
     total = 0
 
     def count(tensor: Tensor) -> None:
         nonlocal total
-        if (storage := tensor.untyped_storage()) not in seen:
+        storage = tensor.untyped_storage()
+        if storage not in seen:
             seen.add(storage)
             total += storage.nbytes()
 

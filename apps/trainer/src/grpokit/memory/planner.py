@@ -29,7 +29,8 @@ from grpokit_generation import Sampler
 logger = logging.getLogger("grpokit")
 
 GIB = 2**30
-_AMPLE_TOKENS, _AMPLE_CPU_TOKENS = 16384, 4096  # A larger pass is no faster.
+_AMPLE_TOKENS = 16384  # A larger pass is no faster.
+_AMPLE_CPU_TOKENS = 4096
 _USABLE = 0.9  # of the free memory; the rest goes to fragmentation and short-lived tensors
 _BACK_OFF = 0.6
 _TIGHT = 0.5  # of the memory, in weights, gradients and optimizer state
@@ -50,7 +51,8 @@ def choose_plan(footprint: Footprint, room: float, longest_row: int, total: int,
     if layers is None:
         fitting = (n for n in range(footprint.layers) if footprint.tokens_within(room, n) >= wanted)
         layers = next(fitting, footprint.layers)
-    return Plan(args.token_budget or max(longest_row, min(ample, footprint.tokens_within(room, layers))), layers)
+    token_budget = args.token_budget or max(longest_row, min(ample, footprint.tokens_within(room, layers)))
+    return Plan(token_budget, layers)
 
 
 class Planner:
@@ -65,13 +67,15 @@ class Planner:
         foreign_rollouts: bool,
     ) -> None:
         """With `rows_per_pass`, every pass holds that many rows, whatever the memory. `shards` is None without FSDP."""
-        self._model, self._sampler, self._footprint, self._args = model, sampler, footprint, args
+        self._model = model
+        self._sampler = sampler
+        self._footprint = footprint
+        self._args = args
         self._rows_per_pass = rows_per_pass
         self._foreign_rollouts = foreign_rollouts
         self._on_gpu = model.device.type == "cuda"
         self._sharded = shards is not None
         self._lasting = _lasting_bytes(model, args, shards or 1)
-        self._gathered = sum(parameter.nbytes for parameter in model.parameters()) * self._sharded
         self._trust = {"rollout": 1.0, "update": 1.0}  # the share of the usable memory that each may plan for
         self.announced = False
         self._checkpointed: int | None = None
@@ -80,7 +84,8 @@ class Planner:
     def sampling_with(self, sampler: Sampler, args: GRPOConfig) -> "Planner":
         """A planner of another sampler's rollouts."""
         other = copy.copy(self)
-        other._sampler, other._args = sampler, args
+        other._sampler = sampler
+        other._args = args
         return other
 
     def describe(self, rows: Sequence[Row]) -> str:
@@ -92,18 +97,21 @@ class Planner:
 
     def check_fit(self) -> None:
         """Refuse a job in which even one longest completion, with every layer checkpointed, cannot fit."""
-        footprint, length, capacity = self._footprint, self._args.max_completion_length, self._capacity()
         if not self._on_gpu and self._args.max_memory_gib is None:
             return  # A CPU may have swap.
-        fixed = self._lasting + max(footprint.gradients, self._gathered)
-        need = fixed + length * footprint.least_per_token()
+        footprint = self._footprint
+        capacity = self._capacity()
+        transient = footprint.gradients
+        if self._sharded:  # A rollout all-gathers the whole model.
+            transient = max(transient, sum(parameter.nbytes for parameter in self._model.parameters()))
+        fixed = self._lasting + transient
+        need = fixed + self._args.max_completion_length * footprint.least_per_token()
         if need > capacity:
             fits = int((capacity - fixed) // footprint.per_token(footprint.layers))
-            verdict = (
-                f"Rows of up to {fits} tokens would fit: lower max_completion_length, or use"
-                if fits > 0
-                else "Weights, gradients and optimizer state alone exceed that: use"
-            )
+            if fits > 0:
+                verdict = f"Rows of up to {fits} tokens would fit: lower max_completion_length, or use"
+            else:
+                verdict = "Weights, gradients and optimizer state alone exceed that: use"
             raise ValueError(
                 f"This job needs at least {need / GIB:.3g} GiB, and {capacity / GIB:.3g} GiB are available. "
                 f"{verdict} LoRA, bfloat16 weights, master_weights=False, fsdp on more GPUs or a smaller model."
@@ -113,24 +121,29 @@ class Planner:
     def capped(self) -> Iterator[None]:
         """Hold torch's allocator to `max_memory_gib`, and keep it from fragmenting.
 
-        Foreign rollouts may share tensors with other processes, which not every system allows in expandable segments.
+        A `rollout_func` may share tensors with other processes, which not every system allows in expandable segments.
         """
         cap = self._args.max_memory_gib
         tight = self._lasting + self._footprint.gradients > _TIGHT * self._capacity()
         expands = self._on_gpu and (tight or not self._foreign_rollouts)
         with ExitStack() as stack:
             if self._on_gpu and cap is not None:
-                stack.enter_context(allocator.held_to(cap * GIB - allocator.OVERSHOOT * expands, self._model.device))
+                limit = cap * GIB
+                if expands:
+                    limit -= allocator.OVERSHOOT
+                stack.enter_context(allocator.held_to(limit, self._model.device))
             if expands:
                 stack.enter_context(allocator.expandable_segments())
             yield
 
     def rollout_attempts(self, longest_prompt: int) -> Iterator[Attempt]:
-        """Each gives the sampler a smaller cache than the last."""
+        """Each attempt gives the sampler a smaller cache than the last."""
         least = (longest_prompt + self._args.max_completion_length) * self._sampler.cache_bytes_per_token
         while True:
-            self._sampler.max_cache_bytes = size = self._cache_bytes(least)
-            yield (attempt := Attempt())
+            size = self._cache_bytes(least)
+            self._sampler.max_cache_bytes = size
+            attempt = Attempt()
+            yield attempt
             if attempt.failure is None:
                 return
             for _ in self._backing_off("rollout", attempt.failure):
@@ -139,7 +152,7 @@ class Planner:
             logger.warning(_RUNS_AGAIN, "rollout", extra=ON_ANY_RANK)
 
     def update_attempts(self, rows: Sequence[Row]) -> Iterator[Attempt]:
-        """Each starts from no gradients, with fewer tokens a pass or more layers checkpointed than the last."""
+        """Each attempt starts from no gradients, with fewer tokens a pass or more layers checkpointed than the last."""
         while True:
             plan = self._plan(rows)
             self._checkpoint(plan.checkpointed_layers)
@@ -147,8 +160,9 @@ class Planner:
                 self._announce(plan)
                 self._model.zero_grad()
             budget = 1 if self._rows_per_pass else plan.token_budget
-            # Sharded passes run in step with the other ranks', so one rank cannot start again.
-            yield (attempt := Attempt(budget, is_last=self._sharded))
+            # Sharded passes run in lockstep with the other ranks', so one rank cannot start again.
+            attempt = Attempt(budget, is_last=self._sharded)
+            yield attempt
             if attempt.failure is None:
                 return
             for _ in self._backing_off("update", attempt.failure):
@@ -199,8 +213,10 @@ class Planner:
         if stage == "update" and torch.is_grad_enabled():
             used = max(used, self._lasting)  # The plan that is announced must still hold once the optimizer has state.
         usable = _USABLE * max(0, self._capacity() - used)
+        if stage == "rollout":
+            return self._trust[stage] * usable
         # No plan can shrink this part, and backing off from it too would leave a tight job no tokens at all.
-        fixed = min(usable, self._footprint.gradients + self._footprint.head_fixed) if stage == "update" else 0
+        fixed = min(usable, self._footprint.gradients + self._footprint.head_fixed)
         return fixed + self._trust[stage] * (usable - fixed)
 
     def _checkpoint(self, layers: int) -> None:
@@ -226,11 +242,19 @@ class Planner:
 def _lasting_bytes(model: Model, args: GRPOConfig, shards: int) -> int:
     """The weights, the sampler's 16-bit copies, the reference, and as much of the optimizer's state as is certain."""
     moments = 2 if args.optim in ("adamw_torch", "adamw_torch_fused") else 0
-    linears = [module.weight for module in model.modules() if type(module) is torch.nn.Linear]
-    copies = sum(2 * weight.numel() for weight in linears if weight.element_size() == 4 and (args.bf16 or args.fp16))
-    total = sum(parameter.nbytes for parameter in model.parameters())
-    for parameter in (parameter for parameter in model.parameters() if parameter.requires_grad):
-        mastered = args.master_weights and parameter.element_size() == 2
-        state = 4 * (moments + 1) if mastered else moments * parameter.element_size()
-        total += parameter.numel() * state + parameter.nbytes * bool(args.beta)
-    return copies + total // shards
+    total = 0
+    for parameter in model.parameters():
+        total += parameter.nbytes
+        if not parameter.requires_grad:
+            continue
+        if args.master_weights and parameter.element_size() == 2:
+            total += 4 * (moments + 1) * parameter.numel()
+        else:
+            total += moments * parameter.nbytes
+        if args.beta:
+            total += parameter.nbytes
+    total //= shards
+    if args.bf16 or args.fp16:
+        linears = [module.weight for module in model.modules() if type(module) is torch.nn.Linear]
+        total += sum(2 * weight.numel() for weight in linears if weight.element_size() == 4)
+    return total

@@ -22,7 +22,7 @@ class EvalSamples(EvalPrediction):
     """P prompts with G completions each. The first three names are transformers'."""
 
     def __init__(self, groups: Sequence[ScoredGroup], reward_names: Sequence[str]) -> None:
-        prompts: list[Any] = [scored.group.prompt for scored in groups]
+        prompts = [scored.group.prompt for scored in groups]
         texts: Any = [list(scored.texts) for scored in groups]
         solutions: Any = [prompt.columns.get("solution") for prompt in prompts]
         super().__init__(texts, solutions)  # `predictions` [P, G] and `label_ids` [P]
@@ -64,7 +64,7 @@ class Evaluator:
         return {"scored_prompts": sum(not np.isnan(scored.rewards).all() for scored in groups)}
 
 
-def _checked(computed: Any) -> Metrics:
+def _checked(computed: Mapping[str, float]) -> Metrics:
     try:
         return {name.removeprefix("eval_"): float(value) for name, value in computed.items()}
     except (AttributeError, TypeError, ValueError) as error:

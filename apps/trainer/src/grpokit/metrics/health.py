@@ -4,9 +4,9 @@ import logging
 import math
 from collections import Counter
 from collections.abc import Sequence
-from typing import Any
 
 import torch
+from torch.optim import Optimizer
 from transformers import TrainerState
 
 from grpokit.config import GRPOConfig
@@ -17,25 +17,31 @@ logger = logging.getLogger("grpokit")
 
 _PATIENCE = 3  # steps in a row
 # Groups without signal come in runs by chance, so many must pass, and more once the run has had some signal.
-_FIRST_GROUPS, _LATER_GROUPS = 5, 64
+_FIRST_GROUPS = 5
+_LATER_GROUPS = 64
 _COLLAPSED_ENTROPY = 0.01
 _LARGE_GAP = 0.15  # between the sampler's and the policy's log-probs; bf16 rounding gives about 0.02
 _LEAST_MOVED = 0.1
-_SAMPLED_TENSORS, _SAMPLED_ENTRIES = 32, 1024
+_SAMPLED_TENSORS = 32
+_SAMPLED_ENTRIES = 1024
 
 
 class Health:
     def __init__(self, args: GRPOConfig, reward_names: Sequence[str], reward_weights: Sequence[float]) -> None:
-        self._args, self._names = args, reward_names
+        self._args = args
+        self._names = reward_names
+        # By reward function, the values seen so far, until there are two.
         self._values: dict[int, set[float]] = {k: set() for k, weight in enumerate(reward_weights) if weight}
         self._streaks: Counter[str] = Counter()
         self._said: set[str] = set()
-        self._rollouts = self._groups = self._idle_groups = 0
+        self._rollouts = 0
+        self._groups = 0
+        self._zero_advantage_groups = 0  # in a row
         self._movement: _Movement | None = _Movement()
 
-    def check(self, report: StepReport, state: TrainerState, optimizer: Any, zero_gradient: bool) -> None:
+    def check(self, report: StepReport, state: TrainerState, optimizer: Optimizer, zero_gradient: bool) -> None:
         """Call it with the step's gradient in the model."""
-        metrics, args = report.metrics, self._args
+        metrics = report.metrics
         if report.groups:
             self._check_rollout(report.groups)
         if "entropy" not in metrics:
@@ -50,7 +56,8 @@ class Health:
                 f"Entropy has collapsed to {metrics['entropy']:.2g}, so a group's completions are all alike. Raise "
                 "temperature or entropy_coef, or start again from an earlier model with a lower learning_rate.",
             )
-        if self._persists("gap", (gap := metrics.get("sampling/sampling_logp_difference/mean", 0)) > _LARGE_GAP):
+        gap = metrics.get("sampling/sampling_logp_difference/mean", 0)
+        if self._persists("gap", gap > _LARGE_GAP):
             self._say(
                 "gap",
                 f"The sampler and the policy disagree, by {gap:.2g} in log-prob per token. A rollout_func must sample "
@@ -60,12 +67,14 @@ class Health:
         if report.groups and self._persists("unfilled", metrics.get("sampling/missing_groups", 0) > 0):
             self._say(
                 "unfilled",
-                f"Dynamic sampling cannot fill its rollouts in {args.dynamic_sampling_max_rounds} rounds, so steps go "
-                "on with fewer groups. Raise dynamic_sampling_max_rounds, or use easier or harder prompts.",
+                f"Dynamic sampling cannot fill its rollouts in {self._args.dynamic_sampling_max_rounds} rounds, so "
+                "steps go on with fewer groups. Raise dynamic_sampling_max_rounds, or use easier or harder prompts.",
             )
         self._check_weights(report, state, optimizer, zero_gradient)
 
-    def _check_weights(self, report: StepReport, state: TrainerState, optimizer: Any, zero_gradient: bool) -> None:
+    def _check_weights(
+        self, report: StepReport, state: TrainerState, optimizer: Optimizer, zero_gradient: bool
+    ) -> None:
         args = self._args
         has_signal = "entropy" in report.metrics and any(any(scored.advantages) for scored in report.groups)
         if (has_signal or not zero_gradient) and self._persists("zero", zero_gradient):
@@ -75,16 +84,19 @@ class Health:
                 "(temperature), that masks leave some of them (mask_truncated_completions, "
                 "vllm_importance_sampling_mode, off_policy_mask_threshold), and that lora_alpha is above 0.",
             )
-        past_warm_up = state.global_step >= args.get_warmup_steps(state.max_steps)
-        if self._movement and past_warm_up and (share := self._movement.share(optimizer)) is not None:
-            self._movement = None
-            if share < _LEAST_MOVED:
-                fix = "" if args.master_weights else ", or turn master_weights back on"
-                self._say(
-                    "weights",
-                    f"The weights are not moving: {share:.1%} of those with a gradient changed in {_PATIENCE} steps. "
-                    f"Raise learning_rate{fix}.",
-                )
+        if self._movement is None or state.global_step < args.get_warmup_steps(state.max_steps):
+            return
+        share = self._movement.share(optimizer)
+        if share is None:
+            return
+        self._movement = None
+        if share < _LEAST_MOVED:
+            fix = "" if args.master_weights else ", or turn master_weights back on"
+            self._say(
+                "weights",
+                f"The weights are not moving: {share:.1%} of those with a gradient changed in {_PATIENCE} steps. "
+                f"Raise learning_rate{fix}.",
+            )
 
     def _check_rollout(self, groups: Sequence[ScoredGroup]) -> None:
         finished = any(member.completion.finished for scored in groups for member in scored.group.members)
@@ -94,17 +106,28 @@ class Health:
                 f"Every completion is cut off at max_completion_length={self._args.max_completion_length}. "
                 "Raise it, unless answers fit and the model just never ends them.",
             )
-        self._rollouts, self._groups = self._rollouts + 1, self._groups + len(groups)
-        idle = not any(any(scored.advantages) for scored in groups)
-        self._idle_groups = self._idle_groups + len(groups) if idle else 0
-        needed = _FIRST_GROUPS if self._idle_groups == self._groups else _LATER_GROUPS
-        if self._persists("idle", idle) and self._idle_groups >= needed:
+        self._rollouts += 1
+        self._groups += len(groups)
+        self._check_advantages(groups)
+        self._check_constant_rewards(groups)
+
+    def _check_advantages(self, groups: Sequence[ScoredGroup]) -> None:
+        all_zero = not any(any(scored.advantages) for scored in groups)
+        if all_zero:
+            self._zero_advantage_groups += len(groups)
+        else:
+            self._zero_advantage_groups = 0
+        count = self._zero_advantage_groups
+        needed = _FIRST_GROUPS if count == self._groups else _LATER_GROUPS
+        if self._persists("zero advantage", all_zero) and count >= needed:
             self._say(
-                "idle",
-                f"Rewards have no variance within any of the last {self._idle_groups} groups, so there is nothing to "
+                "zero advantage",
+                f"Rewards have no variance within any of the last {count} groups, so there is nothing to "
                 "learn from. The task may be too hard or too easy: raise num_generations or temperature, or give "
                 "partial credit.",
             )
+
+    def _check_constant_rewards(self, groups: Sequence[ScoredGroup]) -> None:
         for k, seen in list(self._values.items()):
             seen.update(row[k] for scored in groups for row in scored.scores if not math.isnan(row[k]))
             if len(seen) > 1:
@@ -117,7 +140,10 @@ class Health:
                 )
 
     def _persists(self, cause: str, present: bool) -> bool:
-        self._streaks[cause] = self._streaks[cause] + 1 if present else 0
+        if present:
+            self._streaks[cause] += 1
+        else:
+            self._streaks[cause] = 0
         return self._streaks[cause] >= _PATIENCE
 
     def _say(self, cause: str, message: str) -> None:
@@ -131,25 +157,30 @@ class _Movement:
 
     def __init__(self) -> None:
         self._start: torch.Tensor | None = None
-        self._pushed = torch.zeros((), dtype=torch.bool)
+        self._had_gradient = torch.zeros((), dtype=torch.bool)
         self._steps = 0
 
-    def share(self, optimizer: Any) -> float | None:
+    def share(self, optimizer: Optimizer) -> float | None:
         """Of the entries that had a gradient, the share that has changed. None until enough steps have passed."""
         weights = [weight for group in optimizer.param_groups for weight in group["params"] if weight.requires_grad]
         weights = weights[:: math.ceil(len(weights) / _SAMPLED_TENSORS)]
         values = _sample([local(optimizer.state.get(weight, {}).get("master_weight", weight)) for weight in weights])
-        self._start = values if self._start is None else self._start
+        if self._start is None:
+            self._start = values
         if self._steps >= _PATIENCE:
-            return float((values != self._start)[self._pushed].double().mean())
+            return float((values != self._start)[self._had_gradient].double().mean())
         gradients = _sample([_gradient(weight) for weight in weights])
         if gradients.isfinite().all() and gradients.any():
-            self._pushed, self._steps = self._pushed | (gradients != 0), self._steps + 1
+            self._had_gradient = self._had_gradient | (gradients != 0)
+            self._steps += 1
         return None
 
 
 def _gradient(weight: torch.Tensor) -> torch.Tensor:
-    return local(weight).new_zeros(()).expand_as(local(weight)) if weight.grad is None else local(weight.grad)
+    if weight.grad is not None:
+        return local(weight.grad)
+    shard = local(weight)
+    return shard.new_zeros(()).expand_as(shard)
 
 
 def _sample(tensors: Sequence[torch.Tensor]) -> torch.Tensor:

@@ -16,10 +16,12 @@ class PassRule:
     name: str  # of the reward, for a sentence
     index: int | None  # among the reward functions; None for their weighted total
     threshold: float
-    is_guess: bool = False  # It then holds only while the scores look like marks.
+    is_guess: bool = False  # A guessed rule holds only while all scores are between -1 and 1.
 
     def scores(self, group: ScoredGroup) -> Sequence[float]:
-        return group.rewards if self.index is None else [row[self.index] for row in group.scores]
+        if self.index is None:
+            return group.rewards
+        return [row[self.index] for row in group.scores]
 
     def fits(self, groups: Sequence[ScoredGroup]) -> bool:
         known = (score for group in groups for score in self.scores(group) if not math.isnan(score))
@@ -51,7 +53,7 @@ def pass_rule(args: GRPOConfig, rewards: Rewards) -> PassRule | None:
 
 
 def question(reward_names: Sequence[str], prefix: str = "") -> str:
-    """`prefix` makes settings flags."""
+    """A `prefix` of two dashes spells the settings as flags."""
     return (
         f"Say which reward means a correct answer with {prefix}pass_reward ({', '.join(reward_names)}), "
         f"and with {prefix}pass_threshold which score, if not 1."

@@ -43,7 +43,9 @@ def majority(answers: Sequence[object], marks: Sequence[bool]) -> float:
         if answer is not None and str(answer) not in _NO_ANSWER:
             voters[str(answer)].append(mark)
     most = max(map(len, voters.values()), default=0)
-    return fmean(mark for group in voters.values() if len(group) == most for mark in group) if most else 0.0
+    if not most:
+        return 0.0
+    return fmean(mark for group in voters.values() if len(group) == most for mark in group)
 
 
 def interval(shares: Sequence[float], trials: float) -> tuple[float, float]:
@@ -51,14 +53,18 @@ def interval(shares: Sequence[float], trials: float) -> tuple[float, float]:
 
     A prompt's completions are not independent, so it counts as 1 to `trials` trials, by how much the prompts differ.
     """
-    mean, count = fmean(shares), float(len(shares))
+    mean = fmean(shares)
+    count = float(len(shares))
     if count > 1 and 0 < mean < 1:
         # One more prompt of the greatest spread, since a few prompts may agree by chance.
         spread = ((count - 1) * variance(shares) + mean * (1 - mean)) / count
         count *= min(max(mean * (1 - mean) / spread, 1), trials)
-    centre, reach = mean + _Z**2 / (2 * count), _Z * math.sqrt(mean * (1 - mean) / count + (_Z / (2 * count)) ** 2)
+    centre = mean + _Z**2 / (2 * count)
+    reach = _Z * math.sqrt(mean * (1 - mean) / count + (_Z / (2 * count)) ** 2)
     scale = 1 + _Z**2 / count
-    return (centre - reach) / scale if mean > 0 else 0.0, (centre + reach) / scale if mean < 1 else 1.0
+    low = (centre - reach) / scale if mean > 0 else 0.0
+    high = (centre + reach) / scale if mean < 1 else 1.0
+    return low, high
 
 
 def _with_interval(name: str, shares: Sequence[float], trials: float) -> Metrics:

@@ -59,4 +59,8 @@ def token_count(groups: Sequence[ScoredGroup]) -> int:
 
 def _mean_and_std(values: Iterable[float]) -> tuple[float, float]:
     known = np.array([value for value in values if not math.isnan(value)])
-    return float(known.mean()) if len(known) else math.nan, float(known.std(ddof=1)) if len(known) > 1 else math.nan
+    if len(known) == 0:
+        return math.nan, math.nan
+    if len(known) == 1:
+        return float(known[0]), math.nan
+    return float(known.mean()), float(known.std(ddof=1))

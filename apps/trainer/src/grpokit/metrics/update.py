@@ -25,7 +25,8 @@ class _Computed:
         self.starts = np.cumsum(self.lengths) - self.lengths
         self.skipped = [batch.rows[i] for i in set(batch.own) - set(order) if batch.counts[i]]
         self.sampler_logprobs = np.concatenate([row.completion.sampler_logprobs for row in self.rows])
-        self.step_tokens, self.step_rows = sum(batch.counts[i] for i in batch.own), len(batch.own)
+        self.step_tokens = sum(batch.counts[i] for i in batch.own)
+        self.step_rows = len(batch.own)
 
     def at_all_tokens(self, name: str) -> np.ndarray:
         return torch.cat([getattr(output, name) for output in self._outputs]).float().cpu().numpy().astype(np.float64)
@@ -64,14 +65,20 @@ def _add_terms(metrics: Averages, step: _Computed, objective: Objective) -> None
         return
     low, high = (np.add.reduceat(step[name], step.starts) / step.lengths for name in ("clipped_low", "clipped_high"))
     # A ratio counts once: per token, or per row where the row's tokens share it.
-    by_row = objective.importance_sampling_level == "sequence"
-    sizes, total = (1, step.step_rows) if by_row else (step.lengths, step.step_tokens)
+    sizes: np.ndarray | int
+    if objective.importance_sampling_level == "sequence":
+        sizes = 1
+        total = step.step_rows
+    else:
+        sizes = step.lengths
+        total = step.step_tokens
     if objective.loss_type == "cispo":
         metrics.add("cispo_clip_ratio", (high * sizes).sum() / total, total)
         return
     for name, shares in (("low", low), ("high", high), ("region", low + high)):
         metrics.add(f"clip_ratio/{name}_mean", (shares * sizes).sum() / total, total)
-    metrics.update({"clip_ratio/low_min": 0.0 if step.skipped else low.min(), "clip_ratio/high_max": high.max()})
+    metrics.add("clip_ratio/low_min", 0.0 if step.skipped else low.min())
+    metrics.add("clip_ratio/high_max", high.max())
 
 
 def _add_sampler_gap(metrics: Averages, step: _Computed) -> None:
@@ -79,7 +86,8 @@ def _add_sampler_gap(metrics: Averages, step: _Computed) -> None:
     current = np.split(step.at_all_tokens("policy_logprobs"), ends[:-1])
     at_sampling = np.concatenate([row.old_logprobs or now for row, now in zip(step.rows, current, strict=True)])
     gap = np.abs(at_sampling - step.sampler_logprobs)
-    if len(gap := gap[step.trained & ~np.isnan(gap)]):
+    gap = gap[step.trained & ~np.isnan(gap)]
+    if len(gap):
         metrics.add("sampling/sampling_logp_difference/mean", gap.mean(), len(gap))
         metrics.add("sampling/sampling_logp_difference/max", gap.max())
 
@@ -87,14 +95,20 @@ def _add_sampler_gap(metrics: Averages, step: _Computed) -> None:
 def _add_correction(metrics: Averages, step: _Computed, objective: Objective) -> None:
     if objective.sampler_correction is None:
         return
-    read = step.row_weights if objective.sampler_correction.startswith("sequence") else step.__getitem__
-    raw, applied = read("sampler_ratio"), read("sampler_weight")
+    if objective.sampler_correction.startswith("sequence"):
+        raw = step.row_weights("sampler_ratio")
+        applied = step.row_weights("sampler_weight")
+    else:
+        raw = step["sampler_ratio"]
+        applied = step["sampler_weight"]
     metrics.add("sampling/frac_modified_importance_sampling_ratio", (raw != applied).mean(), len(raw))
     for prefix, values in (("", applied), ("raw_", raw)):
         metrics.add(f"sampling/{prefix}importance_sampling_ratio/mean", values.mean(), len(values))
-        for name in ("min", "max"):
-            metrics.add(f"sampling/{prefix}importance_sampling_ratio/{name}", getattr(values, name)())
+        metrics.add(f"sampling/{prefix}importance_sampling_ratio/min", values.min())
+        metrics.add(f"sampling/{prefix}importance_sampling_ratio/max", values.max())
 
 
 def _written(row: Row) -> np.ndarray:
-    return np.ones(len(row.completion.token_ids), dtype=bool) if row.mask is None else np.array(row.mask, dtype=bool)
+    if row.mask is None:
+        return np.ones(len(row.completion.token_ids), dtype=bool)
+    return np.array(row.mask, dtype=bool)

@@ -19,14 +19,14 @@ from grpokit_generation import Completion
 _REQUIRED = ("prompt_ids", "completion_ids", "logprobs")
 
 
-def bound_to(trainer: object, func: Callable[..., Any]) -> Callable[[list[Any]], Any]:
-    """It keeps its name, by which a resumed run knows it."""
+def bound_to(trainer: object, func: Callable[..., object]) -> Callable[[list[str | Messages]], object]:
+    """The result keeps the function's name, by which a resumed run knows it."""
     return functools.wraps(func)(lambda prompts: func(prompts, trainer))
 
 
 @dataclass(frozen=True, kw_only=True)
 class CustomRollouts:
-    func: Callable[[list[Any]], Any]  # of the prompts, each repeated once per completion
+    func: Callable[[list[str | Messages]], object]  # of the prompts, each repeated once per completion
     model: Model
     autocast_dtype: torch.dtype | None
     stop_token_ids: Collection[int]
@@ -42,16 +42,19 @@ class CustomRollouts:
             Group(prompt, tuple(members[i * group_size : (i + 1) * group_size])) for i, prompt in enumerate(prompts)
         ]
 
-    def _member(self, content: str | Messages, row: dict[str, Any], index: int) -> Member:
-        prompt_ids, token_ids = (self._ids(row.pop(name), f"{name}[{index}]") for name in _REQUIRED[:2])
-        logprobs, mask = (
-            _per_token(row.pop(name, None), len(token_ids), f"{name}[{index}]") for name in ("logprobs", "env_mask")
-        )
-        sampled = tuple(math.nan if value is None else float(value) for value in logprobs or [None] * len(token_ids))
-        completion = Completion(token_ids, sampled, finished=token_ids[-1] in self.stop_token_ids)
-        return Member(content, prompt_ids, completion, tuple(map(bool, mask)) if mask else None, arguments=row)
+    def _member(self, content: str | Messages, row: dict[str, object], index: int) -> Member:
+        prompt_ids = self._ids(row.pop("prompt_ids"), f"prompt_ids[{index}]")
+        token_ids = self._ids(row.pop("completion_ids"), f"completion_ids[{index}]")
+        logprobs = _per_token(row.pop("logprobs"), len(token_ids), f"logprobs[{index}]")
+        mask = _per_token(row.pop("env_mask", None), len(token_ids), f"env_mask[{index}]")
+        if logprobs is None:
+            logprobs = [None] * len(token_ids)
+        sampler_logprobs = tuple(math.nan if value is None else float(value) for value in logprobs)
+        completion = Completion(token_ids, sampler_logprobs, finished=token_ids[-1] in self.stop_token_ids)
+        written = tuple(map(bool, mask)) if mask else None
+        return Member(content, prompt_ids, completion, written, arguments=row)
 
-    def _ids(self, values: Any, name: str) -> tuple[int, ...]:
+    def _ids(self, values: object, name: str) -> tuple[int, ...]:
         vocabulary = self.model.get_input_embeddings().weight.shape[0]
         try:
             ids = tuple(map(operator.index, _listed(values)))
@@ -65,7 +68,7 @@ class CustomRollouts:
         return ids
 
 
-def _rows(output: Any, count: int) -> list[dict[str, Any]]:
+def _rows(output: object, count: int) -> list[dict[str, object]]:
     """Each completion's entry of every list. Any other value is shared by all of them."""
     if not isinstance(output, Mapping) or not set(_REQUIRED) <= output.keys():
         got = f"the keys {list(output)}" if isinstance(output, Mapping) else f"a {type(output).__name__}"
@@ -76,16 +79,18 @@ def _rows(output: Any, count: int) -> list[dict[str, Any]]:
     for name, values in output.items():
         if name in (*_REQUIRED, "env_mask"):
             values = _listed(values)
-        if isinstance(values, list) and len(values) != count:
+        if not isinstance(values, list):
+            values = [values] * count
+        if len(values) != count:
             raise ValueError(
                 f"rollout_func returned {len(values)} entries of {name!r} for {count} prompts. "
                 "Return one for each: the prompts are already repeated num_generations times."
             )
-        columns[name] = values if isinstance(values, list) else [values] * count
+        columns[name] = values
     return [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]
 
 
-def _per_token(values: Any, count: int, name: str) -> list[Any] | None:
+def _per_token(values: object, count: int, name: str) -> list[float | None] | None:
     values = _listed(values)
     if values is None:
         return None
@@ -100,5 +105,10 @@ def _per_token(values: Any, count: int, name: str) -> list[Any] | None:
     return values
 
 
-def _listed(values: Any) -> Any:
-    return values.tolist() if hasattr(values, "tolist") else list(values) if isinstance(values, tuple) else values
+def _listed(values: object) -> Any:
+    """A tensor, an array or a tuple as a list, and anything else as it is."""
+    if hasattr(values, "tolist"):
+        return values.tolist()
+    if isinstance(values, tuple):
+        return list(values)
+    return values

@@ -3,7 +3,6 @@
 import logging
 import math
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 
@@ -34,10 +33,11 @@ class FiniteGradients:
         self._in_a_row = 0
         self.all_zero = False  # of the latest gradient
 
-    def check(self, step: int, scaler: Any) -> bool:
+    def check(self, step: int, scaler: torch.amp.GradScaler | None) -> bool:
         """Whether the step goes ahead."""
         gradients = [parameter.grad for parameter in self._parameters if parameter.grad is not None]
-        norm = float(whole(torch.nn.utils.get_total_norm(gradients, math.inf if scaler else 2)))
+        norm_type = math.inf if scaler else 2
+        norm = float(whole(torch.nn.utils.get_total_norm(gradients, norm_type)))
         self.all_zero = norm == 0
         if math.isfinite(norm):
             self._in_a_row = 0

@@ -66,13 +66,9 @@ class EntropyTerms:
             return {}
         policy_loss, entropy, tokens = np.sum(totals, 0).tolist()
         metrics = {"policy_loss": policy_loss}
-        if training and self._args.use_adaptive_entropy and tokens and math.isfinite(mean := entropy / tokens):
-            args, self._last_entropy = self._args, mean
-            if self._is_low(mean):
-                self.coefficient = min(self.coefficient + args.entropy_coef_delta, args.entropy_coef_max)
-            else:
-                self.coefficient = max(self.coefficient - args.entropy_coef_delta, args.entropy_coef_min)
         if training:
+            if self._args.use_adaptive_entropy and tokens:
+                self._steer(entropy / tokens)
             metrics["entropy_coef"] = self.coefficient
         return metrics
 
@@ -94,6 +90,16 @@ class EntropyTerms:
                 f"use_adaptive_entropy needs {folder / FILE_NAME}, which is missing or damaged ({error!r}). "
                 "Resume from another checkpoint, or with the first run's settings."
             ) from error
+
+    def _steer(self, entropy: float) -> None:
+        if not math.isfinite(entropy):
+            return
+        args = self._args
+        self._last_entropy = entropy
+        if self._is_low(entropy):
+            self.coefficient = min(self.coefficient + args.entropy_coef_delta, args.entropy_coef_max)
+        else:
+            self.coefficient = max(self.coefficient - args.entropy_coef_delta, args.entropy_coef_min)
 
     def _is_low(self, entropy: float) -> bool:
         return entropy <= self._args.entropy_target

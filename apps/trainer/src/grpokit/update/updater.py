@@ -25,8 +25,8 @@ Logprobs = tuple[float, ...] | None
 
 
 @dataclass(frozen=True, slots=True)
-class _Part:
-    """What a rank tells the others of its passes."""
+class _RankResult:
+    """What the ranks all-gather about their passes."""
 
     loss: float
     tokens: int
@@ -97,7 +97,7 @@ class Updater:
         if self.reference:
             self.reference.load(folder, step, stored_names)
 
-    def _passes(self, batch: StepBatch, gathers: GatherOnce, backward: Backward | None) -> _Part:
+    def _passes(self, batch: StepBatch, gathers: GatherOnce, backward: Backward | None) -> _RankResult:
         outputs: list[LossOutput] = []
         losses: list[torch.Tensor] = []
         balances: list[torch.Tensor] = []
@@ -106,7 +106,7 @@ class Updater:
             if self.entropy.has_mask:
                 micro_batches = self.entropy.with_mask(micro_batches, self._entropies(micro_batches), gathers)
             micro_batches = self.entropy.with_bonus(micro_batches, gathers)
-            with self._in_step_with_ranks(batch, backward) as backward:
+            with self._in_lockstep(batch, backward) as backward:
                 for micro in micro_batches:
                     with self.span("forward"):
                         output, balance = self.policy.loss(micro)
@@ -123,7 +123,7 @@ class Updater:
         metrics = update_metrics(batch, outputs, self.policy.objective)
         if balances:
             metrics.add("aux_loss", float(torch.stack(balances).mean()), len(balances))
-        return _Part(
+        return _RankResult(
             loss=float(torch.stack(losses).sum()) if losses else 0.0,
             tokens=sum(tokens_of([batch.rows[i] for i in micro.rows], self.policy.packed) for micro in micro_batches),
             metrics=metrics,
@@ -132,14 +132,14 @@ class Updater:
         )
 
     @contextmanager
-    def _in_step_with_ranks(self, batch: StepBatch, backward: Backward | None) -> Iterator[Backward | None]:
+    def _in_lockstep(self, batch: StepBatch, backward: Backward | None) -> Iterator[Backward | None]:
         if backward is None:
             with self.weights.gathered():
                 yield None
             return
-        with self.weights.training(len(batch.micro_batches), backward) as (lacking, backward):
+        with self.weights.training(len(batch.micro_batches), backward) as (dummy_passes, backward):
             yield backward
-            for _ in range(lacking):
+            for _ in range(dummy_passes):
                 micro = self.batcher.single(batch.rows[0].prompt_ids[:1], batch.rows[0].completion.token_ids[:1])
                 backward(self.policy.zero_loss(micro))
 
@@ -151,12 +151,13 @@ class Updater:
         if self.reference is None or all(row.ref_logprobs is not None for row in batch.rows):
             return batch.micro_batches
         with self.span("reference_logprobs"), self.reference.active(), self.weights.gathered():
-            return [
-                replace(micro, targets=replace(micro.targets, ref_logprobs=self.policy.scores(micro).logprobs))
-                if micro.targets.ref_logprobs is None
-                else micro
-                for micro in batch.micro_batches
-            ]
+            return [self._with_ref_logprobs(micro) for micro in batch.micro_batches]
+
+    def _with_ref_logprobs(self, micro: MicroBatch) -> MicroBatch:
+        if micro.targets.ref_logprobs is not None:
+            return micro
+        targets = replace(micro.targets, ref_logprobs=self.policy.scores(micro).logprobs)
+        return replace(micro, targets=targets)
 
     def _logprobs(self, batch: StepBatch) -> list[tuple[int, Logprobs, Logprobs]]:
         found: list[tuple[int, Logprobs, Logprobs]] = []
@@ -164,8 +165,9 @@ class Updater:
             micro_batches = self._with_reference(batch)
             with self.span("old_logprobs"), self.weights.gathered():
                 for micro in micro_batches:
-                    old = _by_row(self.policy.scores(micro).logprobs, micro)
-                    found += zip(micro.rows, old, _by_row(micro.targets.ref_logprobs, micro), strict=True)
+                    old_logprobs = _by_row(self.policy.scores(micro).logprobs, micro)
+                    ref_logprobs = _by_row(micro.targets.ref_logprobs, micro)
+                    found += zip(micro.rows, old_logprobs, ref_logprobs, strict=True)
         return found
 
 
