@@ -5,7 +5,6 @@ import re
 import sys
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -50,7 +49,7 @@ def log_completions(
         wandb.log({f"{prefix}completions": wandb.Table(names, [[row.get(name) for name in names] for row in shown])})
 
 
-def _column(values: list[Any]) -> pa.Array:
+def _column(values: list[object]) -> pa.Array:
     try:
         column = pa.array(values)
         pq.write_table(pa.table({"trial": column[:0]}), pa.BufferOutputStream())

@@ -18,7 +18,9 @@ TIMING_PREFIX = "profiling/Time taken: "
 
 class Journal:
     def __init__(self, args: GRPOConfig, reward_names: Sequence[str], profiler: Profiler) -> None:
-        self._args, self._reward_names, self._profiler = args, reward_names, profiler
+        self._args = args
+        self._reward_names = reward_names
+        self._profiler = profiler
         self._averages = Averages()
         self._seconds: Counter[str] = Counter()
         self._steps = 0
@@ -45,7 +47,8 @@ class Journal:
             return {}
         self._seconds.update(self._profiler.collect())
         timings = {TIMING_PREFIX + name: seconds / self._steps for name, seconds in self._seconds.items()}
-        self._seconds, self._steps = Counter(), 0
+        self._seconds = Counter()
+        self._steps = 0
         if self._logs_completions and self._groups:
             log_completions(self._groups, self._reward_names, self._args, state.global_step, prefix="")
         return {"num_tokens": state.num_input_tokens_seen, **self._averages.take(), **timings}

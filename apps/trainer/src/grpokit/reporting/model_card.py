@@ -14,6 +14,7 @@ from transformers import Trainer
 
 from grpokit.model.adapters import BASE_FOLDER
 from grpokit.model.multimodal import auto_class
+from grpokit.model.places import Model
 
 NAME = "README.md"
 _SETTINGS = (
@@ -39,19 +40,21 @@ class Card:
         return replace(self, **{name: value for name, value in given.items() if value is not None})
 
     def refresh(self, trainer: Trainer, folder: Path) -> None:
-        """Write it, unless the folder has a README.md of the user's."""
+        """Write the card, unless the folder has a README.md of the user's."""
         if not is_users(folder / NAME):
             with suppress(OSError):  # The model is saved by now, and that is what counts.
                 (folder / NAME).write_bytes(self.text(trainer).encode())
 
     def text(self, trainer: Trainer) -> str:
-        model: Any = trainer.model
+        model: Model = trainer.model
         repository = trainer.args.hub_model_id or Path(trainer.args.output_dir or ".").resolve().name
         name = self.model_name or repository.rpartition("/")[2]
         base = model.config.name_or_path
         if not base or os.path.isdir(base):  # A local path means nothing to a reader.
             base = None
-        tags = [self.tags] if isinstance(self.tags, str) else self.tags or []
+        tags = self.tags or []
+        if isinstance(self.tags, str):
+            tags = [self.tags]
         data = ModelCardData(
             base_model=base,
             datasets=self.dataset_name,
@@ -79,7 +82,7 @@ def is_users(readme: Path) -> bool:
     return not (header.startswith(b"---") and b"generated_from_trainer" in header)
 
 
-def _how_to_load(model: Any) -> str:
+def _how_to_load(model: Model) -> str:
     if not isinstance(model, PeftModel):
         return f"`{_loader(model)}.from_pretrained` loads it."
     return (
@@ -89,5 +92,5 @@ def _how_to_load(model: Any) -> str:
     )
 
 
-def _loader(model: Any) -> str:
+def _loader(model: Model) -> str:
     return str(getattr(auto_class(model.config), "__name__", "AutoModelForCausalLM"))

@@ -18,7 +18,8 @@ from grpokit_rewards import Rewards
 
 class Observers:
     def __init__(self, args: GRPOConfig, rewards: Rewards, profiler: Profiler, early_warnings: Sequence[str]) -> None:
-        self._args, self._rewards = args, rewards
+        self._args = args
+        self._rewards = rewards
         self.journal = Journal(args, rewards.names, profiler)
         self.runlog = RunLog(args, rewards.names, profiler, early_warnings)
         self.start_run()

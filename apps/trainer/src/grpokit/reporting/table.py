@@ -15,7 +15,8 @@ Logs = Mapping[str, float]
 
 _HEADING_EVERY = 20  # rows
 _MOST_REWARDS = 3  # that get a column each
-_WIDTH, _NAME_WIDTH = 7, 14
+_WIDTH = 7
+_NAME_WIDTH = 14
 
 
 @dataclass(frozen=True)
@@ -57,7 +58,8 @@ class LogTable:
         if "train_runtime" in logs:
             steps = state.global_step - self._first_step
             return [f"Trained {steps:,} steps in {_duration(logs['train_runtime'])}."]
-        if prefix := next((key.removesuffix("scored_prompts") for key in logs if key.endswith("scored_prompts")), None):
+        prefix = next((key.removesuffix("scored_prompts") for key in logs if key.endswith("scored_prompts")), None)
+        if prefix:
             return self._evaluation(logs, prefix, state.global_step)
         return _listed({name: value for name, value in logs.items() if name != "epoch"})
 
@@ -74,7 +76,9 @@ class LogTable:
 
     def _evaluation(self, logs: Logs, prefix: str, step: int) -> list[str]:
         logs = {key.removeprefix(prefix): value for key, value in logs.items()}
-        figures = [f"reward {logs['reward']:.3f}"] if "reward" in logs else []
+        figures = []
+        if "reward" in logs:
+            figures.append(f"reward {logs['reward']:.3f}")
         if "pass@1" in logs:
             figures.append(f"pass@1 {logs['pass@1']:.1%} ({logs['pass@1/ci_low']:.1%} to {logs['pass@1/ci_high']:.1%})")
         figures.append(f"length {logs['completions/mean_length']:.0f}")
@@ -92,8 +96,10 @@ class LogTable:
 
 
 def _listed(logs: Logs) -> list[str]:
+    if not logs:
+        return []
     pairs = [f"{name}={value:.4g}" if isinstance(value, float) else f"{name}={value}" for name, value in logs.items()]
-    return [escaped(f"    {' '.join(pairs)}")] if pairs else []
+    return [escaped(f"    {' '.join(pairs)}")]
 
 
 def _title(name: str) -> str:

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from functools import partial
 
 from grpokit.distributed.ddp import Replicas
 from grpokit.distributed.ranks import Ranks
@@ -18,18 +17,24 @@ def blaming_last(rewards: Rewards, ranks: Ranks, weights: Replicas, timeout: flo
             yield
         except BaseException as error:
             if ranks.all_know(error):
-                search = next((partial(run, timeout) for failure, run in searches if failure is error), None)
+                search = next((run for failure, run in searches if failure is error), None)
                 with suppress(Exception), ranks.together():  # It must not hide the first error.
-                    _blame(error, search, ranks, weights)
+                    _blame(error, search, timeout, ranks, weights)
             raise
 
 
-def _blame(error: BaseException, search: Callable[[], str] | None, ranks: Ranks, weights: Replicas) -> None:
+def _blame(
+    error: BaseException,
+    search: Callable[[float | None], str] | None,
+    timeout: float | None,
+    ranks: Ranks,
+    weights: Replicas,
+) -> None:
     if not any(ranks.all_gather(search is not None)):
         return
     if search:
         notify(f"A reward raised {error!r:.200}. It is called again to find the row, and Ctrl-C skips that.")
     with weights.gathered():  # for a reward that runs the model
-        own = search and search()
+        own = search and search(timeout)
     found = [note for note in ranks.all_gather(own) if note]
     error.add_note(own or found[0])

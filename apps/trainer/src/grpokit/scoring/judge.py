@@ -27,17 +27,17 @@ class Judge:
             return []
         size = len(groups[0].members)
         rows = size * len(groups)
-        extras: dict[str, list[Any]] = {}
+        extras: dict[str, list[object]] = {}
 
-        def log_extra(column: str, values: Sequence[Any]) -> None:
+        def log_extra(column: str, values: Sequence[object]) -> None:
             if len(values) != rows:
                 raise ValueError(f"log_extra({column!r}) got {len(values)} values for {rows} completions.")
             extras[column] = list(values)
 
-        def log_apart(name: str, value: float) -> None:
+        def log_under_free_name(name: str, value: float) -> None:
             log_metric(free_name(name, tuple(self.rewards.names)), value)
 
-        hooks = {"trainer_state": state, "log_extra": log_extra, "log_metric": log_apart}
+        hooks = {"trainer_state": state, "log_extra": log_extra, "log_metric": log_under_free_name}
         arguments = {**self._arguments(groups), **hooks}
         texts = tuple(arguments["completions"])
         labels = [f"a completion of dataset row {group.prompt.index}" for group in groups for _ in group.members]

@@ -1,9 +1,9 @@
 """Score a rollout's groups, and turn the scores into advantages."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import closing, contextmanager, nullcontext
-from dataclasses import dataclass, field, replace
+from collections.abc import Iterator, Sequence
+from contextlib import closing, contextmanager
+from dataclasses import dataclass, field
 
 import torch
 from transformers import TrainerState
@@ -19,7 +19,7 @@ from grpokit.scoring.workers import RewardPool
 
 @dataclass(frozen=True)
 class Scoring:
-    """Of one round of sampling."""
+    """Scores one round of sampling."""
 
     judge: Judge
     ranks: Ranks
@@ -60,11 +60,19 @@ class Scorer:
             yield Scoring(self.judge, self.ranks, prompts, state, workers=None)
             return
         calls = len(prompts) * math.ceil(group_size / (self.chunk_size or group_size))
-        with closing(self._pool(min(self.workers, calls), state)) as pool:
+        pool = RewardPool(
+            self.judge,
+            state,
+            workers=min(self.workers, calls),
+            chunk_size=self.chunk_size,
+            timeout=self.timeout,
+            device=self.device,
+        )
+        with closing(pool):
             yield Scoring(self.judge, self.ranks, prompts, state, pool)
 
     def advantages(self, groups: Sequence[JudgedGroup]) -> list[ScoredGroup]:
-        """Some rules scale them by all of these groups."""
+        """Some rules scale the advantages by all of these groups."""
         scores = torch.tensor([row for judged in groups for row in judged.scores], dtype=torch.float64)
         result = self.rule(scores, len(groups[0].scores), self.judge.rewards.weights)
         slices = member_slices([judged.group for judged in groups])
@@ -80,14 +88,3 @@ class Scorer:
             )
             for judged, members, zero_variance in zip(groups, slices, result.zero_variance.tolist(), strict=True)
         ]
-
-    def _pool(self, workers: int, state: TrainerState) -> RewardPool:
-        # Spans belong to the main thread, whose wait counts as `scoring`.
-        untimed = replace(self.judge, span=lambda name: nullcontext())
-
-        def judge_chunk(chunk: Group, log_metric: Callable[[str, float], None]) -> JudgedGroup:
-            return untimed.judge([chunk], state, log_metric)[0]
-
-        return RewardPool(
-            judge_chunk, workers=workers, chunk_size=self.chunk_size, timeout=self.timeout, device=self.device
-        )

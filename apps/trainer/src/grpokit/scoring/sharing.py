@@ -4,7 +4,6 @@ import pickle
 import zlib
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
 
 from grpokit.distributed.partition import OTHER_DATA
 from grpokit.distributed.ranks import Ranks
@@ -15,7 +14,7 @@ from grpokit.records import Group, JudgedGroup, Metrics, Prompt
 def share_groups(
     prompts: Sequence[Prompt], own: Sequence[JudgedGroup], logged: Averages, ranks: Ranks
 ) -> tuple[list[JudgedGroup], Metrics]:
-    """Dataset columns and environments may be any object, so they do not travel. Each rank has read every prompt."""
+    """Dataset columns and environments may not pickle, so they are not all-gathered. Each rank has every prompt."""
     if ranks.size == 1:
         return list(own), Averages.merged([logged])
     checksum = zlib.crc32(ascii([prompt.content for prompt in prompts]).encode())
@@ -36,7 +35,7 @@ def _portable(judged: JudgedGroup) -> JudgedGroup:
     return replace(judged, group=Group(replace(judged.group.prompt, columns={}), members), extras=extras)
 
 
-def _picklable(values: list[Any]) -> list[Any]:
+def _picklable(values: list[object]) -> list[object]:
     try:
         pickle.dumps(values)
     except (pickle.PicklingError, AttributeError, TypeError):

@@ -6,17 +6,18 @@ cannot serve here. The pool stops waiting for a late call, and leaves its thread
 
 import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from concurrent.futures import Future, wait
-from dataclasses import dataclass, field
+from contextlib import nullcontext
+from dataclasses import dataclass, field, replace
 from queue import SimpleQueue
 
 import torch
+from transformers import TrainerState
 
 from grpokit.metrics.averages import Averages
 from grpokit.records import Group, JudgedGroup
-
-Judge = Callable[[Group, Callable[[str, float], None]], JudgedGroup]  # of a chunk and `log_metric`
+from grpokit.scoring.judge import Judge
 
 _ON_A_THREAD = (
     "With reward_workers, rewards run on threads while the model decodes. If this one uses signals or the model in "
@@ -64,9 +65,18 @@ class RewardPool:
     """For one rollout. Not concurrent.futures' pool, in which a reward that hangs keeps the process from ending."""
 
     def __init__(
-        self, judge: Judge, *, workers: int, chunk_size: int | None, timeout: float | None, device: torch.device
+        self,
+        judge: Judge,
+        state: TrainerState,
+        *,
+        workers: int,
+        chunk_size: int | None,
+        timeout: float | None,
+        device: torch.device,
     ) -> None:
-        self._judge = judge
+        # Spans belong to the main thread, whose wait counts as `scoring`.
+        self._judge = replace(judge, span=lambda name: nullcontext())
+        self._state = state
         self._workers = workers
         self._chunk_size = chunk_size
         self._timeout = timeout
@@ -139,7 +149,8 @@ class RewardPool:
                 continue
             call.started = time.monotonic()
             try:
-                call.result.set_result(self._judge(call.chunk, call.log_metric))
+                [judged] = self._judge.judge([call.chunk], self._state, call.log_metric)
+                call.result.set_result(judged)
             except BaseException as error:
                 call.explain(error)
                 call.result.set_exception(error)

@@ -17,7 +17,7 @@ Record = dict[str, Any]
 _SCORE = (int, float, type(None))
 _HEADER = {"format": int, "model": str, "max_steps": int, "settings": dict}
 _MEMBER = {"text": str, "scores": [_SCORE], "reward": _SCORE, "advantage": _SCORE, "tokens": int, "finished": bool}
-_SHAPES: dict[str, dict[str, Any]] = {
+_SHAPES: dict[str, dict[str, object]] = {
     "step": {"values": dict},
     "log": {"values": dict},
     "memory": {"values": dict},
@@ -31,7 +31,7 @@ _SHAPES: dict[str, dict[str, Any]] = {
 class Log:
     header: Record
     records: list[Record]
-    damaged: list[int]  # numbers of the lines that could not be read, but for an unfinished last one
+    damaged: list[int]  # numbers of the lines that could not be read, except an unfinished last one
 
 
 def encode(records: Iterable[Record]) -> bytes:
@@ -46,7 +46,7 @@ def rounded(value: float) -> float | None:
         return None
 
 
-def numbers(values: Mapping[str, Any]) -> dict[str, float | None]:
+def numbers(values: Mapping[str, object]) -> dict[str, float | None]:
     return {str(name): rounded(float(value)) for name, value in values.items() if isinstance(value, Real)}
 
 
@@ -54,14 +54,17 @@ def read(path: Path) -> Log:
     """Raises ValueError for a file that is no log, or of another format."""
     first, *lines = path.read_bytes().split(b"\n")
     header = _parse(first)
-    if isinstance(header, dict) and isinstance(version := header.get("format"), int) and version != FORMAT:
-        raise ValueError(f"{path} has format {version}, and this grpokit reads format {FORMAT}. Upgrade grpokit.")
+    if _fits(header, {"format": int}) and header["format"] != FORMAT:
+        raise ValueError(
+            f"{path} has format {header['format']}, and this grpokit reads format {FORMAT}. Upgrade grpokit."
+        )
     if not _fits(header, _HEADER):
         raise ValueError(
             f"{path}, line 1: this is not the header that grpokit wrote. Restore the file, or remove it to get the "
             "curves of trainer_state.json alone."
         )
-    records, damaged = [], []
+    records = []
+    damaged = []
     for number, line in enumerate(lines, start=2):
         record = _parse(line)
         if _fits(record, {"kind": str, "step": int}) and _fits(record, _SHAPES.get(record["kind"], {})):
@@ -71,13 +74,13 @@ def read(path: Path) -> Log:
     return Log(header, records, damaged)
 
 
-def from_history(history: Iterable[Any]) -> list[Record]:
+def from_history(history: Iterable[Record]) -> list[Record]:
     """The records for a `TrainerState.log_history`."""
     entries = (entry for entry in history if _fits(entry, {"step": int}))
     return [{"kind": "log", "step": entry["step"], "values": _without_step(entry)} for entry in entries]
 
 
-def up_to_checkpoint(records: Sequence[Record], step: int, history: Iterable[Any]) -> list[Record]:
+def up_to_checkpoint(records: Sequence[Record], step: int, history: Iterable[Record]) -> list[Record]:
     """The records that lead to a checkpoint. Its own history stands in where they are missing or another run's."""
     known = from_history(history)
     training = {record["step"]: record["values"] for record in known if "loss" in record["values"]}
@@ -117,7 +120,7 @@ def _parse(line: bytes) -> Any:
         return None
 
 
-def _fits(value: Any, shape: Any) -> bool:
+def _fits(value: object, shape: Any) -> bool:
     if isinstance(shape, dict):
         return isinstance(value, dict) and all(key in value and _fits(value[key], shape[key]) for key in shape)
     if isinstance(shape, list):

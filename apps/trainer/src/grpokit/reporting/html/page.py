@@ -27,7 +27,8 @@ def write(paths: Sequence[Path], output: Path) -> None:
     text = json.dumps(data, separators=(",", ":")).replace("<", "\\u003c")
     body = Template(_asset("page.html")).substitute(nonce=nonce, style=_asset("page.css"), data=text)
     own = "\n".join(map(_asset, ("page.js", "charts.js", "groups.js"))).encode()
-    scripts, opening = (_plotly(), own), f'<script nonce="{nonce}">\n'.encode()
+    scripts = (_plotly(), own)
+    opening = f'<script nonce="{nonce}">\n'.encode()
     with log.replacing(output) as file:
         file.writelines((_START, body.encode()))
         for script in scripts:
@@ -43,10 +44,14 @@ def is_report(path: Path) -> bool:
 
 def _names(paths: Sequence[Path]) -> list[str]:
     """The shortest endings of the paths that tell them apart."""
-    whole = [Path(os.path.abspath(path)) for path in paths]
-    parts = [(path.parent if path.name in (log.NAME, runs.STATE) else path).parts for path in whole]
+    parts = []
+    for path in paths:
+        path = Path(os.path.abspath(path))
+        if path.name in (log.NAME, runs.STATE):
+            path = path.parent
+        parts.append(path.parts)
     for depth in range(1, max(map(len, parts)) + 1):
-        names = [Path(*path[-depth:]).as_posix() for path in parts]
+        names = [Path(*one[-depth:]).as_posix() for one in parts]
         if len(set(names)) == len(set(parts)):
             break
     return names

@@ -5,7 +5,6 @@ import math
 from collections import defaultdict
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 from grpokit.checkpoint import folders
 from grpokit.reporting.html import log
@@ -63,12 +62,15 @@ def _read_state(file: Path) -> Log:
         state = json.loads(file.read_bytes(), parse_int=_integer)
     except (ValueError, RecursionError) as error:
         raise ValueError(f"{file} is not valid JSON: {error}. {advice}") from error
-    if not isinstance(state, dict) or not isinstance(history := state.get("log_history"), list):
+    if not isinstance(state, dict) or not isinstance(state.get("log_history"), list):
         raise ValueError(f"{file} has no log_history. {advice}")
-    if len(records := log.from_history(history)) < len(history):
+    records = log.from_history(state["log_history"])
+    if len(records) < len(state["log_history"]):
         raise ValueError(f"{file} has an entry in log_history whose step is not an integer. {advice}")
     planned = state.get("max_steps")
-    return Log({"model": "", "settings": {}, "max_steps": planned if isinstance(planned, int) else 0}, records, [])
+    if not isinstance(planned, int):
+        planned = 0
+    return Log({"model": "", "settings": {}, "max_steps": planned}, records, [])
 
 
 def _integer(digits: str) -> int | float:
@@ -78,7 +80,9 @@ def _integer(digits: str) -> int | float:
 def _status(file: Path, end: Record | None) -> str:
     if end:
         return "finished" if end["finished"] else "stopped"
-    return "running or killed" if file.suffix.lower() == ".jsonl" else f"read from {STATE}"
+    if file.suffix.lower() == ".jsonl":
+        return "running or killed"
+    return f"read from {STATE}"
 
 
 def _series(records: Sequence[Record], kinds: Sequence[str] = ("log", "step")) -> dict[str, Series]:
@@ -92,7 +96,7 @@ def _series(records: Sequence[Record], kinds: Sequence[str] = ("log", "step")) -
     return series
 
 
-def _curve(series: Series) -> dict[str, Any]:
+def _curve(series: Series) -> dict[str, object]:
     """Every point, or the mean and range of each stretch of steps, so that a spike stays visible."""
     steps = sorted(series)
     values = [series[step] for step in steps]

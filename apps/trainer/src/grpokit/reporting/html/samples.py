@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from grpokit.escaping import shortened
 from grpokit.reporting.html.log import Record, rounded
@@ -61,10 +61,13 @@ def _text(content: "str | Messages") -> str:
     return "\n".join(f"[{message.get('role')}] {_message(message)}" for message in content)
 
 
-def _message(message: dict[str, Any]) -> str:
+def _message(message: dict[str, object]) -> str:
     """Its content, with any reasoning and tool calls."""
-    parts = (part for key, part in message.items() if key != "role" and part)
-    return "\n".join(
-        part if isinstance(part, str) else json.dumps(part, ensure_ascii=False, skipkeys=True, default=str)
-        for part in parts
-    )
+    lines = []
+    for key, part in message.items():
+        if key == "role" or not part:
+            continue
+        if not isinstance(part, str):
+            part = json.dumps(part, ensure_ascii=False, skipkeys=True, default=str)
+        lines.append(part)
+    return "\n".join(lines)
