@@ -266,3 +266,12 @@ def test_help_lists_the_flags(capsys):
     assert {"--config", "--prompt_column", "--num_generations", "--learning_rate"} <= set(
         capsys.readouterr().out.split()
     )
+
+
+def test_help_gives_defaults_and_says_what_has_no_effect(capsys):
+    with pytest.raises(SystemExit):
+        main(["train", "--help"])
+    text = " ".join(capsys.readouterr().out.split())
+    assert "sapo's gate for the others. Default: 1.05." in text
+    assert "No effect: dropout is always off." in text
+    assert "Not supported. It would break up groups." in text

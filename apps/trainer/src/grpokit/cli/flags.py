@@ -14,7 +14,7 @@ from transformers.hf_argparser import string_to_bool
 
 from grpokit.cli.config_file import read_config
 from grpokit.cli.job import LORA_SETTINGS, NAMES, Job
-from grpokit.config import GRPOConfig
+from grpokit.config import GRPOConfig, trl_fields
 from grpokit.config.fields import number_or_word
 from grpokit.errors import FileError, UsageError, did_you_mean
 
@@ -42,6 +42,7 @@ _PURPOSES = {
 _TEXT_KEYS = ("path", "name", "data_dir", "split", "revision")
 _EXPONENT = re.compile(r"[-+]?(\d+(\.\d*)?|\.\d+)[eE][-+]?\d+")
 _DEFAULTS = {item.name: item.default for item in (*fields(Job), *fields(GRPOConfig)) if item.init}
+_CONFIG_FIELDS = {item.name for item in fields(GRPOConfig) if item.init}
 _HINTS = get_type_hints(Job) | get_type_hints(GRPOConfig)
 
 
@@ -113,6 +114,8 @@ def read_flags(argv: Sequence[str], command: str = "train") -> tuple[Job, dict[s
 def _adapt(action: argparse.Action) -> None:
     """Drop a flag's default, and let it take all that its field does."""
     action.default = argparse.SUPPRESS
+    if action.dest in _CONFIG_FIELDS and not action.option_strings[0].startswith("--no_"):
+        action.help = _help(action.dest, action.help or "")
     if action.type is string_to_bool:
         action.nargs = "?"
         action.const = True
@@ -123,6 +126,20 @@ def _adapt(action: argparse.Action) -> None:
         action.type = number_or_word
     elif get_origin(action.type) is dict:
         action.type = json.loads
+
+
+def _help(name: str, text: str) -> str:
+    """transformers' own text would promise what some of its fields do not do here."""
+    for reason, names in trl_fields.HARMLESS.items():
+        if name in names.split():
+            return f"No effect: {reason}."
+    for alternative, names in trl_fields.REFUSED.items():
+        if name in names.split():
+            return f"Not supported. {alternative}"
+    default = _DEFAULTS[name]
+    if isinstance(default, int | float | str) and default is not False and "Default" not in text:
+        return f"{text} Default: {getattr(default, 'value', default)}."
+    return text
 
 
 def _types(name: str) -> tuple[object, ...]:

@@ -167,7 +167,8 @@ class EvaluationFields:
     )
     pass_threshold: Annotated[float | None, FINITE] = option(
         None,
-        "A completion passes when that reward reaches this. Default: 1. Set alone, it applies to the total reward.",
+        "A completion passes when that reward reaches this. Default: 1. Set alone, it applies to the total reward, "
+        "and a built-in accuracy reward must be 1 as well.",
     )
     eval_temperature: float | None = option(None, "0 is greedy. Default: as in training, like the next three.")
     eval_top_p: float | None = option(None, "top_p in evaluation.")

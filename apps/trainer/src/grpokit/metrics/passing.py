@@ -11,7 +11,6 @@ from grpokit.records import Metrics, ScoredGroup
 
 ANSWERS = "answer_parsed"  # the `log_extra` column in which a reward gives the answers that it read
 _NO_ANSWER = ("", "[unparseable]", "[skipped]", "[timeout]", "[incomplete reasoning]")
-_ROUNDING = 1e-9  # so that weights of 0.6, 0.3 and 0.1 reach 1
 _Z = 1.959964
 
 
@@ -21,7 +20,7 @@ def passing_metrics(groups: Sequence[ScoredGroup], rule: PassRule) -> Metrics:
     metrics: Metrics = {"scored_prompts": len(groups)}
     if not groups:
         return metrics
-    marks = [[score >= rule.threshold - _ROUNDING for score in rule.scores(scored)] for scored in groups]
+    marks = [rule.marks(scored) for scored in groups]
     size = len(marks[0])
     for k in reported_ks(size):
         metrics |= _with_interval(f"pass@{k}", [pass_at(k, size, sum(group)) for group in marks], size / k)
