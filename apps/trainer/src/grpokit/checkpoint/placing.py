@@ -69,7 +69,7 @@ def set_aside(folder: Path, paths: Iterable[Path]) -> None:
 def _is_base_of_adapter(folder: Path, staging: Path) -> bool:
     config = staging / "adapter_config.json"
     base = config.exists() and json.loads(config.read_text()).get("base_model_name_or_path")
-    return bool(base) and Path(base).resolve() == folder.resolve()
+    return isinstance(base, str) and base != "" and Path(base).resolve() == folder.resolve()
 
 
 def _matching(folder: Path, pattern: re.Pattern[str]) -> list[Path]:
