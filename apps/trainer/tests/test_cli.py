@@ -26,7 +26,7 @@ def test_a_file_and_a_reward_file_leave_a_trained_model(grpokit, model_folder):
     status, out, err = grpokit(f"{DATA} --reward_funcs rewards.py:digits answer_reward --learning_rate 1e-2")
     assert status == 0, err
     assert first_seen() == ["1 + 1?", "a b\n#### 2"]
-    assert re.search(r"2/2.*reward=[\d.]+, tokens/s=[\d,]+", err)
+    assert re.search(r"2/2.*reward [\d.]+, [\d,]+ tokens/s", err)
     assert "GRPOTrainer.rollout" in out
     trained, start = (AutoModelForCausalLM.from_pretrained(name) for name in ("grpokit-output/run-1", model_folder))
     assert not torch.equal(flat(trained), flat(start))
@@ -54,7 +54,7 @@ def test_lora_on_a_saved_dataset_with_evaluation_and_resume(grpokit):
     flags += " --lora_r 2 --lora_target_modules all-linear --eval_strategy epoch --save_steps 1 --learning_rate 1e-2"
     status, out, err = grpokit(f"{flags} --output_dir out")
     assert status == 0, err
-    assert "eval_reward=" in out
+    assert re.search(r"eval at step \d: reward [\d.]+", out)
     assert first_seen() == [[{"role": "system", "content": "b"}, {"role": "user", "content": "1 + 1?"}], None]
     assert json.loads(Path("out/adapter_config.json").read_text())["r"] == 2
     whole = flat(AutoModelForCausalLM.from_pretrained("out"))
@@ -125,7 +125,7 @@ def test_a_stream_trains_and_evaluates_with_named_columns(grpokit, source):
     status, out, err = grpokit(f"{source} {flags} --eval_dataset_name data --eval_strategy steps --eval_steps 2")
     assert status == 0, err
     assert "(streamed)" in out
-    assert "eval_reward=" in out
+    assert re.search(r"eval at step \d: reward [\d.]+", out)
     assert first_seen() == [[{"role": "user", "content": "1 + 1?"}], "a b\n#### 2"]
 
 

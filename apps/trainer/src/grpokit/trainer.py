@@ -25,8 +25,8 @@ from grpokit.checkpoint.resume import Run, find_checkpoint
 from grpokit.checkpoint.stopping import Stopper
 from grpokit.config import GRPOConfig, settings, trl_fields
 from grpokit.data.evaluation import evaluation_batches
-from grpokit.data.prompts import DatasetRows
 from grpokit.data.schedule import derive_seed
+from grpokit.data.streams import GivenRows
 from grpokit.distributed.ranks import ranks_of
 from grpokit.hf import callbacks as hooks
 from grpokit.hf.attributes import TrlValues, add_trl_attributes
@@ -90,8 +90,8 @@ class GRPOTrainer(Overrides):
         model: Model | str,
         reward_funcs: RewardFunc | Sequence[RewardFunc] | None = None,
         args: GRPOConfig | None = None,
-        train_dataset: DatasetRows | None = None,
-        eval_dataset: DatasetRows | Mapping[str, DatasetRows] | None = None,
+        train_dataset: GivenRows | None = None,
+        eval_dataset: GivenRows | Mapping[str, GivenRows] | None = None,
         processing_class: PreTrainedTokenizerBase | ProcessorMixin | None = None,
         reward_processing_classes: PreTrainedTokenizerBase | Sequence[PreTrainedTokenizerBase | None] | None = None,
         callbacks: list[TrainerCallback] | None = None,

@@ -5,11 +5,12 @@ the language model's tensors is stored under both. Loaders ignore the copy that 
 """
 
 import re
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 
 import torch
+from peft.tuners.tuners_utils import BaseTunerLayer
 from safetensors.torch import load_file, save_file
 from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig
 
@@ -43,6 +44,18 @@ def add_copies(file: Path, paths: Mapping[str, str]) -> None:
     draft = file.with_suffix(".new")  # The tensors may still be mapped from the file.
     save_file(copies | tensors, draft, {"format": "pt"})
     draft.replace(file)
+
+
+def targets_in_both(model: Model, targets: Sequence[str], paths: Mapping[str, str]) -> list[str]:
+    """An adapter's `target_modules`, which may be whole paths, with what it takes to match in the other class."""
+    others = [
+        other + name.removeprefix(own)
+        for own, other in paths.items()
+        for name, module in model.named_modules()
+        if isinstance(module, BaseTunerLayer) and name.startswith(own)
+    ]
+    endings = tuple(f".{target}" for target in targets)
+    return [*targets, *(name for name in others if not f".{name}".endswith(endings))]
 
 
 def without_copies(names: Collection[str], own: Collection[str]) -> list[str]:

@@ -12,7 +12,7 @@ from peft import PeftModel
 from safetensors.torch import save_file
 from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, PreTrainedTokenizerBase, ProcessorMixin, TrainingArguments
 
-from grpokit.checkpoint.adapter_names import add_copies, other_paths
+from grpokit.checkpoint.adapter_names import add_copies, other_paths, targets_in_both
 from grpokit.checkpoint.placing import STAGING, holds_model, placed_in
 from grpokit.model.adapters import BASE_FOLDER, base_alone, changes_base, check_unmerged, has_adapter_layers
 from grpokit.model.loading import Loaded
@@ -110,6 +110,8 @@ class ModelWriter:
         for path in {folder / _ADAPTER_CONFIG, folder / trained / _ADAPTER_CONFIG}:
             if path.exists():
                 config = json.loads(path.read_text()) | self._how_to_load(model, base_copy)
+                if paths and isinstance(targets := config.get("target_modules"), list) and targets:
+                    config["target_modules"] = targets_in_both(unwrap(model), targets, paths)
                 path.write_text(json.dumps(config, indent=2))
 
     def _how_to_load(self, model: Model, base_copy: Path | None) -> dict[str, Any]:

@@ -4,7 +4,7 @@ from contextlib import nullcontext
 from dataclasses import replace
 
 from grpokit.cli.printing import say
-from grpokit.data.prompts import DatasetRows
+from grpokit.data.streams import GivenRows
 from grpokit.distributed.ranks import ranks_of
 from grpokit.metrics.averages import Averages
 from grpokit.reporting.console import one_line
@@ -17,11 +17,11 @@ _SAMPLES_PER_PROMPT = 2
 _SHOWN = 4
 
 
-def report_accuracy(trainer: GRPOTrainer, rows: DatasetRows, when: str) -> float:
+def report_accuracy(trainer: GRPOTrainer, rows: GivenRows, when: str) -> float:
     """Sample as evaluation does, with the same seeds each time, and print the accuracy and a few completions."""
-    say(f"\nSampling {len(rows)} held-out problems {when} training ...")
-    sampler = replace(trainer.algorithm.eval_sampler, group_size=_SAMPLES_PER_PROMPT)
     prompts = [prompt for batch in trainer.get_eval_dataloader(rows) for prompt in batch]
+    say(f"\nSampling {len(prompts)} held-out problems {when} training ...")
+    sampler = replace(trainer.algorithm.eval_sampler, group_size=_SAMPLES_PER_PROMPT)
     journal = trainer.observers.journal
     with ranks_of(trainer.args).together(), journal.timings_apart(), profiling_context(trainer, "evaluate"):
         groups = trainer.algorithm.sample_and_score(prompts, sampler, trainer.state, Averages())

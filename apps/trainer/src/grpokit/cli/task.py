@@ -4,7 +4,6 @@ import inspect
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import cast
 
 from grpokit.cli import arithmetic
 from grpokit.cli.job import Job
@@ -17,7 +16,7 @@ from grpokit.data.files.loading import first_row, load_rows, name_columns
 from grpokit.data.files.mixture import load_mixture
 from grpokit.data.files.row_stream import RowStream
 from grpokit.data.files.table import Table
-from grpokit.data.prompts import DatasetRows
+from grpokit.data.streams import GivenRows
 from grpokit.errors import UsageError
 from grpokit.model.places import load_config
 from grpokit.model.tokenizer import load_tokenizer
@@ -30,8 +29,8 @@ class Task:
 
     name: str
     rewards: list[Callable[..., object]]
-    rows: DatasetRows  # or a `RowStream`, which the trainer takes too
-    held_out: DatasetRows | None
+    rows: GivenRows
+    held_out: GivenRows | None
     is_chat: bool
 
     def __str__(self) -> str:
@@ -63,7 +62,7 @@ def load_task(job: Job, args: GRPOConfig, evaluating: bool = False) -> Task:
     if job.reward_model_name_or_path:
         rewards.insert(0, _reward_model(job, args, first["prompt"]))
     is_chat = not isinstance(first["prompt"], str)
-    return Task(name, rewards, cast(DatasetRows, rows), cast(DatasetRows | None, held_out), is_chat)
+    return Task(name, rewards, rows, held_out, is_chat)
 
 
 def _datasets(job: Job, args: GRPOConfig, wanted: Sequence[str]) -> tuple[Table | RowStream, Table | RowStream | None]:

@@ -16,6 +16,9 @@ from grpokit.data.schedule import Schedule
 logger = logging.getLogger("grpokit")
 
 
+GivenRows = DatasetRows | Iterable[Row]  # by position, or a stream
+
+
 def is_stream(dataset: object) -> bool:
     return isinstance(dataset, IterableDataset)
 

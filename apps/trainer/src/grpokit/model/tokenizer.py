@@ -6,7 +6,7 @@ from jinja2 import TemplateError
 from transformers import AutoTokenizer, PreTrainedTokenizerBase
 
 from grpokit.config import GRPOConfig
-from grpokit.data.prompts import ChatTemplate
+from grpokit.data.chat_template import ChatTemplate
 from grpokit.model import multimodal
 from grpokit.model.places import Model, base_place, first_line, place_of, processor_files
 

@@ -9,7 +9,7 @@ from typing import Any
 from jinja2 import TemplateError
 from transformers import PreTrainedTokenizerBase
 
-from grpokit.data.prompts import ChatTemplate
+from grpokit.data.chat_template import ChatTemplate
 from grpokit.data.replies import parse_reply
 from grpokit.records import Messages
 from grpokit.rollout.agents.notations import PROBE, PROBE_ARGUMENTS
