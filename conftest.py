@@ -1,5 +1,6 @@
 """What the tests of every member share. It imports no member, so each still runs in a venv of its own."""
 
+import gc
 import os
 import re
 import subprocess
@@ -13,6 +14,28 @@ os.environ.setdefault("HYPOTHESIS_STORAGE_DIRECTORY", os.path.abspath(".pytest_c
 if not torch.cuda.is_available():
     # Triton reads this when a kernel is defined, so it must be set before any test module is imported.
     os.environ.setdefault("TRITON_INTERPRET", "1")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """Imports make a million lasting objects, which the garbage collector would walk again and again."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.enable()
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_protocol():
+    """Hide what lives between tests from the collector, or the `gc.collect()` of each `Trainer.train` takes 0.5 s."""
+    gc.collect()
+    gc.freeze()
+    return (yield)
+
+
+def pytest_unconfigure():
+    gc.unfreeze()  # Triton's bindings report frozen objects as leaks.
 
 
 def pytest_runtest_setup(item):
