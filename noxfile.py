@@ -4,18 +4,23 @@ from pathlib import Path
 
 import nox
 
+nox.needs_version = ">=2026.10.20"
 nox.options.default_venv_backend = "uv"
 nox.options.sessions = ["tests", "lint"]
+nox.options.parallel = 2
 
 MEMBERS = {
-    "profiling": "packages/profiling",
-    "checkpointing": "packages/checkpointing",
-    "loss": "packages/loss",
-    "packing": "packages/packing",
-    "generation": "packages/generation",
-    "rewards": "packages/rewards",
-    "trainer": "apps/trainer",
+    project.parent.name: project.parent.as_posix()
+    for group in ("apps", "packages")
+    for project in sorted(Path(group).glob("*/pyproject.toml"))
 }
+# The two longest come first, so that the cores finish together.
+SUITES = {"trainer": MEMBERS["trainer"], "workspace": "."} | MEMBERS
+each_suite = nox.parametrize("suite", list(SUITES), ids=list(SUITES))
+
+ONE_THREAD = {"OMP_NUM_THREADS": "1"}  # The models are tiny, so a second process gains more than a second thread.
+TWO_WORKERS = ["--numprocesses=2", "--dist=worksteal"]
+NO_TESTS_SELECTED = 5
 
 
 def sync(session: nox.Session, *selection: str) -> None:
@@ -24,26 +29,44 @@ def sync(session: nox.Session, *selection: str) -> None:
     command = ["uv", "sync", "--quiet", "--locked", "--no-editable", "--no-default-groups", *rebuild, *selection]
     environment = {"UV_PROJECT_ENVIRONMENT": session.virtualenv.location, "VIRTUAL_ENV": session.virtualenv.location}
     session.run_install(*command, env=environment, external=True)
-    # CI machines often switch bytecode off, and then every subprocess of a test compiles torch anew.
-    session.env["PYTHONDONTWRITEBYTECODE"] = None
+    share_bytecode(session)
 
 
-def run_tests(session: nox.Session, folder: str) -> None:
-    """The models are tiny, so two processes of one thread are faster than one of two."""
-    options = ["-q", "-m", "not slow", "--numprocesses=2", "--dist=worksteal"]
-    session.run("pytest", *options, str(Path(folder) / "tests"), *session.posargs, env={"OMP_NUM_THREADS": "1"})
+def share_bytecode(session: nox.Session) -> None:
+    """Compile torch and transformers once for all venvs, even where bytecode is switched off.
+
+    Python's cache is keyed by path, so each venv's place in it links to one folder. An entry is checked against its
+    source's size and time, and these agree because uv links the same files into each venv.
+    """
+    cache, venv = session.cache_dir.resolve() / "bytecode", Path(session.virtualenv.location)
+    shared, own = cache / "venv", cache / venv.relative_to(venv.anchor)
+    shared.mkdir(parents=True, exist_ok=True)
+    own.parent.mkdir(parents=True, exist_ok=True)
+    if not own.exists():
+        own.symlink_to(shared)
+    session.env.update(PYTHONPYCACHEPREFIX=str(cache), PYTHONDONTWRITEBYTECODE=None)
 
 
-@nox.session
-@nox.parametrize("member", [*MEMBERS, "workspace"], ids=[*MEMBERS, "workspace"])
-def tests(session: nox.Session, member: str) -> None:
-    """Each member's tests in its own venv, then `tests/`."""
-    package = [] if member == "workspace" else [f"--package=grpokit-{member}"]
+def sync_suite(session: nox.Session, suite: str) -> None:
+    package = [f"--package=grpokit-{suite}"] if suite in MEMBERS else []
     sync(session, *package, "--group=test")
-    run_tests(session, MEMBERS.get(member, "."))
 
 
-@nox.session
+def run_fast_tests(session: nox.Session, suite: str) -> None:
+    """Each worker imports torch and transformers again, which only the trainer's tests repay."""
+    workers = TWO_WORKERS if suite == "trainer" else []
+    session.run("pytest", "-q", "-m", "not slow", *workers, f"{SUITES[suite]}/tests", *session.posargs, env=ONE_THREAD)
+
+
+@nox.session(allow_parallel=True)
+@each_suite
+def tests(session: nox.Session, suite: str) -> None:
+    """Each member's tests in its own venv, and `tests/` in the whole workspace's."""
+    sync_suite(session, suite)
+    run_fast_tests(session, suite)
+
+
+@nox.session(allow_parallel=True)
 def lint(session: nox.Session) -> None:
     """ruff on everything, and the layers of imports and mypy on the source."""
     sync(session, "--group=dev", "--group=lint")
@@ -53,36 +76,40 @@ def lint(session: nox.Session) -> None:
     session.run("mypy")
 
 
+@nox.session
+@each_suite
+def slow(session: nox.Session, suite: str) -> None:
+    """The tests marked slow, in the same venvs as `tests`. Those in `tests/` run a real model, on all cores."""
+    sync_suite(session, suite)
+    workers, threads = (TWO_WORKERS, ONE_THREAD) if suite in MEMBERS else ([], {})
+    options = ["-q", "-m", "slow", "--durations=10", *workers, f"{SUITES[suite]}/tests", *session.posargs]
+    session.run("pytest", *options, env=threads, success_codes=[0, NO_TESTS_SELECTED])
+
+
+@nox.session
+def distributed(session: nox.Session) -> None:
+    """Every test of several ranks, slow or not: two and four ranks, killed and stuck ones, and each launcher."""
+    sync_suite(session, "trainer")
+    files = [f"{MEMBERS['trainer']}/tests/test_{name}.py" for name in ("ranks", "launches")]
+    session.run("pytest", "-q", "--durations=10", *files, *session.posargs, env=ONE_THREAD)
+
+
 @nox.session(python="3.11")
 def old_torch(session: nox.Session) -> None:
     """grpokit-checkpointing on a torch whose autocast loses gradients: they must be lost without the helper."""
-    session.install("torch==2.1.2", "pytest", "--editable", MEMBERS["checkpointing"])
+    members = [f"--editable={MEMBERS[name]}" for name in ("models", "checkpointing") if name in MEMBERS]
+    session.install("torch==2.1.2", "pytest", *members)
     files = [f"{MEMBERS['checkpointing']}/tests/test_{name}.py" for name in ("autocast", "stacks", "readme")]
     session.run("pytest", "-q", *files, *session.posargs, env={"GRPOKIT_REQUIRE_AUTOCAST_FAULT": "1"})
 
 
 @nox.session
-def slow(session: nox.Session) -> None:
-    """Installs from wheels and from git, the README's first command on the real model, and the report in Chromium."""
-    sync(session, "--group=test")
-    session.run("pytest", "-m", "slow", "--durations=0", "tests", *session.posargs)
-
-
-@nox.session
-def distributed(session: nox.Session) -> None:
-    """Four ranks on two nodes, killed and stuck ranks, and each launcher."""
-    sync(session, "--package=grpokit-trainer", "--group=test")
-    session.run(
-        "pytest", "-m", "slow", "--durations=0", f"{MEMBERS['trainer']}/tests/test_launches.py", *session.posargs
-    )
-
-
-@nox.session
 def lowest(session: nox.Session) -> None:
-    """All tests on the oldest supported torch, transformers, triton and accelerate, outside the lock."""
+    """What `tests` runs, on the oldest supported torch, transformers, triton and accelerate, outside the lock."""
     floors = ["torch==2.11.*", "transformers==5.17.*", "triton==3.6.*", "accelerate==1.15.*", "datasets==4.8.*"]
     floors += ["peft==0.22.0", "math-verify==0.9.0"]
     groups = [f"--group={folder}/pyproject.toml:test" for folder in MEMBERS.values()]
     session.install(*floors, *groups, "trl==1.20.0", *MEMBERS.values())
-    for folder in [*MEMBERS.values(), "."]:
-        run_tests(session, folder)
+    session.env["PYTHONDONTWRITEBYTECODE"] = None
+    for suite in SUITES:
+        run_fast_tests(session, suite)
