@@ -1,6 +1,7 @@
 """The monorepo's own rules: who may import whom, and that the bundle matches its members."""
 
 import ast
+import os
 import re
 import subprocess
 import sys
@@ -67,7 +68,8 @@ from grpokit import GRPOConfig, GRPOTrainer
 logged = measure(GRPOTrainer, GRPOConfig, "cpu-smoke", 1, False, 1, {})["logged"]
 print(logged["sampling/sampling_logp_difference/max"])
 """
-    environment = {"CUDA_VISIBLE_DEVICES": "", "PYTHONPATH": ":".join(sys.path)}
+    environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
+    environment |= {"CUDA_VISIBLE_DEVICES": "", "PYTHONPATH": os.pathsep.join(sys.path)}
     result = subprocess.run([sys.executable, "-c", script], cwd=ROOT, env=environment, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
     assert float(result.stdout.split()[-1]) < 1e-4

@@ -3,6 +3,7 @@
 Forking from one process saves each attempt the seconds that importing torch takes.
 """
 
+import gc
 import os
 import random
 import signal
@@ -56,6 +57,7 @@ def finish(folder):
 
 torch.set_num_threads(1)
 make_model()
+gc.freeze()  # Or each fork's first collection would copy the whole heap.
 whole, broken = Path(sys.argv[1]) / "whole", Path(sys.argv[1]) / "broken"
 expected, seconds = finish(whole)
 draws, steps = random.Random(0), [0]

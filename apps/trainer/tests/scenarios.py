@@ -3,6 +3,7 @@
 As a script under torchrun, `scenarios.py FOLDER NAME:MODE...` plays them and leaves each rank's results in FOLDER.
 """
 
+import gc
 import os
 import signal
 import sys
@@ -13,7 +14,7 @@ from unittest import mock
 import torch
 import torch.distributed as dist
 from peft import LoraConfig
-from tiny import PROMPTS, SETTINGS, TRAINER_ARGUMENTS, Recorder, make_model, make_tokenizer
+from tiny import PROMPTS, SETTINGS, TRAINER_ARGUMENTS, Recorder, make_model, make_tokenizer, own_mlp_runs
 from transformers import TrainerCallback
 
 from grpokit import GRPOConfig, GRPOTrainer
@@ -257,8 +258,8 @@ def fused_layers(folder, mode):
     mend_interpreter()
     with mock.patch.object(layers, "kernels_serve", return_value=True):
         trainer = build(folder, mode, **SHORT)
-    with mock.patch.object(layers, "_fused_forward", side_effect=layers._fused_forward) as forward:
-        return {**train(trainer), "fused": forward.call_count}
+    with own_mlp_runs(trainer.model) as runs:
+        return {**train(trainer), "off": trainer.fast_paths["Fused layers"], "unfused": len(runs)}
 
 
 def on_gpu(folder, mode):
@@ -303,5 +304,7 @@ if __name__ == "__main__":
     for job in sys.argv[2:]:
         name, mode = job.split(":")
         print(job, flush=True)
+        gc.freeze()  # as between tests
         torch.save(play(name, Path(sys.argv[1], f"{name}-{mode}"), mode), Path(sys.argv[1], f"{name}-{mode}-{RANK}.pt"))
     dist.destroy_process_group()
+    gc.unfreeze()

@@ -9,6 +9,7 @@ from peft import LoraConfig, get_peft_model
 from tiny import Recorder, make_model, sgd_step, update_error
 
 from grpokit.memory import allocator
+from grpokit.memory.footprint import Footprint
 
 pytestmark = pytest.mark.gpu
 
@@ -23,11 +24,9 @@ def test_bf16_error_is_no_worse_than_eager_autocasts(make_trainer, caplog, famil
     start = copy.deepcopy(model)
     trainer = make_trainer(model, reward, bf16=None, per_device_train_batch_size=32)
     trainer.train()
-    pipeline = trainer.algorithm
     assert not [record for record in caplog.records if record.name == "grpokit"], caplog.text
     assert trainer.args.bf16
-    assert pipeline.sampler.engine.captures
-    assert pipeline.updater.policy.kernels.patches
+    assert trainer.fast_paths["CUDA graphs"] is trainer.fast_paths["Liger's layer kernels"] is None
     assert (trainer.fast_paths["Fused layers"] is None) == family.startswith("qwen")
 
     exact, eager = copy.deepcopy(start).double(), copy.deepcopy(start).cuda()
@@ -69,7 +68,11 @@ def test_the_model_runs_on_a_cpu_again_after_training(make_trainer):
     assert torch.equal(trainer.model.cpu()(ids).logits, fresh(ids).logits)
 
 
-def test_a_real_out_of_memory_error_gives_the_same_update_inside_the_cap(make_trainer, caplog):
+def test_a_real_out_of_memory_error_gives_the_same_update_inside_the_cap(make_trainer, monkeypatch, caplog):
+    def far_too_hopeful(footprint, room, checkpointed, estimate=Footprint.tokens_within):
+        spare = max(0, room - footprint.gradients - footprint.head_fixed)
+        return estimate(footprint, room + 19 * spare, checkpointed)
+
     settings = {"per_device_train_batch_size": 512, "num_generations": 64, "max_completion_length": 64, "bf16": True}
     free = make_trainer(make_model(**WIDER | {"intermediate_size": 16384}), **settings)
     start = copy.deepcopy(free.model).cpu()
@@ -80,7 +83,7 @@ def test_a_real_out_of_memory_error_gives_the_same_update_inside_the_cap(make_tr
     torch.cuda.empty_cache()
     cap = torch.cuda.memory_reserved() / 2**30 + 0.4
     tight = make_trainer(make_model(**WIDER | {"intermediate_size": 16384}), max_memory_gib=cap, **settings)
-    tight.algorithm.updater.planner._trust["update"] = 20  # as if the estimate were far too hopeful
+    monkeypatch.setattr(Footprint, "tokens_within", far_too_hopeful)
     torch.cuda.reset_peak_memory_stats()
     tight.train()
     assert "update ran out of memory" in caplog.text

@@ -1,12 +1,11 @@
 """The trainer's weights after SGD steps, against a plain fp64 loop over the same completions."""
 
 import copy
-from unittest import mock
 
 import pytest
 import torch
 from peft import LoraConfig, get_peft_model
-from tiny import FAMILIES, PROMPTS, Recorder, flat, make_model, sgd_step, update_error
+from tiny import FAMILIES, PROMPTS, Recorder, flat, make_model, own_mlp_runs, sgd_step, update_error
 from transformers import Qwen2ForCausalLM
 
 from grpokit.model.probes import proven_layer_kernels
@@ -40,10 +39,8 @@ def test_every_family_gets_the_plain_gradient(make_trainer, family):
 
 @pytest.mark.parametrize("family", ["llama", "qwen2", "qwen3", "mistral", "gemma2", "gemma3_text"])
 def test_common_families_take_every_fast_path(make_trainer, family):
-    pipeline = make_trainer(make_model(family)).algorithm
-    assert pipeline.sampler.engine.fallback_reason is None
-    assert pipeline.updater.policy.packed
-    assert pipeline.updater.policy.head is not None
+    paths = make_trainer(make_model(family)).fast_paths
+    assert paths["Rollout engine"] is paths["Packing"] is paths["Fused head"] is None
 
 
 def test_a_model_off_the_fast_paths_says_so_once(make_trainer, caplog):
@@ -77,18 +74,19 @@ def test_backends_shift_by_one_with_and_without_logits_to_keep(make_trainer, mon
         model.__class__ = WithoutLogitsToKeep
     split = {"per_device_train_batch_size": 4, "gradient_accumulation_steps": 2, "token_budget": 60}
     trainer = check(make_trainer, model, loss_backend=backend, temperature=0.8, **split)
-    assert trainer.algorithm.updater.policy.packed == packed
+    assert (trainer.fast_paths["Packing"] is None) == packed
 
 
 @pytest.mark.parametrize(("lora", "liger", "on"), [(False, None, True), (True, None, True), (False, False, False)])
 def test_fused_layers_give_the_plain_gradient(make_trainer, monkeypatch, kernels, lora, liger, on):
     monkeypatch.setattr(layers, "kernels_serve", lambda _: True)
-    forward = mock.Mock(side_effect=layers._fused_forward)
-    monkeypatch.setattr(layers, "_fused_forward", forward)
     model = with_lora(make_model("qwen3")) if lora else make_model()
     recomputed = {"checkpointed_layers": 1, "gradient_checkpointing_kwargs": {"use_reentrant": lora}}
-    check(make_trainer, model, max_completion_length=3, use_liger_kernel=liger, **recomputed)
-    assert forward.call_count == (9 if on else 0)  # two layers in three probes and a pass, and one again
+    with own_mlp_runs(model) as runs:
+        reward = Recorder(lambda _, ids: runs.clear() or sum(ids) % 11 / 5)  # The probes are over by then.
+        trainer = check(make_trainer, model, reward, max_completion_length=3, use_liger_kernel=liger, **recomputed)
+    assert (trainer.fast_paths["Fused layers"] is None) == on
+    assert len(runs) == (0 if on else 3)  # two layers, and one again
 
 
 def test_a_soft_cap_that_the_config_hides_turns_the_fused_head_off(make_trainer, caplog):

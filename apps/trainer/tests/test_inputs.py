@@ -81,8 +81,7 @@ def test_qlora_gets_the_gradient_of_the_dequantized_model_and_leaves_the_base_al
     assert update_error(dequantized(), expected, start) < 2e-5
     assert len(packed) == 14
     assert all(torch.equal(packed[name].data, weight) for name, weight in before.items())
-    assert trainer.algorithm.updater.policy.packed
-    assert trainer.algorithm.sampler.engine.fallback_reason is None
+    assert trainer.fast_paths["Packing"] is trainer.fast_paths["Rollout engine"] is None
 
 
 def test_an_adapter_on_8_bit_weights_follows_the_unquantized_gradient(make_trainer, model_folder):

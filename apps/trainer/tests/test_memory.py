@@ -5,7 +5,7 @@ import torch
 from tiny import Recorder, flat, make_model
 
 from grpokit import GRPOConfig
-from grpokit.memory.footprint import Footprint
+from grpokit.memory.footprint import Footprint, measure_footprint
 from grpokit.memory.planner import Plan, choose_plan
 from grpokit.model.policy import Policy
 from grpokit_generation import Sampler
@@ -56,7 +56,7 @@ def test_the_head_and_the_backward_pass_peak_at_different_times():
 
 def test_the_footprint_is_near_what_autograd_holds(make_trainer):
     model = make_model(num_hidden_layers=4)
-    footprint = make_trainer(model, use_cpu=True).algorithm.updater.planner._footprint
+    footprint = measure_footprint(make_trainer(model, use_cpu=True).algorithm.updater.policy, shards=1)
     with torch.profiler.profile(profile_memory=True) as profile:
         output = model.model(torch.zeros(4, 64, dtype=torch.long), use_cache=False)
     held = sum(event.self_cpu_memory_usage for event in profile.events())

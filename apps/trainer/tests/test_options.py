@@ -130,7 +130,7 @@ def test_functions_of_ones_own_set_the_advantages_and_the_policy_term(make_train
     expected = copy.deepcopy(start)
     sgd_step(expected, [(*ids, 2 * (value > 1e-9) - 0.5) for *ids, value in reward.rows(0)], trainer.args)
     assert update_error(model, expected, start) < EXACT
-    assert trainer.algorithm.updater.policy.head is not None
+    assert trainer.fast_paths["Fused head"] is None
 
 
 @pytest.mark.parametrize(

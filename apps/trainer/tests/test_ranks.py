@@ -45,8 +45,8 @@ def test_the_rank_count_does_not_change_the_training(played, tmp_path, name):
 def test_sharded_fused_layers_train_as_the_models_own(played, tmp_path):
     ranks = results(played, "fused-layers", "fsdp", 2)
     assert_same_update(ranks, scenarios.train(scenarios.build(tmp_path, **scenarios.SHORT)))
-    assert [rank["fused"] for rank in ranks] == [5, 5]  # two layers of the reference and the policy, and one again
-    assert ranks[0]["logs"][0]["kl"] == 0
+    assert [(rank["off"], rank["unfused"]) for rank in ranks] == [(None, 0)] * 2
+    assert ranks[0]["logs"][0]["kl"] == 0  # The reference ran the same kernels.
 
 
 def test_a_group_that_spans_ranks_has_no_twins(played):

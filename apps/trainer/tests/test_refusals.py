@@ -124,7 +124,7 @@ def test_settings_without_effect_get_one_notice(make_trainer, caplog):
     trainer.train()
     [notice] = [record.message for record in caplog.records if record.name == "grpokit"]
     assert all(name in notice for name in ("vLLM is not used", "continuous_batching", *idle))
-    assert trainer.algorithm.sampler.engine.fallback_reason is None
+    assert trainer.fast_paths["Rollout engine"] is None
     assert trainer.accelerator.state.dynamo_plugin.backend == "NO"
 
 

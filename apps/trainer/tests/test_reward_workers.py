@@ -6,7 +6,6 @@ import torch
 from tiny import PROMPTS, Recorder, flat
 
 from grpokit.checkpoint import folders
-from grpokit_generation.engine import Engine
 
 
 def by_group(completion_ids, prompts, log_metric, log_extra):
@@ -79,17 +78,17 @@ def test_a_reward_that_needs_its_group_is_told_of_the_chunks(make_trainer):
         trainer.train()
 
 
-def test_a_group_is_scored_once_while_others_decode(make_trainer, monkeypatch):
-    scored, decode, overlapped = threading.Event(), Engine._decode, []
+def test_a_group_is_scored_once_while_others_decode(make_trainer):
+    scored, overlapped = threading.Event(), []
     reward = Recorder(lambda _, ids: scored.set() or sum(ids))
-    trainer = make_trainer(reward=reward, reward_workers=2, per_device_train_batch_size=32, max_completion_length=40)
+    sizes = {"per_device_train_batch_size": 32, "max_completion_length": 40}
+    trainer = make_trainer(reward=reward, reward_workers=2, use_cpu=True, **sizes)  # A CUDA graph runs no hook.
 
-    def watched(engine, rows, *args, **kwargs):
-        if len({row.prompt for row in rows}) < 8:
+    def watch(_, inputs):
+        if inputs[0].numel() < len(PROMPTS):  # With fewer rows left than groups, a group has ended.
             overlapped.append(scored.wait(10))
-        decode(engine, rows, *args, **kwargs)
 
-    monkeypatch.setattr(Engine, "_decode", watched)
+    trainer.model.get_input_embeddings().register_forward_pre_hook(watch)
     trainer.train()
     assert set(overlapped) == {True}
     assert sorted(call["prompts"] for call in reward.calls) == sorted([prompt] * 4 for prompt in PROMPTS)

@@ -1,6 +1,7 @@
 """Tiny models, a tokenizer and an independent statement of the GRPO gradient."""
 
 import string
+from contextlib import contextmanager
 
 import torch
 from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers
@@ -130,6 +131,19 @@ def sgd_step(model, rows, args, olds=None, reference=None):
         for parameter in model.parameters():
             if parameter.grad is not None:
                 parameter -= args.learning_rate * parameter.grad
+
+
+@contextmanager
+def own_mlp_runs(model):
+    """Lists each run of the model's own MLPs that records a gradient. A fused layer does not call them."""
+    mlps, runs = [module for name, module in model.named_modules() if name.endswith(".mlp")], []
+
+    def record(module, _):
+        if module in mlps and torch.is_grad_enabled():
+            runs.append(module)
+
+    with torch.nn.modules.module.register_module_forward_pre_hook(record):
+        yield runs
 
 
 def flat(model):
