@@ -1,4 +1,4 @@
-"""Two real processes on loopback, against one. A single launch plays every scenario, as starting takes longest."""
+"""Two real processes on loopback, against one. One launch plays many scenarios, as starting takes longest."""
 
 import os
 from importlib.util import find_spec
@@ -13,34 +13,44 @@ from transformers import AutoModelForCausalLM
 from grpokit.checkpoint import folders
 
 MODES = ("ddp", "fsdp")
-FAULTS = ("extra-key", "raises", "terminated", "two-steps", "nan-once", "nan-fp16", "nan-always", "different-seeds")
-FAULTS += ("own-folders",)
-JOBS = [f"{name}:{mode}" for name in (*scenarios.SAME, "resumed", "same-bits", *FAULTS) for mode in MODES]
-JOBS += ["out-of-memory:ddp", "other-rows:ddp", "fewer-rows:ddp", "counted:ddp"]
 INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1" and find_spec("triton") is not None
-JOBS += ["fused-layers:fsdp"] * INTERPRETED
+BASIC = ("plain", "one-group", "idle-rank", "saved")
+VARIANTS = [name for name in scenarios.SAME if name not in BASIC]
+SAVING = ("resumed", "same-bits", "raises", "terminated", "own-folders")
+FAULTS = ("extra-key", "two-steps", "nan-once", "nan-fp16", "nan-always", "different-seeds")
+
+JOBS = [f"{name}:{mode}" for name in (*BASIC, *SAVING) for mode in MODES]
+JOBS += [f"{name}:ddp" for name in (*FAULTS, "out-of-memory", "other-rows", "fewer-rows", "counted")]
+SLOW_JOBS = [f"{name}:{mode}" for name in VARIANTS for mode in MODES] + [f"{name}:fsdp" for name in FAULTS]
+SLOW_JOBS += ["fused-layers:fsdp"] * INTERPRETED
+
+slow = pytest.mark.slow
 both_modes = pytest.mark.parametrize("mode", MODES)
+fsdp_is_slow = pytest.mark.parametrize("mode", ["ddp", pytest.param("fsdp", marks=slow)])
 
 
-@pytest.fixture(scope="session")
-def played(tmp_path_factory):
+@pytest.fixture
+def played(request, tmp_path_factory):
+    """The folder of results: of SLOW_JOBS for a slow test, and else of JOBS. The first test to ask launches them."""
+    name, jobs = ("two-ranks-slow", SLOW_JOBS) if request.node.get_closest_marker("slow") else ("two-ranks", JOBS)
     root = tmp_path_factory.getbasetemp()
-    folder = (root.parent if "PYTEST_XDIST_WORKER" in os.environ else root) / "two-ranks"
+    folder = (root.parent if "PYTEST_XDIST_WORKER" in os.environ else root) / name
     with FileLock(f"{folder}.lock"):
         if not folder.exists():
             folder.mkdir()
-            code, output = finish(torchrun([*HERE, "--nproc-per-node=2"], folder, *JOBS))
+            code, output = finish(torchrun([*HERE, "--nproc-per-node=2"], folder, *jobs))
             assert code == 0, output[-8000:]
     return folder
 
 
-@pytest.mark.parametrize("name", scenarios.SAME)
+@pytest.mark.parametrize("name", [*BASIC, *(pytest.param(name, marks=slow) for name in VARIANTS)])
 def test_the_rank_count_does_not_change_the_training(played, tmp_path, name):
     alone = scenarios.play(name, tmp_path)
     for mode in MODES:
         assert_same_run(results(played, name, mode, 2), alone, mode)
 
 
+@slow
 @pytest.mark.skipif(not INTERPRETED, reason="needs Triton's interpreter")
 def test_sharded_fused_layers_train_as_the_models_own(played, tmp_path):
     ranks = results(played, "fused-layers", "fsdp", 2)
@@ -77,7 +87,7 @@ def test_bf16_weights_resume_on_the_same_bits_and_load_as_a_plain_model(played, 
     assert torch.equal(torch.cat([weight.double().flatten() for weight in loaded.parameters()]), first["unbroken"])
 
 
-@both_modes
+@fsdp_is_slow
 def test_a_key_that_one_rank_logs_reaches_the_log(played, mode):
     first, _ = results(played, "extra-key", mode, 2)
     assert [log.get("rare") for log in first["logs"][:3]] == [None, 5, None]
@@ -115,13 +125,13 @@ def test_one_rank_stops_all_after_the_last_finished_step_is_saved(played, mode, 
     assert (step, folders.fault(folder)) == (2, None)
 
 
-@both_modes
+@fsdp_is_slow
 def test_a_callback_on_one_rank_decides_for_all(played, mode):
     assert [rank["logs"][-1]["step"] for rank in results(played, "two-steps", mode, 2)] == [2, 2]
     assert list(folders.listed(played / f"two-steps-{mode}")) == [2]
 
 
-@both_modes
+@fsdp_is_slow
 def test_a_nan_on_one_rank_is_skipped_by_all(played, mode):
     before, _ = results(played, "two-steps", mode, 2)
     for rank in results(played, "nan-once", mode, 2):
@@ -135,7 +145,7 @@ def test_a_nan_on_one_rank_is_skipped_by_all(played, mode):
         assert torch.equal(rank["weights"], rank["start"])
 
 
-@both_modes
+@fsdp_is_slow
 def test_ranks_start_from_the_first_ones_weights_with_the_users_optimizer(played, tmp_path, mode):
     assert_same_update(results(played, "different-seeds", mode, 2), scenarios.play("masked", tmp_path))
 
