@@ -97,7 +97,7 @@ def distributed(session: nox.Session) -> None:
 @nox.session(python="3.11")
 def old_torch(session: nox.Session) -> None:
     """grpokit-checkpointing on a torch whose autocast loses gradients: they must be lost without the helper."""
-    members = [f"--editable={MEMBERS[name]}" for name in ("models", "checkpointing") if name in MEMBERS]
+    members = [f"--editable={MEMBERS[name]}" for name in ("models", "checkpointing")]
     session.install("torch==2.1.2", "pytest", *members)
     files = [f"{MEMBERS['checkpointing']}/tests/test_{name}.py" for name in ("autocast", "stacks", "readme")]
     session.run("pytest", "-q", *files, *session.posargs, env={"GRPOKIT_REQUIRE_AUTOCAST_FAULT": "1"})

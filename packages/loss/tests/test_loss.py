@@ -13,7 +13,9 @@ KL = [{}, {"beta": 0.3}, {"beta": 0.3, "use_bias_correction_kl": False}]
 LEVELS = ["token", "sequence"]
 
 
-@pytest.mark.parametrize("loss_type", LOSS_TYPES)
+@pytest.mark.parametrize(
+    "loss_type", [LOSS_TYPES[0], *(pytest.param(name, marks=pytest.mark.slow) for name in LOSS_TYPES[1:])]
+)
 def test_every_combination_is_exact_in_fp64(loss_type):
     clips = [{}, {"epsilon_low": 0.1, "epsilon_high": 0.28, "delta": 1.4}]
     for kl, level, mask, off_policy, clip in product(KL, LEVELS, [False, True], [False, True], clips):
@@ -24,9 +26,21 @@ def test_every_combination_is_exact_in_fp64(loss_type):
             assert_matches_reference(case, path, chunk_size, tolerance=1e-12)
 
 
-@pytest.mark.parametrize("path", ["triton", "logits-triton", "liger"])
+@pytest.mark.parametrize(
+    "path",
+    ["triton", pytest.param("logits-triton", marks=pytest.mark.slow), pytest.param("liger", marks=pytest.mark.slow)],
+)
 @pytest.mark.parametrize(("kl", "level"), list(product(KL, LEVELS)))
-@pytest.mark.parametrize(("loss_type", "mask"), list(zip(LOSS_TYPES, [True, True, False, False], strict=True)))
+@pytest.mark.parametrize(
+    ("loss_type", "mask"),
+    [
+        ("dapo", True),
+        *(
+            pytest.param(*case, marks=pytest.mark.slow)
+            for case in [("grpo", True), ("dr_grpo", False), ("bnpo", False)]
+        ),
+    ],
+)
 def test_kernels_match_the_reference(path, kl, level, loss_type, mask):
     options = {"loss_type": loss_type, "importance_sampling_level": level, "epsilon_high": 0.28, "delta": 1.4, **kl}
     case = make_case((5, 1, 0, 11), mask=mask, off_policy=loss_type != "bnpo", temperature=0.7, **options)
@@ -45,7 +59,7 @@ def test_the_cases_reach_both_clips(level):
     assert_matches_reference(make_case((2,) * 30, importance_sampling_level=level), "torch", chunk_size=7)
 
 
-@pytest.mark.parametrize("path", ["torch", "triton"])
+@pytest.mark.parametrize("path", ["torch", pytest.param("triton", marks=pytest.mark.slow)])
 @pytest.mark.parametrize("loss_type", LOSS_TYPES)
 def test_the_split_does_not_change_the_gradient(path, loss_type):
     case = make_case((1, 24, 3, 9, 2, 5, 4, 1), loss_type=loss_type, beta=0.1)
@@ -125,7 +139,7 @@ def test_a_far_token_stays_finite_and_leaves_the_others_alone(corrected, field, 
     assert_all_close(run(far, "liger")[1], grads)
 
 
-class CountProducts(TorchDispatchMode):
+class CountMatmuls(TorchDispatchMode):
     count = 0
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
@@ -133,18 +147,18 @@ class CountProducts(TorchDispatchMode):
         return func(*args, **(kwargs or {}))
 
 
-@pytest.mark.parametrize(("trains", "products"), [("both", 3), ("hidden", 2), ("head", 2), ("nothing", 1)])
+@pytest.mark.parametrize(("trains", "matmuls"), [("both", 3), ("hidden", 2), ("head", 2), ("nothing", 1)])
 @pytest.mark.parametrize("level", LEVELS)
-def test_only_the_needed_products_run(trains, products, level):
+def test_only_the_needed_matmuls_run(trains, matmuls, level):
     case = make_case((8, 8), importance_sampling_level=level)
     case.hidden.requires_grad_(trains != "head")
     case.head.weight.requires_grad_(trains != "hidden")
     expected, expected_grads = reference(case)
-    with CountProducts() as counter, torch.set_grad_enabled(trains != "nothing"):
+    with CountMatmuls() as counter, torch.set_grad_enabled(trains != "nothing"):
         loss = compute(case, "torch", chunk_size=8).loss
         if trains != "nothing":
             assert_all_close(torch.autograd.grad(loss, case.leaves), expected_grads)
-    assert counter.count == 2 * products
+    assert counter.count == 2 * matmuls
     assert_all_close([loss], [expected.loss])
 
 

@@ -18,6 +18,7 @@ DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 SHAPES = ((5, (4, 1, 3)), (2, (2,)))
 # No size is a power of two.
 AWKWARD = {"hidden_size": 36, "intermediate_size": 50, "num_attention_heads": 6, "head_dim": 12}
+ONE_LAYER = {"num_hidden_layers": 1, "layer_types": ["full_attention"]}
 
 pytestmark = pytest.mark.usefixtures("kernels")
 
@@ -61,11 +62,13 @@ def assert_exact(fused_calls, rollout, packed, unbatched):
     return run
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("family", "options"),
     [
         ("llama", {"attention_bias": True, "mlp_bias": True}),
         ("mistral", {}),
+        ("ministral", {}),
         ("qwen2", {}),
         ("qwen3", {}),
         ("qwen2", {"lora": {"target_modules": "all-linear"}}),
@@ -79,6 +82,12 @@ def test_every_gradient_equals_the_unbatched_one(build, assert_exact, family, op
     assert_exact(model, fused, calls=2)
 
 
+def test_one_layer_with_every_kind_of_weight_trained(build, assert_exact):
+    model = build("qwen3", {"target_modules": ["k_proj", "up_proj"]}, attention_bias=True, **ONE_LAYER)
+    assert_exact(model.requires_grad_(), FusedLayers(model), calls=1)
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("reentrant", [False, True])
 def test_checkpointed_and_partly_frozen_layers(build, assert_exact, reentrant):
     model = build("qwen3", attention_bias=True)
@@ -88,14 +97,16 @@ def test_checkpointed_and_partly_frozen_layers(build, assert_exact, reentrant):
     assert_exact(model, FusedLayers(model), calls=4)
 
 
+@pytest.mark.slow
 def test_a_norms_weight_gradient_sums_several_tokens_in_one_program(build, assert_exact, monkeypatch):
     from grpokit_packing.layers import norm
 
     monkeypatch.setattr(norm, "_PROGRAMS", 5)
-    model = build(num_hidden_layers=1, layer_types=["full_attention"])
+    model = build(**ONE_LAYER)
     assert_exact(model, FusedLayers(model), calls=1)
 
 
+@pytest.mark.slow
 def test_a_second_backward_pass_finds_what_the_first_did(build, fused_calls, rollout):
     model = build()
     with packed_attention(model), FusedLayers(model).active():
@@ -116,6 +127,7 @@ def replace_the_forward(module):
     module.forward = types.MethodType(lambda self, x: 2 * type(self).forward(self, x), module)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("change", [double_the_output, double_the_gradient, replace_the_forward])
 @pytest.mark.parametrize("name", ["mlp", "mlp.act_fn", "self_attn.o_proj", "input_layernorm"])
 def test_a_layer_that_is_changed_later_runs_its_own_modules(build, assert_exact, change, name):
@@ -126,6 +138,7 @@ def test_a_layer_that_is_changed_later_runs_its_own_modules(build, assert_exact,
     assert "a hook, custom code" in FusedLayers(model).unsupported_reason
 
 
+@pytest.mark.slow
 def test_an_adapter_that_drops_out_or_is_off_runs_its_own_modules(build, assert_exact, fused_calls, rollout, packed):
     model = build(lora={"target_modules": ["q_proj"], "lora_dropout": 0.5}).eval()
     fused = FusedLayers(model)
@@ -156,9 +169,10 @@ def test_other_models_are_left_alone(build, assert_exact, family, options, reaso
 
 def test_the_probe_finds_a_patch_to_torch(build, fused_calls, monkeypatch):
     monkeypatch.setattr(torch.nn.functional, "silu", torch.tanh)
-    assert "move the logits" in FusedLayers(build()).unsupported_reason
+    assert "move the logits" in FusedLayers(build(**ONE_LAYER)).unsupported_reason
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("owner", "name"),
     [
@@ -175,6 +189,7 @@ def test_a_patch_that_no_probe_could_see_is_found_by_its_origin(build, assert_ex
     assert "custom code" in FusedLayers(model).unsupported_reason
 
 
+@pytest.mark.slow
 def test_a_trained_rotary_embedding_gets_its_gradient(build, assert_exact):
     model = build()
     rotary = model.model.rotary_emb
@@ -183,6 +198,7 @@ def test_a_trained_rotary_embedding_gets_its_gradient(build, assert_exact):
     assert_exact(model, FusedLayers(model), calls=0)
 
 
+@pytest.mark.slow
 def test_selective_checkpointing_keeps_the_adapters_gradient(build, assert_exact):
     model = build(lora={"target_modules": "all-linear"})
     contexts = functools.partial(create_selective_checkpoint_contexts, [torch.ops.aten.mm.default])
@@ -190,6 +206,7 @@ def test_selective_checkpointing_keeps_the_adapters_gradient(build, assert_exact
     assert_exact(model, FusedLayers(model), calls=0)
 
 
+@pytest.mark.slow
 def test_wider_adapters_need_autocast(build, fused_calls):
     model = get_peft_model(build().half(), LoraConfig(target_modules=["q_proj"]))
     assert "in its dtype" in FusedLayers(model).unsupported_reason
@@ -201,6 +218,7 @@ def test_a_decoder_without_a_head_gets_a_reason(build, fused_calls):
     assert "no language-model head" in FusedLayers(build().model).unsupported_reason
 
 
+@pytest.mark.slow
 def test_neither_frozen_rows_nor_a_deleted_model_are_kept(build, fused_calls, rollout, packed):
     model = build().requires_grad_(False)
     weight, fused = model.model.layers[0].self_attn.v_proj.weight.requires_grad_(), FusedLayers(model)
@@ -214,6 +232,7 @@ def test_neither_frozen_rows_nor_a_deleted_model_are_kept(build, fused_calls, ro
     assert layer() is None
 
 
+@pytest.mark.slow
 def test_only_this_models_packs_are_fused_and_only_inside_the_block(build, fused_calls, rollout, packed, unbatched):
     model, other = build(), build()
     fused, stock = FusedLayers(model), type(model.model.layers[0]).forward
