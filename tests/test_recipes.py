@@ -44,7 +44,7 @@ def train(tmp_path, monkeypatch):
     return train
 
 
-@pytest.mark.parametrize("task", ["gsm8k", "chain_sum"])
+@pytest.mark.parametrize("task", ["gsm8k", pytest.param("chain_sum", marks=pytest.mark.slow)])
 @pytest.mark.parametrize("method", SIZES)
 def test_a_recipe_trains(train, method, task):
     answer = "Add them.\n#### {}" if task == "gsm8k" else "{}"

@@ -254,6 +254,7 @@ def test_a_mistake_gets_one_message(grpokit, flags, message):
     assert not Path("grpokit-output").exists()
 
 
+@pytest.mark.slow
 def test_the_installed_command_exits_with_one_line(tmp_path):
     result = subprocess.run([sys.executable, "-m", "grpokit", "train", "--nope"], capture_output=True, text=True)
     assert (result.returncode, result.stdout) == (2, "")

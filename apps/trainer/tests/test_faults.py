@@ -25,14 +25,22 @@ def saved(tmp_path):
     return sorted(path.name for path in (tmp_path / "run").iterdir() if path.is_dir())
 
 
+@pytest.fixture(scope="module")
+def unbroken():
+    """The final weights of whole runs, by their reward and settings. Most tests share one."""
+    return {}
+
+
 @pytest.fixture
-def assert_resumes(make_trainer, tmp_path):
+def assert_resumes(make_trainer, tmp_path, unbroken):
     def check(reward=None, **settings):
-        whole = make_trainer(reward=reward, output_dir=str(tmp_path / "whole"), **RUN | settings)
-        whole.train()
+        if (key := (reward, repr(settings))) not in unbroken:
+            whole = make_trainer(reward=reward, output_dir=str(tmp_path / "whole"), **RUN | settings)
+            whole.train()
+            unbroken[key] = flat(whole.model)
         resumed = make_trainer(reward=reward, **RUN | settings)
         resumed.train(resume_from_checkpoint="auto")
-        assert torch.equal(flat(resumed.model), flat(whole.model))
+        assert torch.equal(flat(resumed.model), unbroken[key])
 
     return check
 

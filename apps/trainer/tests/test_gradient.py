@@ -6,7 +6,7 @@ import pytest
 import torch
 from peft import LoraConfig, get_peft_model
 from tiny import FAMILIES, PROMPTS, Recorder, flat, make_model, own_mlp_runs, sgd_step, update_error
-from transformers import Qwen2ForCausalLM
+from transformers import Qwen2ForCausalLM, TrainerCallback
 
 from grpokit.model.probes import proven_layer_kernels
 from grpokit_packing import layers
@@ -82,9 +82,14 @@ def test_fused_layers_give_the_plain_gradient(make_trainer, monkeypatch, kernels
     monkeypatch.setattr(layers, "kernels_serve", lambda _: True)
     model = with_lora(make_model("qwen3")) if lora else make_model()
     recomputed = {"checkpointed_layers": 1, "gradient_checkpointing_kwargs": {"use_reentrant": lora}}
+
+    class ForgetsProbes(TrainerCallback):
+        def on_train_begin(self, *_, **__):
+            runs.clear()
+
+    settings = {"max_completion_length": 3, "use_liger_kernel": liger, "callbacks": [ForgetsProbes()]}
     with own_mlp_runs(model) as runs:
-        reward = Recorder(lambda _, ids: runs.clear() or sum(ids) % 11 / 5)  # The probes are over by then.
-        trainer = check(make_trainer, model, reward, max_completion_length=3, use_liger_kernel=liger, **recomputed)
+        trainer = check(make_trainer, model, **settings, **recomputed)
     assert (trainer.fast_paths["Fused layers"] is None) == on
     assert len(runs) == (0 if on else 3)  # two layers, and one again
 
