@@ -19,8 +19,8 @@ from grpokit.rewards import answer_reward
 RECIPES = Path(__file__).parent.parent / "examples/recipes"
 # Prompts in a rollout, completions of each, and updates from it
 SIZES = {"grpo": (16, 64, 1), "dr_grpo": (128, 8, 8), "dapo": (512, 16, 16), "gspo": (128, 8, 4)}
-SMALL = "--per_device_train_batch_size 4 --num_generations 4 --max_completion_length 3 --max_steps 3 --logging_steps 1"
-WORDS = ["so", "1", "2", "<end>"]  # so few that the model is often right
+SMALL = "--per_device_train_batch_size 4 --num_generations 4 --max_completion_length 1 --max_steps 3 --logging_steps 1"
+WORDS = ["so", "1", "2", "<end>"]  # so few that the model is often right; two numbers would be a hedge
 
 
 @pytest.fixture

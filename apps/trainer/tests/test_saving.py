@@ -64,6 +64,21 @@ def sft(base, tmp_path):
     return str(tmp_path / "sft")
 
 
+@pytest.fixture
+def transformers_loads(base, tmp_path):
+    """Whether its auto classes load a folder. Those of 5.17 drop modules_to_save, also from PEFT's own saves."""
+
+    def check(folder):
+        config = folder / "adapter_config.json"
+        if not (config.exists() and json.loads(config.read_text())["modules_to_save"]):
+            return True
+        own = get_peft_model(AutoModelForCausalLM.from_pretrained(base), lora(modules_to_save=["lm_head"]))
+        own.save_pretrained(tmp_path / "own")
+        return torch.allclose(logits(AutoModelForCausalLM.from_pretrained(tmp_path / "own")), logits(own))
+
+    return check
+
+
 def on_base(base, adapter, **options):
     return PeftModel.from_pretrained(AutoModelForCausalLM.from_pretrained(base), adapter, **options)
 
@@ -87,10 +102,10 @@ WAYS = {
 
 
 @pytest.mark.parametrize("way", WAYS)
-def test_what_is_saved_is_what_was_trained(train, base, sft, tmp_path, way):
+def test_what_is_saved_is_what_was_trained(train, base, sft, tmp_path, transformers_loads, way):
     trained = train(lambda: WAYS[way](base, sft))
     for folder in (tmp_path / "run", tmp_path / "run/checkpoint-2"):
-        loaded = [AutoModelForCausalLM.from_pretrained(folder)]
+        loaded = [AutoModelForCausalLM.from_pretrained(folder)] if transformers_loads(folder) else []
         if (folder / "adapter_config.json").exists():
             loaded.append(AutoPeftModelForCausalLM.from_pretrained(folder))
         for model in loaded:
@@ -160,13 +175,16 @@ def test_an_adapter_acts_on_the_multimodal_checkpoint_that_it_was_trained_from(t
 
 @pytest.mark.parametrize("given", ["path", "language model"])
 @pytest.mark.parametrize("targets", [{}, {"target_modules": "all-linear", "modules_to_save": ["lm_head"]}])
-def test_an_adapter_acts_on_both_classes_of_its_checkpoint(train, make_trainer, tmp_path, given, targets):
+def test_an_adapter_acts_on_both_classes_of_its_checkpoint(
+    train, make_trainer, tmp_path, transformers_loads, given, targets
+):
     source, run = publish("qwen3_5", tmp_path / "source"), tmp_path / "run"
     model = (lambda: source) if given == "path" else lambda: AutoModelForCausalLM.from_pretrained(source)
     trained = train(lambda: {"model": model(), "peft_config": lora(**targets)})
     for kind in (AutoModelForCausalLM, AutoModelForImageTextToText):
         torch.testing.assert_close(logits(PeftModel.from_pretrained(kind.from_pretrained(source), run)), trained)
-        torch.testing.assert_close(logits(kind.from_pretrained(run)), trained)
+        if transformers_loads(run):
+            torch.testing.assert_close(logits(kind.from_pretrained(run)), trained)
     torch.testing.assert_close(logits(AutoPeftModelForCausalLM.from_pretrained(run)), trained)
     torch.testing.assert_close(logits(make_trainer(str(run), use_cpu=True).model), trained)
 

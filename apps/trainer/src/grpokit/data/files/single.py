@@ -1,7 +1,7 @@
 """Read a file of prompts as people save it. Nothing here imports torch."""
 
 from collections.abc import Callable, Generator, Iterator
-from contextlib import closing
+from contextlib import AbstractContextManager, closing
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import chain
@@ -27,7 +27,7 @@ _SEARCHED_LINES = 1000  # for a first row with a prompt, as a streamed file may 
 class DataFile:
     path: Path  # for messages
     suffix: str  # of its format
-    open: Callable[[], BinaryIO]
+    open: Callable[[], AbstractContextManager[BinaryIO]]
 
 
 @dataclass(frozen=True)

@@ -4,12 +4,15 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, BinaryIO, cast
+from zipfile import ZipFile
 
 import datasets
+import fsspec.compression
 from datasets.data_files import DataFilesDict, get_data_patterns, sanitize_patterns
 from datasets.utils.file_utils import xopen
 
@@ -94,15 +97,24 @@ def read_split(
 
 def unpacked(name: str, location: str, kind: str | None) -> Iterator[DataFile]:
     """The file itself, or those in it if it is an archive. `kind` is the format of a file with no known suffix."""
-    manager = datasets.StreamingDownloadManager()
-    inside = manager.extract(location)
+    inside = datasets.StreamingDownloadManager().extract(location)
     if not inside.startswith("zip://"):
         yield DataFile(Path(name), _suffix(name) or f".{kind}", partial(xopen, inside, "rb"))
         return
-    for member in manager.iter_files(inside):
-        inner = member.removeprefix("zip://").partition("::")[0]
-        if suffix := _suffix(inner):
-            yield DataFile(Path(name, inner), suffix, partial(xopen, manager.extract(member), "rb"))
+    with xopen(location, "rb") as file, ZipFile(file) as archive:
+        members = sorted(archive.namelist())
+    for member in members:
+        is_hidden = any(part.startswith((".", "__")) for part in member.split("/"))
+        if (suffix := _suffix(member)) and not is_hidden:
+            yield DataFile(Path(name, member), suffix, partial(_open_member, location, member))
+
+
+@contextmanager
+def _open_member(location: str, member: str) -> Iterator[BinaryIO]:
+    """Not through a zip:// address, whose archive some versions of fsspec close while the member is being read."""
+    with xopen(location, "rb") as file, ZipFile(file) as archive, archive.open(member) as packed:
+        compression = fsspec.utils.infer_compression(member)
+        yield cast(BinaryIO, fsspec.compression.compr[compression](packed, mode="rb"))
 
 
 def check_split(source: str, split: str, splits: Mapping[str, object]) -> None:
