@@ -73,6 +73,7 @@ def transformers_loads(base, tmp_path):
         if not (config.exists() and json.loads(config.read_text())["modules_to_save"]):
             return True
         own = get_peft_model(AutoModelForCausalLM.from_pretrained(base), lora(modules_to_save=["lm_head"]))
+        own.base_model.model.lm_head.modules_to_save.default.weight.data *= 2
         own.save_pretrained(tmp_path / "own")
         return torch.allclose(logits(AutoModelForCausalLM.from_pretrained(tmp_path / "own")), logits(own))
 
