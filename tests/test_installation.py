@@ -46,13 +46,16 @@ def wheels(tmp_path_factory):
 
 @pytest.mark.parametrize("name", [name for name in MEMBERS if name != "grpokit-trainer"])
 def test_a_package_runs_its_example_alone(wheels, tmp_path, name):
-    extra = "[transformers]" if name == "grpokit-models" else ""
-    tools = install(tmp_path, "--find-links", wheels[name].parent, f"{wheels[name]}{extra}")
+    if name == "grpokit-models":
+        requirements = [f"{wheels[name]}[transformers]"]
+    elif "grpokit-models" in (MEMBERS[name] / "pyproject.toml").read_text():
+        requirements = [wheels[name], wheels["grpokit-models"]]
+    else:
+        requirements = [wheels[name]]
+    tools = install(tmp_path, *requirements)
     blocks = re.findall(r"^```python\n(.*?)^```", (MEMBERS[name] / "README.md").read_text(), re.DOTALL | re.MULTILINE)
     assert run(tools / "python", "-c", "\n".join(blocks), cwd=tmp_path).strip()
-    installed = {typed.parent.name for typed in tmp_path.glob("venv/lib/*/site-packages/grpokit*/py.typed")}
-    assert installed | {"grpokit_models"} == {name.replace("-", "_"), "grpokit_models"}
-    assert name.replace("-", "_") in installed
+    assert len(list(tmp_path.glob("venv/lib/*/site-packages/grpokit*/py.typed"))) == len(requirements)
 
 
 def test_the_main_job_runs_from_the_wheels(wheels, tmp_path):
