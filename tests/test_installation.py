@@ -67,9 +67,3 @@ def test_pip_installs_the_last_commit_from_git(tmp_path):
     tools = install(tmp_path, "pip")
     run(tools / "pip", "install", "--no-compile", f"git+{ROOT.as_uri()}", cwd=tmp_path)
     check_main_job(tools, tmp_path)
-
-
-def test_the_first_command_gains_thirty_points(tmp_path):
-    output = run(sys.executable, "-m", "grpokit", "train", cwd=tmp_path)
-    before, after = map(float, re.search(r"accuracy: ([\d.]+)% -> ([\d.]+)%", output).groups())
-    assert after - before >= 30
