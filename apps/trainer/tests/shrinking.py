@@ -53,7 +53,7 @@ def settings_of(kind):
         settings.pop("head_dim", None)
     default = kind()
     for name in names:  # A list with an entry for each layer keeps one of each kind.
-        value = getattr(default, name, None)
+        value = vars(default).get(name)
         if isinstance(value, list) and len(value) == getattr(default, "num_hidden_layers", None):
             kinds = [entry for at, entry in enumerate(value) if entry not in value[:at]]
             settings.setdefault(name, (kinds * LAYERS)[:LAYERS])

@@ -24,8 +24,10 @@ def stock_model(model_type):
     exact = shrunk(model_type).double()
     logits = exact(input_ids=IDS, use_cache=False).logits.double()
     logits.sum().backward()
-    start = shrunk(model_type)(input_ids=IDS[:, :9], use_cache=False).logits.double()
-    torch.testing.assert_close(start, logits[:, :9], atol=1e-3, rtol=0)
+    model = shrunk(model_type)
+    for length in (4, 9):  # within the sliding window, and beyond it
+        start = model(input_ids=IDS[:, :length], use_cache=False).logits.double()
+        torch.testing.assert_close(start, logits[:, :length], atol=1e-3, rtol=0)
     return shrunk(model_type)
 
 
@@ -49,6 +51,7 @@ def test_one_step_is_exact(make_trainer, model_type):
     start, exact = shrunk(model_type).double(), shrunk(model_type).double()
     reward = Recorder(lambda _, ids: random.Random(len(ids) + sum(ids)).random())
     trainer = make_trainer(model, reward, use_cpu=True, router_aux_loss_coef=0.0, max_completion_length=8)
+    trainer.processing_class.bos_token = "<turn>"  # Some configs must have one.
     trainer.train()
     sgd_step(exact, reward.rows(0), trainer.args)
     assert update_error(model, exact, start) < 1e-3

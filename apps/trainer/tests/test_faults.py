@@ -46,6 +46,7 @@ def assert_resumes(make_trainer, tmp_path, unbroken):
 
 
 @posix
+@pytest.mark.slow
 def test_twenty_kills_at_random_moments_end_on_the_same_bits(tmp_path):
     script, environment = Path(__file__).with_name("killed_runs.py"), os.environ | {"CUDA_VISIBLE_DEVICES": ""}
     result = subprocess.run([sys.executable, script, tmp_path], capture_output=True, text=True, env=environment)

@@ -77,7 +77,10 @@ def test_backends_shift_by_one_with_and_without_logits_to_keep(make_trainer, mon
     assert (trainer.fast_paths["Packing"] is None) == packed
 
 
-@pytest.mark.parametrize(("lora", "liger", "on"), [(False, None, True), (True, None, True), (False, False, False)])
+@pytest.mark.parametrize(
+    ("lora", "liger", "on"),
+    [(False, None, True), pytest.param(True, None, True, marks=pytest.mark.slow), (False, False, False)],
+)
 def test_fused_layers_give_the_plain_gradient(make_trainer, monkeypatch, kernels, lora, liger, on):
     monkeypatch.setattr(layers, "kernels_serve", lambda _: True)
     model = with_lora(make_model("qwen3")) if lora else make_model()

@@ -17,6 +17,9 @@ from grpokit_generation.support import Unsupported
 from grpokit_models import Reference, exact_attention, probe_tokens, run_probe, unwrap
 
 _PROMPT_LENGTHS = (6, 3)
+# The padding is odd, as it would not show in a model that pools keys in windows if it filled a whole number of them.
+_BATCH_WIDTH = 11
+_PADDED_LENGTHS = (2, 8)
 _DECODED = 2
 
 
@@ -106,15 +109,16 @@ def safe_batching(model: Any) -> Batching:
 
     Some models read masked padding or count positions from it, and some recurrent ones mix the rows of a batch.
     """
-    for batching, length in ((Batching.PADDED, 2), (Batching.EQUAL_LENGTHS, max(_PROMPT_LENGTHS))):
-        if run_probe(model, partial(_check_batch, model, length)) is None:
-            return batching
+    if all(run_probe(model, partial(_check_batch, model, length)) is None for length in _PADDED_LENGTHS):
+        return Batching.PADDED
+    if run_probe(model, partial(_check_batch, model, _BATCH_WIDTH)) is None:
+        return Batching.EQUAL_LENGTHS
     return Batching.ONE_ROW
 
 
 def _check_batch(model: Any, length: int) -> str | None:
-    """Sample from a prompt of `length` tokens beside one of the probe's longest."""
-    tokens = probe_tokens(model, 2, max(_PROMPT_LENGTHS))
+    """Sample from a prompt of `length` tokens beside a longer or equal one."""
+    tokens = probe_tokens(model, 2, _BATCH_WIDTH)
     first, second = tokens.tolist()
     settings = GenerationConfig(max_new_tokens=2, output_logits=True, return_dict_in_generate=True, pad_token_id=0)
     with without_generation_defaults(model):
