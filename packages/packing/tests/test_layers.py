@@ -135,7 +135,16 @@ def test_a_layer_that_is_changed_later_runs_its_own_modules(build, assert_exact,
     fused = FusedLayers(model)
     change(model.model.layers[1].get_submodule(name))
     assert_exact(model, fused, calls=1)
+    change(model.model.layers[0].get_submodule(name))
     assert "a hook, custom code" in FusedLayers(model).unsupported_reason
+
+
+def test_an_unknown_part_leaves_the_other_layers_fused(build, assert_exact):
+    model = build()
+    double_the_output(model.model.layers[1].mlp)
+    fused = FusedLayers(model)
+    assert fused.unsupported_reason is None
+    assert_exact(model, fused, calls=1)
 
 
 @pytest.mark.slow

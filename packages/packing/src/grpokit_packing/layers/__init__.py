@@ -84,9 +84,8 @@ def _obstacle(model: Any) -> str | None:
         return f"{type(model).__name__} has no language-model head"
     if model.dtype == torch.float64:
         return "the kernels do not compute in float64"
-    for layer in model.model.layers:
-        if not is_stock_code(type(layer).forward) or _read_whole_layer(layer) is None:
-            return "a layer has a hook, custom code, quantized weights or an adapter other than plain LoRA in its dtype"
+    if not any(is_stock_code(type(layer).forward) and _read_whole_layer(layer) for layer in model.model.layers):
+        return "every layer has a hook, custom code, quantized weights or an adapter other than plain LoRA in its dtype"
     return None
 
 
