@@ -124,7 +124,7 @@ def configure(request):
 def test_the_best_is_the_highest_reward(configure, settings):
     args = configure(**settings)
     args.settle()
-    assert (args.metric_for_best_model, args.greater_is_better, args._metric_is_default) == ("reward", True, True)
+    assert (args.metric_for_best_model, args.greater_is_better) == ("reward", True)
     assert args.lr_scheduler_kwargs == ({"mode": "max"} if "lr_scheduler_type" in settings else None)
 
 
@@ -166,7 +166,6 @@ def test_a_default_gives_way_to_an_assignment(changes, expected):
         setattr(args, name, value)
     args.settle()
     assert (args.metric_for_best_model, args.greater_is_better, args.lr_scheduler_kwargs) == expected
-    assert not args._metric_is_default
 
 
 def test_the_checkpoint_of_the_highest_reward_is_kept(make_trainer):

@@ -36,7 +36,6 @@ class GRPOConfig(Fields):
     A pickled, printed or exported config holds no token and no URL's login. A copy keeps them.
     """
 
-    _metric_is_default = False  # whether metric_for_best_model is "reward" because none was named
     _mode_is_default = False  # whether the "mode" in lr_scheduler_kwargs was derived
 
     def __post_init__(self) -> None:
@@ -172,8 +171,7 @@ class GRPOConfig(Fields):
         """transformers would judge by the loss, which in GRPO is noise around zero."""
         keeps_best = self.load_best_model_at_end or self.save_strategy == "best"
         needs_metric = keeps_best or self.lr_scheduler_type in _METRIC_SCHEDULERS
-        self._metric_is_default = needs_metric and self.metric_for_best_model is None
-        if self._metric_is_default:
+        if needs_metric and self.metric_for_best_model is None:
             if self.greater_is_better is not None and not self.greater_is_better:
                 raise ValueError(
                     "greater_is_better=False would choose the worst reward, as metric_for_best_model defaults to "
