@@ -148,7 +148,7 @@ class GRPOTrainer(Overrides):
         self._identity = loaded.identity
         processor = processing_class if isinstance(processing_class, ProcessorMixin) else None
         self._writer = ModelWriter(loaded, processor, processor_files(model, args), self._output.path)
-        self._hub = Hub(self, self._writer)
+        self._hub = Hub(self, self._writer, self._output)
         self.observers = Observers(args, plugins.rewards, self.profiler, warnings)
         self.observers.attach(self)
 
@@ -267,8 +267,7 @@ class GRPOTrainer(Overrides):
         self.save_model(_internal_call=True)
         if not self._ranks.is_main:
             return None
-        options = {"commit_message": commit_message, "token": token, "revision": revision}
-        return self._hub.push_model(self._output.model_files, blocking=blocking, **options)
+        return self._hub.push_model(blocking=blocking, commit_message=commit_message, token=token, revision=revision)
 
     def predict(self, *args: object, **kwargs: object) -> NoReturn:
         raise NotImplementedError("GRPO has no labels to predict. Use evaluate, with log_completions to see samples.")

@@ -12,9 +12,9 @@ from pathlib import Path
 import torch
 from peft.tuners.tuners_utils import BaseTunerLayer
 from safetensors.torch import load_file, save_file
-from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig
+from transformers import AutoConfig
 
-from grpokit.model.multimodal import auto_class, is_multimodal, text_paths
+from grpokit.model.multimodal import auto_class, causal_class, is_multimodal, text_paths
 from grpokit.model.places import Model
 
 PEFT_PREFIX = "base_model.model."
@@ -23,7 +23,7 @@ PEFT_PREFIX = "base_model.model."
 def other_paths(model: Model, stored_in: Path | None) -> Mapping[str, str]:
     """From the paths in a transformers model to those in its checkpoint's other class. Empty if there is none."""
     if is_multimodal(model.config):
-        causal: object = MODEL_FOR_CAUSAL_LM_MAPPING.get(type(model.config), None)
+        causal = causal_class(model.config)
         if causal is None or causal is type(model):
             return {}
         return {path: part for part, path in text_paths(model).items()}

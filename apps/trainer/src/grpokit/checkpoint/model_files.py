@@ -10,12 +10,13 @@ from typing import Any
 import torch
 from peft import PeftModel
 from safetensors.torch import save_file
-from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, PreTrainedTokenizerBase, ProcessorMixin, TrainingArguments
+from transformers import PreTrainedTokenizerBase, ProcessorMixin, TrainingArguments
 
 from grpokit.checkpoint.adapter_names import add_copies, other_paths, targets_in_both
 from grpokit.checkpoint.placing import STAGING, holds_model, placed_in
 from grpokit.model.adapters import BASE_FOLDER, base_alone, changes_base, check_unmerged, has_adapter_layers
 from grpokit.model.loading import Loaded
+from grpokit.model.multimodal import causal_class
 from grpokit.model.origin import Origin, stored_tensors
 from grpokit.model.places import Model
 from grpokit_models import unwrap
@@ -123,8 +124,7 @@ class ModelWriter:
             changes["init_lora_weights"] = True
         base = unwrap(model)
         kind = type(base)
-        causal: Any = MODEL_FOR_CAUSAL_LM_MAPPING.get(type(base.config), None)
-        if kind.__module__.startswith("transformers.") and kind is not causal:
+        if kind.__module__.startswith("transformers.") and kind is not causal_class(base.config):
             # With a task, PEFT's auto classes would build the language model alone, whose layers have other names.
             changes["task_type"] = None
             changes["auto_mapping"] = {"base_model_class": kind.__name__, "parent_library": kind.__module__}

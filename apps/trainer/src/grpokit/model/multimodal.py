@@ -21,10 +21,15 @@ def is_multimodal(config: PretrainedConfig) -> bool:
     return config.get_text_config() is not config
 
 
+def causal_class(config: PretrainedConfig) -> Any:
+    """The class that `AutoModelForCausalLM` builds from it, or None."""
+    return transformers.MODEL_FOR_CAUSAL_LM_MAPPING.get(type(config), None)
+
+
 def auto_class(config: PretrainedConfig) -> Any:
     """The class that loads all of a checkpoint, or None. `AutoModelForCausalLM` may take only its language model."""
     kind, remote = type(config), getattr(config, "auto_map", None) or {}
-    causal: Any = transformers.MODEL_FOR_CAUSAL_LM_MAPPING.get(kind, None)
+    causal = causal_class(config)
     if causal is not None and causal.__name__ in (config.architectures or ()):
         return transformers.AutoModelForCausalLM
     if kind in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING or "AutoModelForImageTextToText" in remote:

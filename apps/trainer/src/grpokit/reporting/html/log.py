@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any, BinaryIO
 
 FORMAT = 1
-NAME = "_runlog.jsonl"  # transformers' uploads leave out names that start with an underscore.
+NAME = "_runlog.jsonl"
 
 Record = dict[str, Any]
 
