@@ -16,7 +16,7 @@ EXPORTS = {
     "grpokit": "GRPOConfig GRPOTrainer",
     "grpokit_checkpointing": "autocast checkpointable_layers disable_checkpointing enable_checkpointing "
     "keep_master_weights parameters_without_gradient suspend_checkpointing",
-    "grpokit_generation": "Completion Sampler SamplingConfig",
+    "grpokit_generation": "Completion RolloutStats Sampler SamplingConfig",
     "grpokit_loss": "Advantages Head LossBatch LossOutput Objective PolicyTokens TokenLogprobs UnsupportedError "
     "check_liger group_advantages grpo_loss head_of liger_grpo_loss logprobs_from_logits loss_from_logits row_weights "
     "token_logprobs",

@@ -76,5 +76,5 @@ def dictate(monkeypatch, tokenizer, scripts):
                 drawn[key, count] = next(streams[key], tokenizer.eos_token_id)
         return torch.tensor([drawn[place] for place in places])
 
-    monkeypatch.setattr("grpokit_generation.rows.draw", draw)
+    monkeypatch.setattr("grpokit_generation.steps.draw", draw)
     return drawn

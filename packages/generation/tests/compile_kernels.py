@@ -1,14 +1,15 @@
 """Compile each kernel for sm_86 and sm_90 with the arguments that its launcher passes. No GPU is needed."""
 
 import torch
+from tables import cache_for
 
 import triton_harness
 from grpokit_generation import SamplingConfig
 from grpokit_generation.attention import AttentionLayer
-from grpokit_generation.cache import Cache, CacheShape
-from grpokit_generation.kernels import attention, heads, projection, residual, sampling
+from grpokit_generation.kernels import attention, drafts, heads, projection, residual, sampling, spans, steps
 from grpokit_generation.kernels.gpu import Gpu
 from grpokit_generation.rows import RowTable
+from grpokit_generation.steps import Step
 from grpokit_models import Linear, Lora
 
 CPU = torch.device("cpu")
@@ -31,16 +32,25 @@ class Compiler(triton_harness.Compiler):
                 assert "cp.async.ca" not in compiled.asm["ptx"], "some memory is read in pieces of under 16 bytes"
 
 
-def attend(dtype, query_dtype, heads, kv_heads, dim, softcap, splits):
-    rows = RowTable(SamplingConfig(max_new_tokens=1), 8, CPU).select(torch.arange(8))
+def step_of(tokens, wide):
+    return Step(*torch.zeros(6, tokens, dtype=torch.int64), wide)
+
+
+def launcher(dtype, kv_heads, dim, tokens, wide):
+    table = RowTable(SamplingConfig(max_new_tokens=1), 8, CPU)
+    return attention.StepAttention(cache_for(kv_heads, dim, None, dtype, CPU), table, step_of(tokens, wide))
+
+
+def attend(dtype, query_dtype, heads, kv_heads, dim, softcap, wide):
     query, key = (torch.zeros(8, 1, count, dim, dtype=query_dtype).transpose(1, 2) for count in (heads, kv_heads))
-    launcher = attention.DecodeAttention(Cache(CacheShape(1, kv_heads, dim), dtype, CPU), rows, splits)
-    launcher(AttentionLayer(0, 0.1, None, softcap), query, key, key.to(dtype))
+    launcher(dtype, kv_heads, dim, 8, wide)(AttentionLayer(0, 0.1, None, softcap), query, key, key.to(dtype))
 
 
-def sample(dtype, **options):
+def sample(dtype, wide, **options):
     table = RowTable(SamplingConfig(max_new_tokens=4, **options), 151936, CPU)
-    sampling.advance(table, torch.arange(8), torch.zeros(8, 151936, dtype=dtype))
+    layout = torch.zeros(3, 8, dtype=torch.int64)
+    drafts.draft(table, layout)
+    steps.advance(table, steps.locate(table, layout, wide), torch.zeros(8, 151936, dtype=dtype))
 
 
 def fused_layer(rows, rank=0, dtype=torch.bfloat16):
@@ -54,28 +64,35 @@ def fused_layer(rows, rank=0, dtype=torch.bfloat16):
     heads.rotation(torch.arange(rows), torch.zeros(32), 1, dtype)
     raw = heads.RawHeads(parts, rotation, rotation, vector, vector, 1e-6)
     heads.finish_heads(raw, 4, dtype)
-    table = RowTable(SamplingConfig(max_new_tokens=1), 8, CPU).select(torch.arange(rows))
-    attention.DecodeAttention(Cache(CacheShape(1, 4, 64), dtype, CPU), table).from_parts(
-        AttentionLayer(0, 0.1, None, None), raw
-    )
+    for wide in (False, True):
+        launcher(dtype, 4, 64, rows, wide).from_parts(AttentionLayer(0, 0.1, None, None), raw)
     residual.add_and_normalise(x.float(), parts, vector, 1e-6, dtype)
 
 
+KERNELS = {
+    attention: ["_attend"],
+    drafts: ["_draft"],
+    heads: ["_finish_heads", "_tabulate"],
+    projection: ["_project", "_gate"],
+    residual: ["_add_and_normalise"],
+    sampling: ["_find_thresholds", "_weigh_chunks", "_draw"],
+    spans: ["_divide"],
+    steps: ["_locate", "_append"],
+}
+
 if __name__ == "__main__":
-    for name in ("_attend", "_merge"):
-        setattr(attention, name, Compiler(getattr(attention, name)))
-    for name in ("_find_thresholds", "_weigh_chunks", "_draw_and_append"):
-        setattr(sampling, name, Compiler(getattr(sampling, name)))
-    projection._project = Compiler(projection._project)
-    residual._add_and_normalise = Compiler(residual._add_and_normalise)
-    heads._finish_heads, heads._tabulate = Compiler(heads._finish_heads), Compiler(heads._tabulate)
-    attention.gpu_of = projection.gpu_of = lambda _: GPUS[Compiler.capability]
+    for module, names in KERNELS.items():
+        for name in names:
+            setattr(module, name, Compiler(getattr(module, name)))
+    spans.gpu_of = projection.gpu_of = lambda _: GPUS[Compiler.capability]
     for Compiler.capability in GPUS:
         fused_layer(8)
         fused_layer(128)
         fused_layer(128, rank=16)
-        attend(torch.bfloat16, torch.bfloat16, 12, 2, 128, None, 1)
-        attend(torch.bfloat16, torch.float32, 8, 4, 256, 50.0, 4)
-        attend(torch.float32, torch.float32, 4, 2, 24, None, 4)
-        sample(torch.bfloat16)
-        sample(torch.float32, top_k=50, top_p=0.9, min_p=0.1, repetition_penalty=1.1)
+        fused_layer(640, dtype=torch.float32)
+        attend(torch.bfloat16, torch.bfloat16, 12, 2, 128, None, False)
+        attend(torch.bfloat16, torch.bfloat16, 32, 2, 128, None, True)
+        attend(torch.bfloat16, torch.float32, 8, 4, 256, 50.0, True)
+        attend(torch.float32, torch.float32, 4, 2, 24, None, False)
+        sample(torch.bfloat16, False)
+        sample(torch.float32, True, top_k=50, top_p=0.9, min_p=0.1, repetition_penalty=1.1)

@@ -13,7 +13,7 @@ from transformers import (
 )
 
 from grpokit_generation import Sampler, SamplingConfig
-from grpokit_generation.draws import CHUNK, Seed, draw, gumbel_from_bits, row_key
+from grpokit_generation.draws import CHUNK, draw, gumbel_from_bits, row_key
 
 PROCESSORS = {
     "repetition_penalty": RepetitionPenaltyLogitsProcessor,
@@ -67,7 +67,7 @@ def test_draws_across_chunks_follow_the_softmax():
     scores = torch.full((2 * CHUNK + 9,), -torch.inf)
     tokens = [0, 1, 2, CHUNK - 1, CHUNK, CHUNK + 1, 2 * CHUNK, 2 * CHUNK + 2, 2 * CHUNK + 8]
     scores[tokens] = torch.tensor([0.0, 2, -1, 1, 1.5, 0, -1, 0.5, 1])
-    keys = torch.tensor([row_key(Seed(0, 0), member) for member in range(500)])
+    keys = torch.tensor([row_key(0, member) for member in range(500)])
     drawn = torch.cat([draw(scores.expand(500, -1), keys, torch.full_like(keys, count)) for count in range(8)])
     assert_follows(drawn, scores.double().softmax(0))
 

@@ -7,10 +7,10 @@ import torch
 from peft import PromptTuningConfig, get_peft_model
 from tiny_models import PROMPTS, SEEDS, VOCAB, assert_greedy, assert_logprobs, build, token_ids, with_lora
 
-from grpokit_generation import Sampler, SamplingConfig, attention, engine
-from grpokit_generation.cache import Cache, CacheShape
+from grpokit_generation import Sampler, SamplingConfig, engine, prefill
+from grpokit_generation.cache import Cache
 from grpokit_generation.decoder import Decoder
-from grpokit_generation.rows import Rows
+from grpokit_generation.steps import Step
 from grpokit_models import FAMILIES, WRAPPERS, Experts, describe
 
 SERVED = [*(name for name, family in FAMILIES.items() if family.mlp is not Experts), *WRAPPERS]
@@ -35,10 +35,10 @@ def check(model, reason=None):
 def test_a_decode_step_asks_the_host_for_nothing(family):
     """On the meta device, reading a value raises. A CUDA graph could not capture it either."""
     model, meta = build(family, "meta"), torch.device("meta")
-    cache = Cache(CacheShape.of(describe(model.config)), torch.float32, meta)
-    decoder = Decoder(model, cache, lambda cache, rows: lambda layer, query, key, value: query.transpose(1, 2), None)
+    decoder = Decoder(model, Cache(describe(model.config), torch.float32, meta), None)
+    step = Step(*torch.zeros(6, 3, dtype=torch.int64, device=meta), wide=False)
     with torch.no_grad(), decoder.installed():
-        assert decoder.decode(Rows(*torch.zeros(8, 3, dtype=torch.int64, device=meta))).shape == (3, VOCAB)
+        assert decoder.decode(step, lambda layer, query, key, value: query.transpose(1, 2)).shape == (3, VOCAB)
 
 
 def test_the_soft_cap_holds_even_where_sdpa_would_drop_it():
@@ -50,7 +50,7 @@ def test_the_soft_cap_holds_even_where_sdpa_would_drop_it():
 
 @pytest.mark.parametrize("family", ["gemma2", "mistral"])
 def test_prefill_in_blocks_and_batches(monkeypatch, family):
-    monkeypatch.setattr(attention, "_QUERY_BLOCK", 4)
+    monkeypatch.setattr(prefill, "_QUERY_BLOCK", 4)
     monkeypatch.setattr(engine, "PREFILL_TOKENS", 8)
     check(build(family))
 

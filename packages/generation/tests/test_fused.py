@@ -6,7 +6,7 @@ import pytest
 import torch
 from tiny_models import DEVICE, PROMPTS, SEEDS, assert_logprobs, build, with_lora
 
-from grpokit_generation import Sampler, SamplingConfig, decoder, engine
+from grpokit_generation import Sampler, SamplingConfig, engine
 from grpokit_generation.fusing import fusable_weights
 from grpokit_models import Linear, Lora, describe
 
@@ -62,19 +62,13 @@ def test_the_fused_step_adds_adapters(sampler_for, targets):
 
 
 @pytest.mark.slow
-def test_fused_decoding_goes_on_from_a_prefill_too_long_to_fuse(sampler_for, monkeypatch):
-    model = randomised(build("llama", DEVICE, num_hidden_layers=1, num_attention_heads=2, num_key_value_heads=1))
+def test_the_fused_step_takes_many_tokens_through_cublas(sampler_for, monkeypatch):
+    model = randomised(build("qwen2", DEVICE, num_hidden_layers=1, num_attention_heads=2, num_key_value_heads=1))
+    model = with_lora(model, target_modules=["k_proj", "up_proj", "down_proj"])
+    monkeypatch.setattr("grpokit_generation.kernels.projection.MAX_ROWS", 0)
     sampler = sampler_for(model)
-    monkeypatch.setattr(decoder, "MAX_FUSED_PROMPT_TOKENS", 0)
-    through_modules, forward = [], decoder.Decoder._forward
-
-    def counted(self, tokens, *rest):
-        through_modules.append(tokens.numel())
-        return forward(self, tokens, *rest)
-
-    monkeypatch.setattr(decoder.Decoder, "_forward", counted)
     groups = sampler.sample(PROMPTS[:2], 2, seeds=SEEDS[:2])
-    assert sum(through_modules) == sum(map(len, PROMPTS[:2]))
+    assert sampler._engine.decoder.fused
     assert_logprobs(model, PROMPTS[:2], groups)
 
 
@@ -179,7 +173,7 @@ def test_rotations_are_the_models_own_at_any_position(rope):
         (131, 80, (65, 3)),
         (3, 1104, (9, 8)),
         (35, 48, (549,)),
-        (259, 32, (131, 7)),
+        (251, 32, (131, 7)),
     ],
 )
 def test_matmuls_on_awkward_shapes(monkeypatch, dtype, rank, rows, depth, sizes):

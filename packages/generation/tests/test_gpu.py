@@ -26,7 +26,7 @@ pytestmark = pytest.mark.gpu
 
 
 def graphed(model, config, **options):
-    sampler = Sampler(model, config, **options)
+    sampler = Sampler(model, config, **options, draft_tokens=0)  # Drafts have graphs of their own.
     assert sampler.fallback_reason is None, sampler.fallback_reason
     assert (sampler.captures, sampler.no_graphs_reason) == (1, None)
     return sampler
@@ -86,15 +86,15 @@ def test_twenty_rollouts_of_varying_shape_with_updates_between():
 
 
 def test_the_cache_is_capped_and_handed_back():
-    config = SamplingConfig(max_new_tokens=4000, stop_token_ids=range(50, VOCAB))
-    sampler = graphed(build(device="cuda"), config)
+    sampler = graphed(build(device="cuda", num_hidden_layers=8), SamplingConfig(max_new_tokens=700))
+    sampler.max_cache_bytes = cap = 3000 * sampler.cache_bytes_per_token
     expected = token_ids(sample(sampler))
-    sampler.max_cache_bytes = cap = 9000 * sampler.cache_bytes_per_token
     gc.collect()
     before = torch.cuda.memory_allocated()
     torch.cuda.reset_peak_memory_stats()
     assert token_ids(sample(sampler)) == expected
     peak, kept = torch.cuda.max_memory_allocated() - before, torch.cuda.memory_allocated() - before
+    assert sampler.stats.preemptions
     assert 0.8 * cap < peak < 1.5 * cap, f"peak {peak}, cap {cap}"
     assert kept <= 0, f"{kept} bytes were kept"
 
@@ -110,14 +110,21 @@ def test_retirement_and_admission_give_the_tokens_of_a_cpu():
     assert torch.equal(torch.cuda.get_rng_state(), rng)
 
 
-def test_the_first_long_row_is_captured_again_and_later_ones_are_not():
+def test_graphs_serve_rows_of_any_length_until_the_page_table_is_too_narrow(monkeypatch):
+    monkeypatch.setattr("grpokit_generation.cache._TABLE_COLUMNS", 24)
     model = build(device="cuda", max_position_embeddings=2048)
     sampler, captures = graphed(model, SamplingConfig(max_new_tokens=6)), []
-    for length in (1018, 1019, 5, 1500):
+    for length in (1019, 5, 1500, 1900):
         prompts = [torch.randint(VOCAB, (length,)).tolist()]
         assert_logprobs(model, prompts, sample(sampler, prompts, 2))
         captures.append(sampler.captures)
-    assert captures == [1, 2, 2, 2]
+    assert captures == [1, 1, 2, 2]
+
+
+def test_more_rows_than_the_kernels_matmuls_serve():
+    model = build("qwen2", "cuda")
+    groups = sample(graphed(model, SamplingConfig(max_new_tokens=5)), group=140)
+    assert_logprobs(model, PROMPTS, [group[::10] for group in groups])
 
 
 def test_replaced_weights_are_captured_again():

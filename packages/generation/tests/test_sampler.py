@@ -114,10 +114,10 @@ def test_a_prompt_is_computed_once_and_finished_rows_leave():
     fed, scored = [], []
     model.model.embed_tokens.register_forward_pre_hook(lambda module, inputs: fed.append(inputs[0].numel()))
     model.lm_head.register_forward_hook(lambda module, inputs, logits: scored.append(logits.numel() // VOCAB))
-    decoded = sum(len(tokens) - 1 for group in token_ids(sample(sampler)) for tokens in group)
-    assert decoded < 12 * 11
-    assert sum(fed) == sum(map(len, PROMPTS)) + decoded
-    assert sum(scored) == len(PROMPTS) + decoded
+    decoded = sum(len(tokens) for group in token_ids(sample(sampler)) for tokens in group)
+    assert decoded < 12 * 12
+    assert sum(fed) == sum(len(prompt) - 1 for prompt in PROMPTS) + decoded  # Each row feeds its prompt's last token.
+    assert decoded < sum(scored) < decoded + len(PROMPTS)
 
 
 @pytest.mark.parametrize("lora", [False, True])
@@ -157,7 +157,7 @@ def test_an_engine_that_gives_up_later_hands_over_to_generate(monkeypatch):
     def fail(*args):
         raise Unsupported("no graph")
 
-    monkeypatch.setattr(Engine, "prepare_graphs", fail)
+    monkeypatch.setattr(Engine, "prepare", fail)
     assert token_ids(sample(sampler)) == expected
     assert sampler.fallback_reason == "no graph"
 

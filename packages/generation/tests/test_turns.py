@@ -1,12 +1,13 @@
 """Completions that go on after the caller has appended tokens."""
 
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import replace
 
 import pytest
 import torch
 from tiny_models import DEVICE, PROMPTS, SEEDS, VOCAB, build, plain_logits, with_lora
 
-from grpokit_generation import Sampler, SamplingConfig, attention, engine
+from grpokit_generation import Sampler, SamplingConfig, engine, prefill, requests
 
 CONFIG = SamplingConfig(max_new_tokens=30, temperature=1.3, stop_token_ids=range(75, VOCAB))
 
@@ -59,8 +60,8 @@ def test_no_token_goes_through_the_model_twice():
     rows = [row for group in sampler.sample(PROMPTS, 3, seeds=SEEDS, respond=responder()) for row in group]
     assert sum(not all(row.sampled) for row in rows) > 6
     # Nothing needs the logits after a row's last sampled token.
-    needed = sum(max(i for i, flag in enumerate(row.sampled) if flag) for row in rows)
-    assert sum(fed) == sum(map(len, PROMPTS)) + needed
+    needed = sum(1 + max(i for i, flag in enumerate(row.sampled) if flag) for row in rows)
+    assert sum(fed) == sum(len(prompt) - 1 for prompt in PROMPTS) + needed
 
 
 def test_tokens_depend_on_neither_batching_nor_path(monkeypatch):
@@ -73,9 +74,9 @@ def test_tokens_depend_on_neither_batching_nor_path(monkeypatch):
     through_generate = replace(config, cache_implementation="dynamic")
     assert outline(sample(model, through_generate)) == expected
     assert outline(sample(model, through_generate, max_cache_bytes=150 * per_token)) == expected
-    monkeypatch.setattr(attention, "_QUERY_BLOCK", 3)
+    monkeypatch.setattr(prefill, "_QUERY_BLOCK", 3)
     monkeypatch.setattr(engine, "PREFILL_TOKENS", 12)
-    monkeypatch.setattr(engine, "_GATHERED_TOKENS", 50)
+    monkeypatch.setattr(requests, "MAX_WIDTH", 3)
     assert outline(sample(model, config)) == expected
 
 
@@ -137,23 +138,70 @@ def test_the_caller_responds_outside_autocast():
     assert states == [False]
 
 
-def test_flags_that_arrive_late_change_nothing(monkeypatch):
-    """The schedule of a GPU, with bursts, padded batches and old flags, over the torch twins of its kernels."""
+@pytest.mark.parametrize("draft_tokens", [0, 3])
+def test_reports_that_arrive_late_change_nothing(draft_tokens):
+    """The schedule of a GPU, with bursts, padded steps and old reports, over the torch twins of its kernels."""
     model, config = build(), replace(CONFIG, repetition_penalty=1.8)
     expected = outline(sample(model, config))
-    sampler = Sampler(model, config, max_rows=5)
-    late, step = sampler._engine, sampler._engine._step
-
-    def step_live_rows(size):
-        batch_slots = late._batch[:size].clone()
-        if len(live := batch_slots[late.table.rows.done[batch_slots] == 0]):
-            late._batch[: len(live)] = live
-            step(len(live))
-            late._batch[:size] = batch_slots
-
-    monkeypatch.setattr(late, "_kernels", True)
-    monkeypatch.setattr(late, "_step", step_live_rows)
+    sampler = Sampler(model, config, max_rows=5, draft_tokens=draft_tokens)
+    vars(sampler._engine).update(has_kernels=True, burst=4, lag=1)
     assert outline(sampler.sample(PROMPTS, 3, seeds=SEEDS, respond=responder())) == expected
+
+
+def one_row(key, completion):
+    return responder()({key: completion}).get(key)
+
+
+@pytest.mark.parametrize("cache", [None, "dynamic"])
+def test_responses_from_threads_give_the_tokens_of_rounds(cache):
+    model, config, announced = build(device=DEVICE), replace(CONFIG, cache_implementation=cache), {}
+    with ThreadPoolExecutor(3) as pool:
+        groups = Sampler(model, config, max_rows=7).sample(
+            PROMPTS, 3, seeds=SEEDS, on_turn=lambda *turn: pool.submit(one_row, *turn), on_group=announced.__setitem__
+        )
+    assert outline(groups) == outline(sample(model))
+    assert announced == dict(enumerate(groups))
+
+
+@pytest.mark.parametrize("max_rows", [None, 1])
+def test_a_row_that_waits_holds_up_no_other(max_rows):
+    """The first response arrives only when all other groups have played all their turns."""
+    model, held, announced, idle = build(device=DEVICE), [], [], iter(range(2000))
+
+    def on_turn(key, completion):
+        future = Future()
+        if key == (0, 0) and not held:
+            held.append((future, one_row(key, completion)))
+        else:
+            future.set_result(one_row(key, completion))
+        return future
+
+    def on_group(index, group):
+        announced.append(index)
+        if len(announced) == len(PROMPTS) - 1:
+            future, response = held[0]
+            future.set_result(response)
+
+    sampler = Sampler(model, CONFIG, max_rows=max_rows)
+    sampler.on_step = lambda: next(idle)
+    groups = sampler.sample(PROMPTS, 3, seeds=SEEDS, on_turn=on_turn, on_group=on_group)
+    assert announced[-1] == 0
+    assert outline(groups) == outline(sample(model))
+
+
+@pytest.mark.parametrize("cache", [None, "dynamic"])
+def test_errors_end_a_call_that_waits_for_futures(cache):
+    sampler, failed, asked = Sampler(build(), replace(CONFIG, cache_implementation=cache)), Future(), []
+    failed.set_exception(KeyError("no such tool"))
+    with pytest.raises(KeyError, match="no such tool"):
+        sampler.sample(PROMPTS, 2, seeds=SEEDS, on_turn=lambda *_: failed)
+    with pytest.raises(TypeError, match="Return a concurrent.futures.Future"):
+        sampler.sample(PROMPTS, 2, seeds=SEEDS, on_turn=lambda *_: [1])
+    with pytest.raises(ValueError, match="only one"):
+        sampler.sample(PROMPTS, 2, seeds=SEEDS, on_turn=lambda *_: failed, respond=responder())
+    sampler.on_step = lambda: 1 / (1 - len(asked))
+    with pytest.raises(ZeroDivisionError):
+        sampler.sample(PROMPTS[:1], 1, seeds=[0], on_turn=lambda *_: asked.append(1) or Future())
 
 
 @pytest.mark.slow
@@ -186,9 +234,8 @@ def test_graphs_go_on_from_appended_tokens(family, max_rows):
     config = replace(CONFIG, repetition_penalty=1.8)
     sampler = Sampler(model, config, max_rows=max_rows)
     single = sampler.sample(PROMPTS, 3, seeds=SEEDS)
-    captures = sampler.captures
     groups = sampler.sample(PROMPTS, 3, seeds=SEEDS, respond=responder())
-    assert (sampler.fallback_reason, sampler.captures) == (None, captures)
+    assert (sampler.fallback_reason, sampler.no_graphs_reason) == (None, None)
     assert_plain_logprobs(model, PROMPTS, groups)
     assert outline(sampler.sample(PROMPTS, 3, seeds=SEEDS)) == outline(single)
     assert outline(groups) == outline(sample(model.cpu(), config))

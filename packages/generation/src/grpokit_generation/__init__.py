@@ -2,6 +2,7 @@
 
 from grpokit_generation.completion import Completion
 from grpokit_generation.config import SamplingConfig
+from grpokit_generation.requests import RolloutStats
 from grpokit_generation.sampler import Sampler
 
-__all__ = ["Completion", "Sampler", "SamplingConfig"]
+__all__ = ["Completion", "RolloutStats", "Sampler", "SamplingConfig"]

@@ -1,25 +1,18 @@
-"""Attention over the engine's cache in plain torch: for prompts, for appended tokens, and for one new token a row.
+"""A step's attention over the paged cache, in plain torch.
 
-Shapes: T packed prompt tokens, R rows, N prompts, L the longest prompt, H query heads, K key heads, D head_dim.
+Shapes: T tokens in the step, R rows, W the widest row, N prompts, H query heads, K key heads, D head_dim.
 """
 
 import math
-from collections.abc import Sequence
-from itertools import accumulate
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from torch.backends.cuda import SDPAParams, can_use_flash_attention
-from torch.nn.attention import SDPBackend, sdpa_kernel
-from torch.nn.functional import scaled_dot_product_attention
 
-from grpokit_generation.cache import Cache
-from grpokit_generation.rows import Rows, upload
-
-# cuDNN is left out because it builds a new plan for every prompt length.
-_BACKENDS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
-_QUERY_BLOCK = 256
+from grpokit_generation.cache import Cache, Pool
+from grpokit_generation.pages import PAGE
+from grpokit_generation.rows import Field, RowTable
+from grpokit_generation.steps import Step
 
 
 class AttentionLayer(NamedTuple):
@@ -31,166 +24,113 @@ class AttentionLayer(NamedTuple):
     softcap: float | None
 
 
-def _weights(scores: Tensor, hidden: Tensor, layer: AttentionLayer) -> Tensor:
+def attention_weights(scores: Tensor, hidden: Tensor, layer: AttentionLayer) -> Tensor:
     scores = scores.to(torch.promote_types(scores.dtype, torch.float32)) * layer.scale
     if layer.softcap:
         scores = torch.tanh(scores / layer.softcap) * layer.softcap
     return scores.masked_fill(hidden, -math.inf).softmax(-1)
 
 
-def _causal_attention(query: Tensor, key: Tensor, value: Tensor, layer: AttentionLayer) -> Tensor:
-    """All are [N, H or K, L, D]. Padding is on the right, where causality hides it."""
-    length = query.shape[2]
-    window = min(layer.window or length, length)
-    plain = window == length and not layer.softcap
-    with sdpa_kernel(_BACKENDS):
-        # Without FlashAttention, SDPA's own grouping of heads would go to the kernel with quadratic memory.
-        if plain and query.is_cuda and can_use_flash_attention(SDPAParams(query, key, value, None, 0.0, True, True)):
-            return scaled_dot_product_attention(query, key, value, is_causal=True, scale=layer.scale, enable_gqa=True)
-        key, value = (tensor.repeat_interleave(query.shape[1] // tensor.shape[1], 1) for tensor in (key, value))
-        if plain:
-            return scaled_dot_product_attention(query, key, value, is_causal=True, scale=layer.scale)
-        positions = torch.arange(length, device=query.device)
-        blocks = []
-        for start in range(0, length, _QUERY_BLOCK):
-            queries, keys = slice(start, start + _QUERY_BLOCK), slice(max(0, start - window + 1), start + _QUERY_BLOCK)
-            distance = positions[queries, None] - positions[keys]
-            hidden = (distance < 0) | (distance >= window)
-            q, k, v = query[:, :, queries], key[:, :, keys], value[:, :, keys]
-            if layer.softcap:
-                blocks.append(_weights(q @ k.mT, hidden, layer).to(v.dtype) @ v)
-            else:
-                blocks.append(scaled_dot_product_attention(q, k, v, attn_mask=~hidden, scale=layer.scale))
-        return torch.cat(blocks, dim=2)
+class _Reads(NamedTuple):
+    """Places among a layer's vectors, [2, K, ...], and which of them each query must not see, [R, W, keys]."""
+
+    new: Tensor
+    shared: Tensor
+    own: Tensor
+    hidden: Tensor
+    distances: Tensor
 
 
-class PrefillAttention:
-    """Stores the keys and values of prompts packed end to end, and attends inside each prompt."""
+class StepAttention:
+    """Stores each token's key and value, and attends to its row up to it.
 
-    def __init__(self, cache: Cache, lengths: Sequence[int], starts: Sequence[int]) -> None:
-        device = cache.header.device
-        self._cache = cache
-        self._grid = len(lengths), max(lengths)
-        sizes = upload(lengths, device)
-        owner = torch.repeat_interleave(sizes, output_size=sum(lengths))
-        first = upload([0, *accumulate(lengths[:-1])], device)
-        self.positions = torch.arange(sum(lengths), device=device) - first[owner]
-        self.last = first + sizes - 1
-        self._slots = upload(starts, device)[owner] + self.positions
-        self._ragged = min(lengths) < max(lengths)
-        self._pad = (first[:, None] + torch.arange(max(lengths), device=device)).minimum(self.last[:, None]).flatten()
-        self._unpad = owner * max(lengths) + self.positions
-
-    def _batched(self, packed: Tensor) -> Tensor:
-        tokens = packed.transpose(0, 1)
-        padded = tokens.index_select(0, self._pad) if self._ragged else tokens
-        return padded.unflatten(0, self._grid).transpose(1, 2)
-
-    def __call__(self, layer: AttentionLayer, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-        """[1, H or K, T, D] -> [1, T, H, D]"""
-        query, key, value = (tensor[0].to(self._cache.dtype) for tensor in (query, key, value))
-        self._cache.data[layer.number, 0].index_copy_(1, self._slots, key)
-        self._cache.data[layer.number, 1].index_copy_(1, self._slots, value)
-        query, key, value = map(self._batched, (query, key, value))
-        output = _causal_attention(query, key, value, layer).transpose(1, 2).flatten(0, 1)
-        return (output.index_select(0, self._unpad) if self._ragged else output)[None]
-
-
-class Extension(NamedTuple):
-    """Tokens that follow what the cache holds of a row."""
-
-    tokens: Sequence[int]
-    position: int  # Of the first token, counted from the start of the prompt.
-    prompt_start: int
-    prompt_length: int
-    own_start: int
-
-    @property
-    def end(self) -> int:
-        return self.position + len(self.tokens)
-
-
-class ExtensionAttention(PrefillAttention):
-    """Stores the keys and values of extensions packed end to end, and attends to each one's whole row."""
-
-    def __init__(self, cache: Cache, extensions: Sequence[Extension]) -> None:
-        starts = [row.own_start + row.position - row.prompt_length for row in extensions]
-        super().__init__(cache, [len(row.tokens) for row in extensions], starts)
-        device = cache.header.device
-        self.positions = self.positions + upload([row.position for row in extensions for _ in row.tokens], device)
-        places = [(row.prompt_start, row.prompt_length, row.own_start, row.end) for row in extensions]
-        prompt_start, prompt_length, own_start, end = upload(places, device).T[:, :, None]
-        self._query_positions = self.positions[self._pad].view(self._grid)
-        self._key_positions = torch.arange(max(row.end for row in extensions), device=device)
-        # Padding repeats a written slot: unwritten ones may hold NaN, which a weight of zero does not remove.
-        held = self._key_positions.minimum(end - 1)
-        self._row_slots = (held + torch.where(held < prompt_length, prompt_start, own_start - prompt_length)).flatten()
-
-    def __call__(self, layer: AttentionLayer, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-        """[1, H or K, T, D] -> [1, T, H, D]"""
-        query, key, value = (tensor[0].to(self._cache.dtype) for tensor in (query, key, value))
-        stored = self._cache.data[layer.number]
-        stored.index_copy_(2, self._slots, torch.stack([key, value]))
-        rows = stored.index_select(2, self._row_slots).unflatten(2, (self._grid[0], -1)).transpose(1, 2)
-        key, value = rows.repeat_interleave(len(query) // len(key), 2)
-        blocks = []
-        queries, positions = self._batched(query).split(_QUERY_BLOCK, 2), self._query_positions.split(_QUERY_BLOCK, 1)
-        for block, at in zip(queries, positions, strict=True):
-            distance = at[:, None, :, None] - self._key_positions
-            hidden = (distance < 0) | (distance >= (layer.window or len(self._key_positions)))
-            if layer.softcap:
-                blocks.append(_weights(block @ key.mT, hidden, layer).to(value.dtype) @ value)
-            else:
-                with sdpa_kernel(_BACKENDS):
-                    blocks.append(scaled_dot_product_attention(block, key, value, attn_mask=~hidden, scale=layer.scale))
-        return torch.cat(blocks, dim=2).transpose(1, 2).flatten(0, 1).index_select(0, self._unpad)[None]
-
-
-class DecodeAttention:
-    """Stores each row's new key and value, and attends to its prompt and itself.
-
-    The twin of `kernels.attention.DecodeAttention`. Neighbouring rows of one prompt read its keys together.
+    The twin of `kernels.attention.StepAttention`. Neighbouring rows of one prompt read its keys together.
     """
 
-    def __init__(self, cache: Cache, rows: Rows) -> None:
+    def __init__(self, cache: Cache, table: RowTable, step: Step) -> None:
         self._cache = cache
-        device = rows.position.device
-        starts, prompt, sizes = rows.prompt_start.unique_consecutive(return_inverse=True, return_counts=True)
-        first = sizes.cumsum(0) - sizes
-        self._grid = len(starts), int(sizes.max())
-        self._pad = (first[:, None] + torch.arange(self._grid[1], device=device)).clamp(max=len(prompt) - 1).flatten()
-        self._unpad = prompt * self._grid[1] + torch.arange(len(prompt), device=device) - first[prompt]
+        self._live = (step.widths > 0).nonzero()[:, 0]
+        if not len(self._live):
+            return
+        self._slots, offsets, widths, self._numbers = (vector[self._live] for vector in step[:4])
+        self._shared = table[Field.SHARED][self._slots].long()
+        firsts = offsets == 0
+        self._by_row = _Grid(widths[firsts])
+        groups = table[Field.GROUP][self._slots[firsts]]
+        self._by_prompt = _Grid(groups.unique_consecutive(return_counts=True)[1])
+        self._reads = {pool: self._plan(pool) for pool in cache.pools}
 
-        newest = rows.position - rows.prompt_length
-        in_prompt = torch.arange(int(rows.prompt_length.max()), device=device)
-        in_own = torch.arange(int(newest.max()) + 1, device=device)
-        self._new_slots = rows.own_start + newest
-        # Padding repeats a written slot: unwritten ones may hold NaN, which a weight of zero does not remove.
-        self._prompt_slots = (starts[:, None] + in_prompt.minimum(rows.prompt_length[first, None] - 1)).flatten()
-        self._own_slots = (rows.own_start[:, None] + in_own.minimum(newest[:, None])).flatten()
-        self._widths = [len(in_prompt), len(in_own)]
-        self._distance = torch.cat([rows.position[:, None] - in_prompt, newest[:, None] - in_own], 1)[:, None]
-        self._padding = torch.cat([in_prompt >= rows.prompt_length[:, None], in_own > newest[:, None]], 1)[:, None]
+    def _plan(self, pool: Pool) -> _Reads:
+        """Keys are numbered like own tokens, so the shared ones count down from -1."""
+        rows, prompts = self._by_row.firsts, self._by_row.firsts[self._by_prompt.firsts]
+        queries = self._numbers[self._by_row.padded]
+        window = pool.shape.window or math.inf
+        shared = torch.arange(-min(int(self._shared.max()), window), 0, device=rows.device)
+        span = min(int(queries.max()) + 1, window + queries.shape[1] - 1)
+        own = queries[:, -1:] - torch.arange(span, device=rows.device)
+        has_shared = shared >= -self._shared[:, None]
+        has_own = (own >= 0) & (own > queries[:, :1] - window)
+        new = self._places(pool, slice(None), self._numbers[:, None])
+        # What a row lacks reads a written place: others may hold NaN, which a weight of zero does not remove.
+        written = new[:, :, :1]
+        shared_places = self._places(pool, prompts, shared * has_shared[prompts]).where(has_shared[prompts], written)
+        own_places = self._places(pool, rows, own * has_own).where(has_own, written)
+        distances = queries[:, :, None] - torch.cat([shared.expand(len(rows), -1), own], 1)[:, None]
+        hidden = (distances < 0) | ~torch.cat([has_shared[rows], has_own], 1)[:, None]
+        return _Reads(new, shared_places, own_places, hidden, distances)
+
+    def _places(self, pool: Pool, tokens: Tensor | slice, numbers: Tensor) -> Tensor:
+        """Of keys with these numbers, in the rows of these tokens."""
+        columns = numbers // PAGE - (-self._shared[tokens, None] // PAGE)
+        return pool.places(pool.table[self._slots[tokens, None], columns], numbers)
 
     def _per_prompt(self, left: Tensor, right: Tensor) -> Tensor:
-        """[K, R, H / K, a] times each row's prompt's matrix in [K, N, a, b]."""
-        kv_heads, _, group, inner = left.shape
-        result = left.index_select(1, self._pad).view(kv_heads, self._grid[0], -1, inner) @ right
-        return result.view(kv_heads, len(self._pad), group, -1).index_select(1, self._unpad)
+        """[K, R, a, b] times each row's prompt's matrix in [K, N, b, c]."""
+        result = self._by_prompt.spread(left).flatten(2, 3) @ right
+        return self._by_prompt.gather(result.unflatten(2, (-1, left.shape[2])))
 
     def __call__(self, layer: AttentionLayer, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-        """[R, H or K, 1, D] -> [R, 1, H, D]"""
-        rows, kv_heads, _, head_dim = key.shape
-        stored = self._cache.data[layer.number]
-        stored.index_copy_(2, self._new_slots, torch.stack([key, value])[:, :, :, 0].transpose(1, 2).to(stored.dtype))
-        prompt_key, prompt_value = stored.index_select(2, self._prompt_slots).unflatten(2, (self._grid[0], -1))
-        own_key, own_value = stored.index_select(2, self._own_slots).unflatten(2, (rows, -1))
+        """[T, H or K, 1, D] -> [T, 1, H, D]"""
+        dtype, kv_heads = self._cache.dtype, key.shape[1]
+        output = query.new_zeros(query.transpose(1, 2).shape, dtype=dtype)
+        if not len(self._live):
+            return output
+        reads, vectors = self._reads[self._cache.pool_of[layer.number]], self._cache.vectors(layer.number)
+        new = torch.cat([key, value], 1)[self._live, :, 0].transpose(0, 1)
+        vectors.index_copy_(0, reads.new.flatten(), new.flatten(0, 1).to(dtype))
+        shared_key, shared_value = _read(vectors, reads.shared)
+        own_key, own_value = _read(vectors, reads.own)
+
         # Trained keys can be large enough that their scores overflow float16 and lose their differences in bfloat16.
-        wide = torch.promote_types(stored.dtype, torch.float32)
-        query = query.to(stored.dtype).to(wide).reshape(rows, kv_heads, -1, head_dim).transpose(0, 1)
+        wide = torch.promote_types(dtype, torch.float32)
+        by_head = query[self._live, :, 0].to(dtype).to(wide).unflatten(1, (kv_heads, -1)).transpose(0, 1)
+        queries = self._by_row.spread(by_head)  # [K, R, W, H / K, D]
+        lines, flat = queries.shape[2:4], queries.flatten(2, 3)
         with torch.autocast(query.device.type, enabled=False):
-            scores = torch.cat([self._per_prompt(query, prompt_key.to(wide).mT), query @ own_key.to(wide).mT], -1)
-        hidden = self._padding | (self._distance >= layer.window) if layer.window else self._padding
-        on_prompt, on_own = _weights(scores, hidden, layer).to(stored.dtype).split(self._widths, -1)
-        output = self._per_prompt(on_prompt, prompt_value) + on_own @ own_value
-        return output.transpose(0, 1).reshape(rows, 1, -1, head_dim)
+            scores = torch.cat([self._per_prompt(flat, shared_key.to(wide).mT), flat @ own_key.to(wide).mT], -1)
+        hidden = reads.hidden | (reads.distances >= layer.window) if layer.window else reads.hidden
+        weights = attention_weights(scores.unflatten(2, lines), hidden[:, :, None], layer).to(dtype).flatten(2, 3)
+        on_shared, on_own = weights.split([shared_key.shape[2], own_key.shape[2]], -1)
+        mixed = self._per_prompt(on_shared, shared_value) + on_own @ own_value
+        output[self._live, 0] = self._by_row.gather(mixed.unflatten(2, lines)).transpose(0, 1).flatten(1, 2)
+        return output
+
+
+def _read(vectors: Tensor, places: Tensor) -> Tensor:
+    return vectors.index_select(0, places.flatten()).view(*places.shape, vectors.shape[1])
+
+
+class _Grid:
+    """Runs of neighbours along dimension 1, as lines of equal length. A short run repeats its last member."""
+
+    def __init__(self, sizes: Tensor) -> None:
+        self.firsts = sizes.cumsum(0) - sizes
+        columns = torch.arange(int(sizes.max()), device=sizes.device)
+        self.padded = self.firsts[:, None] + columns.minimum(sizes[:, None] - 1)
+        self._real = (columns < sizes[:, None]).flatten().nonzero()[:, 0]
+
+    def spread(self, tensor: Tensor) -> Tensor:
+        return tensor.index_select(1, self.padded.flatten()).unflatten(1, self.padded.shape)
+
+    def gather(self, tensor: Tensor) -> Tensor:
+        return tensor.flatten(1, 2).index_select(1, self._real)

@@ -1,62 +1,108 @@
-"""The memory for keys and values, which exists only during a rollout."""
+"""Each layer's keys and values, in pages that exist only during a rollout."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import NamedTuple
+from dataclasses import replace
 
 import torch
 from torch import Tensor
 
-from grpokit_generation.rows import upload
+from grpokit_generation.pages import PAGE, PoolShape
+from grpokit_generation.rows import SLOTS
+from grpokit_generation.transfers import upload
 from grpokit_models import Attention, ModelSpec
 
-_HOST_BUDGET = 4 * 2**30
-# The rest is for prefill activations, logits and the graphs' own pool.
-_SHARE_OF_FREE_MEMORY = 0.6
+GIB = 2**30
+_HOST_BUDGET = 4 * GIB
+_TABLE_COLUMNS = 1024  # Graphs are captured again when a row needs more pages.
 
 
-class CacheShape(NamedTuple):
-    layers: int
-    kv_heads: int
-    head_dim: int
+class Pool:
+    """Layers whose keys have one shape and one window. They use the same pages, each in memory of its own."""
 
-    @classmethod
-    def of(cls, spec: ModelSpec) -> "CacheShape":
-        """For a model whose layers are all attention of one shape."""
-        attention = spec.layers[0].mixer
-        assert isinstance(attention, Attention)
-        return cls(len(spec.layers), attention.kv_heads, attention.head_dim)
+    def __init__(self, attention: Attention, layers: list[int], dtype: torch.dtype, device: torch.device) -> None:
+        self.kv_heads = attention.kv_heads
+        self.head_dim = attention.head_dim
+        self.layers = layers
+        self.shape = PoolShape(attention.window, len(layers) * 2 * self.kv_heads * self.head_dim * dtype.itemsize)
+        self.table = torch.zeros(SLOTS, _TABLE_COLUMNS, dtype=torch.int32, device=device)  # [slot, column] -> page
+
+    def places(self, pages: Tensor, indices: Tensor) -> Tensor:
+        """Where tokens lie among a layer's vectors, from their pages and their indices in the row: [2, K, ...]."""
+        planes = torch.arange(2 * self.kv_heads, device=pages.device).view(-1, 2).T
+        starts = pages.long() * (2 * self.kv_heads * PAGE) + indices % PAGE
+        return planes.reshape(2, -1, *[1] * pages.ndim) * PAGE + starts
 
 
 class Cache:
-    """One cache slot a token. Kernels find the memory through `header`, so a graph outlives any one allocation."""
+    """Kernels find the memory through `addresses`, so a graph outlives any one allocation."""
 
-    def __init__(self, shape: CacheShape, dtype: torch.dtype, device: torch.device) -> None:
-        self.shape = shape
+    def __init__(self, spec: ModelSpec, dtype: torch.dtype, device: torch.device) -> None:
         self.dtype = dtype
-        self.header = torch.zeros(2, dtype=torch.int64, device=device)  # The address and the number of slots.
-        self.data = self._empty(0)  # [layer, key or value, kv head, slot, head_dim]
-        self.has_had_long_rows = False  # It never goes back, because graphs are captured again when it changes.
+        self.device = device
+        kinds: dict[Attention, list[int]] = {}
+        for number, layer in enumerate(spec.layers):
+            assert isinstance(layer.mixer, Attention)
+            kinds.setdefault(replace(layer.mixer, softcap=None), []).append(number)
+        self.pools = [Pool(kind, layers, dtype, device) for kind, layers in kinds.items()]
+        self.pool_of = {number: pool for pool in self.pools for number in pool.layers}
+        self.addresses = torch.zeros(len(spec.layers), dtype=torch.int64, device=device)
+        self.data = [self._empty(number, 0) for number in range(len(spec.layers))]
 
-    def _empty(self, slots: int) -> Tensor:
-        layers, kv_heads, head_dim = self.shape
-        return torch.empty(layers, 2, kv_heads, slots, head_dim, dtype=self.dtype, device=self.header.device)
+    def vectors(self, layer: int) -> Tensor:
+        """A layer's keys and values as rows, which `Pool.places` counts."""
+        return self.data[layer].flatten(0, -2)
+
+    def widen_tables(self, columns: int) -> int:
+        """Let a row have this many pages. Returns how many it can have."""
+        for pool in self.pools:
+            if columns > pool.table.shape[1]:
+                pool.table = pool.table.new_zeros(SLOTS, 2 * columns)
+        return self.pools[0].table.shape[1]
+
+    def grow(self, sizes: Sequence[int]) -> None:
+        """Give each pool this many pages. One layer moves at a time, so that little is held twice."""
+        grown = False
+        for pool, size in zip(self.pools, sizes, strict=True):
+            for number in pool.layers:
+                if size > len(self.data[number]):
+                    larger = self._empty(number, size)
+                    larger[: len(self.data[number])] = self.data[number]
+                    self.data[number] = larger
+                    grown = True
+        if grown:
+            self.addresses.copy_(upload([data.data_ptr() for data in self.data], self.device))
+
+    def map_pages(self, entries: Sequence[Sequence[tuple[int, int, int]]]) -> None:
+        """Write each pool's (slot, column, page) into its table."""
+        for pool, triples in zip(self.pools, entries, strict=True):
+            if triples:
+                slots, columns, pages = upload(triples, self.device, torch.int32).T
+                pool.table[slots, columns] = pages
 
     @contextmanager
-    def allocated(self, slots: int) -> Iterator[None]:
+    def in_use(self) -> Iterator[None]:
         try:
-            self.data = self._empty(slots)
-            self.header.copy_(upload([self.data.data_ptr(), slots], self.header.device))
             yield
         finally:
-            self.data = self._empty(0)
+            self.data = [self._empty(number, 0) for number in range(len(self.data))]
+
+    def _empty(self, layer: int, pages: int) -> Tensor:
+        """[page, key head, key or value, token, head_dim]"""
+        pool = self.pool_of[layer]
+        return torch.empty(pages, pool.kv_heads, 2, PAGE, pool.head_dim, dtype=self.dtype, device=self.device)
 
 
-def default_budget(device: torch.device) -> int:
-    """The bytes that the cache may take when the caller names no cap."""
+def free_bytes(device: torch.device) -> int | None:
+    """What this process could still allocate on a GPU. A CPU may have swap."""
     if device.type != "cuda":
-        return _HOST_BUDGET
+        return None
     free, total = torch.cuda.mem_get_info(device)
     allowed = total * torch.cuda.get_per_process_memory_fraction(device)
     reachable = min(free + torch.cuda.memory_reserved(device), allowed)
-    return max(0, int(_SHARE_OF_FREE_MEMORY * (reachable - torch.cuda.memory_allocated(device))))
+    return max(0, int(reachable - torch.cuda.memory_allocated(device)))
+
+
+def default_budget(free: int | None) -> int:
+    """The bytes that the cache may take when the caller names no cap. The rest is for activations and logits."""
+    return _HOST_BUDGET if free is None else int(max(0.6 * free, 0.95 * free - 3 * GIB))

@@ -14,6 +14,8 @@ from transformers.generation.configuration_utils import ALL_CACHE_IMPLEMENTATION
 # GenerationConfig accepts "paged" but keeps it out of its own list.
 _CACHE_IMPLEMENTATIONS = tuple(dict.fromkeys((*ALL_CACHE_IMPLEMENTATIONS, "paged")))
 
+MAX_DRAFT = 3  # The most tokens that speculation guesses for a row in one pass.
+
 _FIELD_OF_KEY = {
     "max_new_tokens": "max_new_tokens",
     "temperature": "temperature",
@@ -22,6 +24,7 @@ _FIELD_OF_KEY = {
     "min_p": "min_p",
     "repetition_penalty": "repetition_penalty",
     "eos_token_id": "stop_token_ids",
+    "stop_strings": "stop_strings",
     "cache_implementation": "cache_implementation",
 }
 # Prompts arrive as tokens and completions leave unpadded, so these cannot change a result.
@@ -34,11 +37,11 @@ _REFUSED = {
         "use_cache": "decoding always uses a cache; choose one with cache_implementation",
         "num_return_sequences": "set num_generations instead",
         "max_length": "set max_new_tokens instead",
-        "stop_strings token_healing": "the sampler has no tokenizer; end completions with stop_token_ids",
+        "token_healing": "a prompt's tokens are never changed; remove it",
         "num_beams num_beam_groups diversity_penalty constraints force_words_ids penalty_alpha dola_layers "
         "guidance_scale": "completions must be independent samples from the model; remove it",
         "prompt_lookup_num_tokens assistant_early_exit use_mtp is_assistant speculation_type": (
-            "speculative decoding does not serve batches; remove it"
+            "transformers' speculation serves no batches, and the engine has its own (draft_tokens); remove it"
         ),
         "output_scores output_logits output_attentions output_hidden_states return_dict_in_generate": (
             "the sampler returns tokens and their log-probs only; remove it"
@@ -63,6 +66,7 @@ class SamplingConfig:
     min_p: float | None = None
     repetition_penalty: float = 1.0
     stop_token_ids: Sequence[int] = ()
+    stop_strings: Sequence[str] = ()
     generation_kwargs: Mapping[str, Any] | None = field(default=None, hash=False)
     cache_implementation: str | None = None
 
@@ -90,6 +94,7 @@ class SamplingConfig:
         """
         settings = {key: getattr(self, name) for key, name in _FIELD_OF_KEY.items()}
         settings["eos_token_id"] = list(self.stop_token_ids) or None
+        settings["stop_strings"] = list(self.stop_strings) or None
         return GenerationConfig(**settings, **_ALREADY_SO, **copy.deepcopy(dict(self.generation_kwargs or {})))
 
 
@@ -116,6 +121,15 @@ def _checked_number(name: str, value: Any) -> float:
     return number
 
 
+def _checked_strings(value: Any) -> tuple[str, ...]:
+    strings = () if value is None else (value,) if isinstance(value, str) else value
+    if not isinstance(strings, list | tuple | set) or not all(isinstance(string, str) for string in strings):
+        raise TypeError(f"stop_strings must be a string or a list of strings, got {value!r}. In YAML, quote each.")
+    if "" in strings:
+        raise ValueError("stop_strings holds an empty string, which would end every completion at once. Remove it.")
+    return tuple(sorted(set(strings)))
+
+
 def _checked(name: str, value: Any) -> Any:
     """The field's value in its one normal form, so that equal settings compare equal."""
     if name == "max_new_tokens":
@@ -125,6 +139,8 @@ def _checked(name: str, value: Any) -> Any:
     if name == "stop_token_ids":
         tokens = () if value is None else value if isinstance(value, Iterable) else (value,)
         return tuple(sorted({checked_integer("Each of stop_token_ids", token, 0) for token in tokens}))
+    if name == "stop_strings":
+        return _checked_strings(value)
     if name == "cache_implementation":
         if value is not None and value not in _CACHE_IMPLEMENTATIONS:
             raise ValueError(

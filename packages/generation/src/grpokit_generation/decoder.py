@@ -1,6 +1,6 @@
 """The model's forward pass over the engine's cache. Nothing else in the engine calls the model."""
 
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
@@ -8,13 +8,15 @@ import torch
 from torch import Tensor
 from transformers import AttentionInterface, PreTrainedModel
 
-from grpokit_generation.attention import AttentionLayer, Extension, ExtensionAttention, PrefillAttention
+from grpokit_generation.attention import AttentionLayer
 from grpokit_generation.cache import Cache
-from grpokit_generation.fused import MAX_FUSED_PROMPT_TOKENS, MAX_FUSED_ROWS, FusedStep
+from grpokit_generation.fused import FusedStep
 from grpokit_generation.fusing import fusable_weights
 from grpokit_generation.interface import IMPLEMENTATION, AttentionPass, Backend, attend
-from grpokit_generation.rows import Rows, upload
+from grpokit_generation.prefill import PrefillAttention
+from grpokit_generation.steps import Step
 from grpokit_generation.support import Unsupported
+from grpokit_generation.transfers import upload
 from grpokit_generation.weights import LowPrecisionWeights, fingerprint, swap_in_lean_lora
 from grpokit_models import attention_implementation, describe, patch
 
@@ -22,19 +24,11 @@ from grpokit_models import attention_implementation, describe, patch
 class Decoder:
     """Runs the model's stock modules with the engine's attention. Its passes work inside `installed`."""
 
-    def __init__(
-        self,
-        model: Any,
-        cache: Cache,
-        decode_attention: Callable[[Cache, Rows], Backend],
-        autocast_dtype: torch.dtype | None,
-        fuse: bool = False,
-    ) -> None:
+    def __init__(self, model: Any, cache: Cache, autocast_dtype: torch.dtype | None, fuse: bool = False) -> None:
         """With `fuse`, the parts that allow it run through a `FusedStep` in place of their modules."""
         self._model = model
         self._spec = describe(model.config)
         self._cache = cache
-        self._decode_attention = decode_attention
         self._low_precision = None if autocast_dtype is None else LowPrecisionWeights(autocast_dtype)
         self._layers: list[AttentionLayer] = []  # What each layer asked of its attention in the last forward.
         self._fuse = fuse
@@ -61,7 +55,7 @@ class Decoder:
                 patch(stack, vars(self), "_fused_step", FusedStep(self._model, self._spec, weights, dtype))
             swap_in_lean_lora(stack, modules, dtype)
             fused_parts = tuple((layer.attention is not None, layer.mlp is not None) for layer in weights)
-            yield fused_parts, self._cache.has_had_long_rows, fingerprint(modules)
+            yield fused_parts, fingerprint(modules)
 
     def fuses_for_the_first_time(self) -> bool:
         """Whether whatever kept the model from the fused step so far, such as a hook, is gone."""
@@ -70,41 +64,32 @@ class Decoder:
         with self.installed():
             return self.fused
 
-    def prefill(self, prompts: Sequence[Sequence[int]], starts: Sequence[int]) -> Tensor:
-        """Fill each prompt's slots from its start, and return the logits after it: [prompts, vocabulary]."""
-        attention = PrefillAttention(self._cache, [len(prompt) for prompt in prompts], starts)
-        tokens = upload([token for prompt in prompts for token in prompt], self._cache.header.device)
-        if self._fused_step and self._layers and len(tokens) <= MAX_FUSED_PROMPT_TOKENS:
-            return self._fused_step(self._layers, tokens, attention.positions, attention)
-        return self._forward(tokens[None], attention.positions[None], attention, attention.last)[0]
+    def prefill(self, prompts: Sequence[Sequence[int]], pages: Sequence[Sequence[Sequence[int]]]) -> None:
+        """Store the prompts' keys and values. `pages` holds each one's pages in each pool."""
+        attention = PrefillAttention(self._cache, [len(prompt) for prompt in prompts], pages)
+        tokens = upload([token for prompt in prompts for token in prompt], self._cache.device)
+        if self._fused_step and self._layers:
+            self._fused_step(self._layers, tokens, attention.positions, attention)
+        else:
+            self._forward(tokens[None], attention.positions[None], attention)
 
-    def extend(self, extensions: Sequence[Extension]) -> Tensor:
-        """Feed each row several tokens, store their keys and values, and return the last logits: [rows, vocabulary]."""
-        attention = ExtensionAttention(self._cache, extensions)
-        tokens = upload([token for row in extensions for token in row.tokens], self._cache.header.device)
-        return self._forward(tokens[None], attention.positions[None], attention, attention.last)[0]
+    def decode(self, step: Step, attention: Backend) -> Tensor:
+        """The logits after each of the step's tokens. CUDA graphs capture this, so it may read nothing on the host."""
+        if self._fused_step and self._layers:
+            return self._model.lm_head(self._fused_step(self._layers, step.tokens, step.positions, attention))
+        return self._forward(step.tokens[:, None], step.positions[:, None], attention)
 
-    def decode(self, rows: Rows) -> Tensor:
-        """Feed each row's newest token, store its keys and values, and return the logits: [rows, vocabulary].
-
-        CUDA graphs capture this, so it may read nothing on the host.
-        """
-        attention = self._decode_attention(self._cache, rows)
-        if self._fused_step and self._layers and len(rows.token) <= MAX_FUSED_ROWS:
-            return self._fused_step(self._layers, rows.token, rows.position, attention)
-        return self._forward(rows.token[:, None], rows.position[:, None], attention, 0)[:, 0]
-
-    def _forward(self, tokens: Tensor, positions: Tensor, attention: Backend, keep: Tensor | int) -> Tensor:
+    def _forward(self, tokens: Tensor, positions: Tensor, attention: Backend) -> Tensor:
         current = AttentionPass(attention, self._spec)
         output = self._model(
             input_ids=tokens,
             position_ids=positions,
             use_cache=False,
-            logits_to_keep=keep,
+            logits_to_keep=1,
             return_dict=True,
             grpokit_pass=current,
         )
-        if len(current.layers) != self._cache.shape.layers:
+        if len(current.layers) != len(self._spec.layers):
             raise Unsupported("not every layer of the model uses transformers' attention interface")
         self._layers = current.layers
-        return output.logits
+        return output.logits[:, 0]

@@ -7,7 +7,6 @@ key, the token's index in the completion and the candidate, so it depends on not
 
 import hashlib
 import math
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -22,14 +21,9 @@ MIX_1 = 0xBF58476D1CE4E5B9 - 2**64
 MIX_2 = 0x94D049BB133111EB - 2**64
 
 
-class Seed(NamedTuple):
-    value: int
-    first_member: int
-
-
-def row_key(seed: Seed, member: int) -> int:
+def row_key(seed: int, member: int) -> int:
     """The 64 bits from which one completion's randomness comes."""
-    digest = hashlib.blake2b(f"{seed.value} {seed.first_member + member}".encode(), digest_size=8).digest()
+    digest = hashlib.blake2b(f"{seed} {member}".encode(), digest_size=8).digest()
     return int.from_bytes(digest, "little", signed=True)
 
 

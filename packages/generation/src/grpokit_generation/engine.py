@@ -1,73 +1,61 @@
-"""The rollout loop: admit requests, decode a few tokens, retire the requests that are done."""
+"""The device's side of sampling: the cache, the row table, and steps over them, in CUDA graphs where they can be."""
 
-from collections import deque
-from collections.abc import Callable, Hashable, Iterator, Sequence
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from grpokit_generation.attention import DecodeAttention, Extension
-from grpokit_generation.cache import Cache, CacheShape
-from grpokit_generation.completion import Completion
-from grpokit_generation.config import SamplingConfig
+from grpokit_generation import attention, drafts, steps
+from grpokit_generation.cache import Cache
+from grpokit_generation.config import MAX_DRAFT, SamplingConfig
 from grpokit_generation.decoder import Decoder
-from grpokit_generation.draws import Seed, row_key
-from grpokit_generation.graphs import StepGraphs, bucket_for
-from grpokit_generation.outputs import Download, OnGroup, OutputCollector
-from grpokit_generation.rows import EMPTY_BATCH_SLOT, MAX_ROWS, RowTable, advance, upload
-from grpokit_generation.scheduler import Request, Scheduler, cache_slots_wanted
+from grpokit_generation.graphs import BUCKETS, Shape, StepGraphs, bucket_for
+from grpokit_generation.interface import Backend
+from grpokit_generation.pages import Pages, pages_for
+from grpokit_generation.rows import RECENT, RowTable
+from grpokit_generation.scheduler import Prefix, Scheduler
+from grpokit_generation.steps import Step, lay_out
 from grpokit_generation.support import reason_against_graphs
-from grpokit_generation.turns import Turns
+from grpokit_generation.transfers import upload
 from grpokit_models import describe, reason_against_triton
 
 PREFILL_TOKENS = 8192
-_GATHERED_TOKENS = 4 * PREFILL_TOKENS  # An extension copies its whole row out of the cache, one layer at a time.
-_BURST = 4  # Decode steps that are queued between two looks at the done flags.
-_LONG_ROW = 1024
-
-Prompts = Sequence[Sequence[int]]
+_BURST = RECENT // (1 + MAX_DRAFT)
 
 
 def kernels_serve(device: torch.device, dtype: torch.dtype) -> bool:
     return dtype != torch.float64 and reason_against_triton(device) is None
 
 
-class _DoneFlags:
-    """Which requests were done at one point of the device's queue."""
+class Operations(NamedTuple):
+    """The parts of a step around the model's forward pass."""
 
-    def __init__(self, done: Tensor, requests: list[Request]) -> None:
-        self._requests = requests
-        self._flags = Download(done)
-
-    def wait(self) -> set[Request]:
-        flags = self._flags.wait()[0].tolist()
-        return {request for request in self._requests if flags[request.batch_slot]}
+    # Writes each row's drafts behind its text. Any guess is safe, so a model's own multi-token head fits in here.
+    draft: Callable[[RowTable, Tensor], None]
+    locate: Callable[[RowTable, Tensor, bool], Step]
+    attention: Callable[[Cache, RowTable, Step], Backend]
+    advance: Callable[[RowTable, Step, Tensor], None]
 
 
-def _prefill_batches(requests: list[Request], prompts: Prompts) -> Iterator[list[Request]]:
+def operations(with_kernels: bool) -> Operations:
+    if not with_kernels:
+        return Operations(drafts.draft, steps.locate, attention.StepAttention, steps.advance)
+    from grpokit_generation.kernels.attention import StepAttention
+    from grpokit_generation.kernels.drafts import draft
+    from grpokit_generation.kernels.steps import advance, locate
+
+    return Operations(draft, locate, StepAttention, advance)
+
+
+def _prefill_batches(prefixes: Sequence[Prefix]) -> Iterator[list[Prefix]]:
     """Longest first, so that prompts of like length share a batch."""
-    requests = sorted(requests, key=lambda request: -len(prompts[request.prompt]))
-    while requests:
-        size = max(1, PREFILL_TOKENS // len(prompts[requests[0].prompt]))
-        yield requests[:size]
-        requests = requests[size:]
-
-
-def _extension_batches(extensions: dict[Request, Extension]) -> Iterator[list[Request]]:
-    """Longest first, and as many as fit both limits once they are padded."""
-    batch: list[Request] = []
-    widest = 0
-    for request in sorted(extensions, key=lambda request: -len(extensions[request].tokens)):
-        size = len(batch) + 1
-        widest = max(widest, extensions[request].end)
-        if batch and (size * len(extensions[batch[0]].tokens) > PREFILL_TOKENS or size * widest > _GATHERED_TOKENS):
-            yield batch
-            batch = []
-            widest = extensions[request].end
-        batch.append(request)
-    if batch:
-        yield batch
+    prefixes = sorted((prefix for prefix in prefixes if prefix.tokens), key=lambda prefix: -len(prefix.tokens))
+    while prefixes:
+        size = max(1, PREFILL_TOKENS // len(prefixes[0].tokens))
+        yield prefixes[:size]
+        prefixes = prefixes[size:]
 
 
 class Engine:
@@ -82,23 +70,18 @@ class Engine:
         fuse: bool = True,
     ) -> None:
         self.device: torch.device = model.device
-        self.cache = Cache(CacheShape.of(describe(model.config)), dtype, self.device)
+        self.cache = Cache(describe(model.config), dtype, self.device)
         self.table = RowTable(config, model.config.get_text_config().vocab_size, self.device)
-        self._kernels = kernels_serve(self.device, dtype)
-        if self._kernels:
-            from grpokit_generation.kernels import attention, sampling
-
-            self.decoder = Decoder(model, self.cache, attention.DecodeAttention, autocast_dtype, fuse)
-            self._advance = sampling.advance
-        else:
-            self.decoder = Decoder(model, self.cache, DecodeAttention, autocast_dtype)
-            self._advance = advance
+        self.has_kernels = kernels_serve(self.device, dtype)
+        self.operations = operations(self.has_kernels)
+        self.decoder = Decoder(model, self.cache, autocast_dtype, fuse and self.has_kernels)
         self.graphs: StepGraphs | None = None
-        if self._kernels and self.device.type == "cuda":
+        if self.has_kernels and self.device.type == "cuda":
             self.graphs = StepGraphs(self.device, reason_against_graphs(model))
-        self.on_step: Callable[[], object] | None = None
-        # The batch slots that a step advances.
-        self._batch = torch.full((MAX_ROWS,), EMPTY_BATCH_SLOT, device=self.device)
+        # Steps between two reports, and how many reports the host stays behind so that the device always has work.
+        self.burst, self.lag = (_BURST, 1) if self.has_kernels else (1, 0)
+        self._layouts = torch.empty(3 * BUCKETS[-1], dtype=torch.int64, device=self.device)
+        self._rows: Sequence[tuple[int, int]] | None = None  # that the layout holds
 
     @property
     def no_graphs_reason(self) -> str | None:
@@ -110,158 +93,61 @@ class Engine:
             return "the kernels do not compute in float64"
         return reason_against_triton(self.device)
 
-    def prepare_graphs(self, rows: int, fingerprint: Hashable) -> None:
-        if self.graphs:
-            self._batch.fill_(EMPTY_BATCH_SLOT)
-            self.graphs.prepare(self._step, rows, fingerprint)
+    @contextmanager
+    def rollout(self, longest_prompt: int, max_new_tokens: int, max_rows: int, budget: int) -> Iterator[Scheduler]:
+        """Take the model over for rows of up to these lengths, with a cache of up to `budget` bytes."""
+        shapes = [pool.shape for pool in self.cache.pools]
+        one_row = [shape.row_pages(longest_prompt - 1, max_new_tokens) for shape in shapes]
+        columns = self.cache.widen_tables(pages_for(longest_prompt) + pages_for(max_new_tokens))
+        self.table.clear()
+        self._rows = None
+        with self.decoder.installed() as fingerprint, self.cache.in_use():
+            if self.graphs:
+                self.graphs.keep_for((columns, fingerprint))
+            yield Scheduler(Pages(shapes, budget, one_row, max_rows), max_rows, max_new_tokens)
 
-    def sample(
-        self,
-        prompts: Prompts,
-        group_size: int,
-        seeds: Sequence[Seed],
-        turns: Turns | None,
-        *,
-        cache_slots: int,
-        max_rows: int,
-        on_group: OnGroup | None = None,
-    ) -> list[Completion]:
-        """Every prompt's completions in one flat list, from a cache of at most `cache_slots` tokens."""
-        lengths = [len(prompt) for prompt in prompts]
-        max_new_tokens = self.table.config.max_new_tokens
-        max_rows = min(max_rows, len(prompts) * group_size, cache_slots // max_new_tokens)
-        cache_slots = min(cache_slots, cache_slots_wanted(lengths, group_size, max_new_tokens, max_rows))
-        scheduler = Scheduler(lengths, group_size, max_new_tokens, cache_slots=cache_slots, max_rows=max_rows)
-        self.cache.has_had_long_rows |= max(lengths) + max_new_tokens > _LONG_ROW
-        with self.decoder.installed() as fingerprint:
-            self.prepare_graphs(max_rows, fingerprint)
-            with self.cache.allocated(cache_slots):
-                if turns is not None:
-                    return self._roll_out_turns(scheduler, prompts, seeds, turns)
-                collector = OutputCollector(group_size, self.table.config.stop_token_ids, on_group)
-                self._roll_out(scheduler, prompts, seeds, collector)
-                return collector.completions()
+    def prepare(self, rows: int) -> None:
+        """Be ready to decode up to this many rows. The largest comes first, so that the others fit in its memory."""
+        for bucket in reversed(BUCKETS):
+            if bucket <= bucket_for(rows):
+                self._prepare(Shape(bucket, wide=False))
 
-    def _roll_out(
-        self, scheduler: Scheduler, prompts: Prompts, seeds: Sequence[Seed], collector: OutputCollector
-    ) -> None:
-        burst, lag = self._pace()
-        flags: deque[_DoneFlags] = deque()
-        first_logits: dict[int, Tensor] = {}
-        step = 0
-        while scheduler.running or scheduler.waiting:
-            admitted = scheduler.admit(step)
-            if admitted:
-                first_logits = self._start(admitted, prompts, seeds, first_logits)
-            running = list(scheduler.running.values())
-            flags.append(_DoneFlags(self.table.rows.done, running))
-            done = flags.popleft().wait() if len(flags) > lag else set()
-            leaving = [request for request in running if request in done or request.last_step == step]
-            if leaving:
-                collector.add(leaving, Download(*self.table.outputs(self._batch_slots(leaving))))
-            for request in leaving:
-                scheduler.retire(request)
-            batch = list(scheduler.running.values())
-            if batch:
-                steps = min(burst, batch[0].last_step - step)
-                self._decode(batch, steps, changed=bool(admitted or leaving))
-                step += steps
+    def prefill(self, prefixes: Sequence[Prefix]) -> None:
+        for batch in _prefill_batches(prefixes):
+            self.decoder.prefill([prefix.tokens for prefix in batch], [prefix.pages or [] for prefix in batch])
 
-    def _roll_out_turns(
-        self, scheduler: Scheduler, prompts: Prompts, seeds: Sequence[Seed], turns: Turns
-    ) -> list[Completion]:
-        """A request that is done keeps its batch slot and its cache, outside the batch, until the caller responds."""
-        burst, lag = self._pace()
-        flags: deque[_DoneFlags] = deque()
-        first_logits: dict[int, Tensor] = {}
-        paused: set[Request] = set()
-        batch: list[Request] = []
-        while scheduler.running or scheduler.waiting:
-            admitted = scheduler.admit(0)  # Steps do not tell a row's length here, so only the flags end it.
-            if admitted:
-                first_logits = self._start(admitted, prompts, seeds, first_logits)
-            running = list(scheduler.running.values())
-            flags.append(_DoneFlags(self.table.rows.done, running))
-            if len(flags) > lag:
-                paused |= flags.popleft().wait()
-            if scheduler.should_respond(len(paused)):
-                self._respond([request for request in running if request in paused], scheduler, prompts, turns)
-                paused.clear()
-                flags.clear()  # They show as done the requests that have just gone on or left.
-                continue
-            previous = batch
-            batch = [request for request in running if request not in paused]
-            self._decode(batch, burst, changed=batch != previous)
-        return turns.completions()
-
-    def _pace(self) -> tuple[int, int]:
-        """The steps in a burst, and how many bursts old the flags are that the host reads.
-
-        With kernels they are one burst old, so the device always has work queued.
-        """
-        return (_BURST, 1) if self._kernels else (1, 0)
-
-    def _respond(self, requests: list[Request], scheduler: Scheduler, prompts: Prompts, turns: Turns) -> None:
-        """Hand over the requests' turns. Then retire each, or feed it the response and draw its next token."""
-        counts, tokens, logprobs = (output.cpu() for output in self.table.outputs(self._batch_slots(requests)))
-        ends = counts.tolist()
-        new_turns = {}
-        for index, request in enumerate(requests):
-            turn = slice(len(turns.tokens(request.key)), ends[index])
-            new_turns[request.key] = tokens[index, turn].tolist(), logprobs[index, turn].tolist()
-        appended = turns.end(new_turns)
-        extensions = {}
-        for request, end in zip(requests, ends, strict=True):
-            if request.key not in appended:
-                scheduler.retire(request)
-                continue
-            # No step feeds a row that is done, so the cache lacks its stop token too.
-            stop = end - 1
-            fed = turns.tokens(request.key)[stop:]
-            length = len(prompts[request.prompt])
-            extensions[request] = Extension(fed, length + stop, request.prompt_start, length, request.own_start)
-        for batch in _extension_batches(extensions):
-            logits = self.decoder.extend([extensions[request] for request in batch])
-            batch_slots = self._batch_slots(batch)
-            self.table.reopen(batch_slots, [appended[request.key] for request in batch])
-            self._advance(self.table, batch_slots, logits)
-
-    def _start(
-        self, requests: list[Request], prompts: Prompts, seeds: Sequence[Seed], logits: dict[int, Tensor]
-    ) -> dict[int, Tensor]:
-        """Prefill new prompts and draw each request's first token. Returns the logits that waiting ones may need."""
-        for batch in _prefill_batches([request for request in requests if request.member == 0], prompts):
-            indices = [request.prompt for request in batch]
-            starts = [request.prompt_start for request in batch]
-            last_logits = self.decoder.prefill([prompts[index] for index in indices], starts)
-            logits = logits | dict(zip(indices, last_logits, strict=True))
-        batch_slots = self._batch_slots(requests)
-        self.table.start(
-            batch_slots,
-            [prompts[request.prompt] for request in requests],
-            [(request.prompt_start, request.own_start) for request in requests],
-            [row_key(seeds[request.prompt], request.member) for request in requests],
-        )
-        self._advance(self.table, batch_slots, torch.stack([logits[request.prompt] for request in requests]))
-        last_prompt = requests[-1].prompt
-        return {last_prompt: logits[last_prompt].clone()}
-
-    def _decode(self, requests: list[Request], steps: int, *, changed: bool) -> None:
-        if self.on_step:
-            self.on_step()
-        size = bucket_for(len(requests)) if self._kernels else len(requests)
-        if changed:
-            padding = [EMPTY_BATCH_SLOT] * (size - len(requests))
-            self._batch[:size].copy_(upload([request.batch_slot for request in requests] + padding, self.device))
+    def run(self, rows: Sequence[tuple[int, int]], steps: int, *, try_drafts: bool) -> None:
+        """Queue steps for rows, each a slot and a width. `try_drafts` lets narrow steps count how drafts would do."""
+        tokens = sum(width for _, width in rows)
+        shape = Shape(bucket_for(tokens) if self.has_kernels else tokens, wide=tokens > len(rows))
+        self._prepare(shape)
+        if rows != self._rows:
+            self._lay_out(rows, shape)
+        if try_drafts and not shape.wide:
+            self.operations.draft(self.table, self._layout(shape))
         run = self.graphs.replay if self.graphs and self.graphs.obstacle is None else self._step
         for _ in range(steps):
-            run(size)
+            run(shape)
 
-    def _step(self, size: int) -> None:
-        """One token for every row. This is what a graph holds."""
-        batch_slots = self._batch[:size]
-        logits = self.decoder.decode(self.table.select(batch_slots))
-        self._advance(self.table, batch_slots, logits)
+    def logits(self, step: Step) -> Tensor:
+        return self.decoder.decode(step, self.operations.attention(self.cache, self.table, step))
 
-    def _batch_slots(self, requests: list[Request]) -> Tensor:
-        return upload([request.batch_slot for request in requests], self.device)
+    def _step(self, shape: Shape) -> None:
+        """This is what a graph holds."""
+        layout = self._layout(shape)
+        if shape.wide:
+            self.operations.draft(self.table, layout)
+        step = self.operations.locate(self.table, layout, shape.wide)
+        self.operations.advance(self.table, step, self.logits(step))
+
+    def _prepare(self, shape: Shape) -> None:
+        if self.graphs and not self.graphs.is_ready(shape):
+            self._lay_out([], shape)  # Warming up runs the step, which must change nothing.
+            self.graphs.prepare(self._step, shape)
+
+    def _layout(self, shape: Shape) -> Tensor:
+        return self._layouts[: 3 * shape.tokens].view(3, -1)
+
+    def _lay_out(self, rows: Sequence[tuple[int, int]], shape: Shape) -> None:
+        self._layout(shape).copy_(upload(lay_out(rows, shape.tokens), self.device))
+        self._rows = rows

@@ -7,14 +7,14 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import LogitsProcessorList
+from transformers import LogitsProcessorList, StoppingCriteriaList
 
-from grpokit_generation.completion import Completion
+from grpokit_generation.completion import Transcript
 from grpokit_generation.config import SamplingConfig
-from grpokit_generation.draws import Seed, draw, logprobs_of, row_key
+from grpokit_generation.draws import draw, logprobs_of
 from grpokit_generation.model_state import without_generation_defaults
-from grpokit_generation.rows import upload
-from grpokit_generation.turns import Key, Turns
+from grpokit_generation.transfers import upload
+from grpokit_generation.turns import Turns
 from grpokit_models import unwrap
 
 
@@ -27,15 +27,13 @@ class Batching(Enum):
 
 
 class _Recorder:
-    """Draws from what `generate`'s processors leave, and keeps one token and one log-prob a row and step."""
+    """Draws from what `generate`'s processors leave, and writes each token and its log-prob to its row's transcript."""
 
-    def __init__(self, keys: Tensor, counts: Tensor, config: SamplingConfig) -> None:
-        """`counts` says how many tokens of its completion each row holds already."""
-        self._keys = keys
-        self._counts = counts
-        self._config = config
-        self.tokens: list[Tensor] = []
-        self.logprobs: list[Tensor] = []
+    def __init__(self, rows: Sequence[Transcript], temperature: float, device: torch.device) -> None:
+        self._rows = rows
+        self._temperature = temperature
+        self._keys = upload([row.key for row in rows], device)
+        self._counts = upload([len(row.tokens) for row in rows], device)
 
     def decoding_loop(
         self, model: Any, input_ids: Tensor, logits_processor: Any, generation_config: Any, **model_kwargs: Any
@@ -44,17 +42,20 @@ class _Recorder:
 
         def choose(input_ids: Tensor, logits: Tensor) -> Tensor:
             scores = logits_processor(input_ids, logits.clone())
-            counts = self._counts + len(self.tokens)
-            tokens = draw(scores, self._keys, counts)
-            self.tokens.append(tokens)
-            self.logprobs.append(logprobs_of(tokens, logits, self._config.temperature))
-            if stops := self._config.stop_token_ids:  # A row that is full must not keep the batch going.
-                tokens = tokens.masked_fill(counts >= self._config.max_new_tokens, stops[0])
+            tokens = draw(scores, self._keys, self._counts)
+            self._counts += 1
+            logprobs = logprobs_of(tokens, logits, self._temperature)
+            for row, token, logprob in zip(self._rows, tokens.tolist(), logprobs.tolist(), strict=True):
+                if not row.turn_is_over:
+                    row.add_sampled([token], [logprob])
             return torch.full_like(scores, -math.inf).scatter_(1, tokens[:, None], 0.0)
 
         generation_config.do_sample = False  # The loop now takes our token, and leaves the global generator alone.
         processors = LogitsProcessorList([choose])
         return model._sample(input_ids, processors, generation_config=generation_config, **model_kwargs)
+
+    def have_ended(self, input_ids: Tensor, scores: object, **_: object) -> Tensor:
+        return torch.tensor([row.turn_is_over for row in self._rows], device=input_ids.device)
 
 
 def _batches(
@@ -87,57 +88,39 @@ def left_padded(prompts: Sequence[Sequence[int]], device: torch.device) -> dict[
     return {"input_ids": upload(tokens, device), "attention_mask": upload(mask, device)}
 
 
-def _generate(
-    model: Any, config: SamplingConfig, prompts: list[Sequence[int]], keys: list[int], counts: list[int]
-) -> Iterator[Completion]:
+def _generate(model: Any, config: SamplingConfig, rows: list[Transcript]) -> None:
     device = unwrap(model).device
     settings = config.to_generation_config()
-    settings.max_new_tokens = config.max_new_tokens - min(counts)
+    settings.max_new_tokens = max(row.room for row in rows)
+    settings.stop_strings = None  # transformers would also find one that starts before the turn.
     settings.pad_token_id = config.stop_token_ids[0] if config.stop_token_ids else 0
     if settings.disable_compile is None:
         settings.disable_compile = settings.compile_config is None  # Every new shape would compile again.
-    recorder = _Recorder(upload(keys, device), upload(counts, device), config)
-    model.generate(**left_padded(prompts, device), generation_config=settings, custom_generate=recorder.decoding_loop)
-    stops = set(config.stop_token_ids)
-    drawn, logprobs = (torch.stack(steps[: config.max_new_tokens], 1) for steps in (recorder.tokens, recorder.logprobs))
-    for row, values, count in zip(drawn.tolist(), logprobs.tolist(), counts, strict=True):
-        ids = row[: config.max_new_tokens - count]
-        length = next((index + 1 for index, token in enumerate(ids) if token in stops), len(ids))
-        yield Completion(tuple(ids[:length]), tuple(values[:length]), finished=ids[length - 1] in stops)
+    recorder = _Recorder(rows, config.temperature, device)
+    model.generate(
+        **left_padded([[*row.prompt, *row.tokens] for row in rows], device),
+        generation_config=settings,
+        stopping_criteria=StoppingCriteriaList([recorder.have_ended]),
+        custom_generate=recorder.decoding_loop,
+    )
 
 
 def sample_with_generate(
-    model: Any,
-    config: SamplingConfig,
-    prompts: Sequence[Sequence[int]],
-    group_size: int,
-    seeds: Sequence[Seed],
-    batching: Batching,
-    turns: Turns | None,
-    *,
-    cache_slots: int,
-    max_rows: int,
-) -> list[Completion]:
-    """Every prompt's completions in one flat list, in batches whose caches hold at most `cache_slots` tokens."""
+    model: Any, config: SamplingConfig, turns: Turns, batching: Batching, *, cache_slots: int, max_rows: int
+) -> None:
+    """Sample turn after turn, in batches whose caches hold at most `cache_slots` tokens."""
     positions = getattr(unwrap(model).config.get_text_config(), "max_position_embeddings", None) or math.inf
-
-    def sample_turn(rows: list[Key]) -> dict[Key, Completion]:
-        written = [() if turns is None else turns.tokens(row) for row in rows]
-        inputs = [[*prompts[prompt], *tokens] for (prompt, _), tokens in zip(rows, written, strict=True)]
-        keys = [row_key(seeds[prompt], member) for prompt, member in rows]
-        lengths = [len(tokens) for tokens in inputs]
-        rooms = [config.max_new_tokens - len(tokens) for tokens in written]
-        sampled: dict[Key, Completion] = {}
+    keys = [(prompt, member) for prompt, group in enumerate(turns.groups) for member in range(len(group))]
+    while keys:
+        rows = list(map(turns.transcript, keys))
+        lengths = [len(row.prompt) + len(row.tokens) for row in rows]
         with without_generation_defaults(model):
-            for batch in _batches(lengths, rooms, cache_slots, max_rows, batching, positions):
-                counts = [len(written[i]) for i in batch]
-                completions = _generate(model, config, [inputs[i] for i in batch], [keys[i] for i in batch], counts)
-                sampled.update(zip([rows[i] for i in batch], completions, strict=True))
-        return {row: sampled[row] for row in rows}
-
-    rows = [(prompt, member) for prompt in range(len(prompts)) for member in range(group_size)]
-    if turns is None:
-        return list(sample_turn(rows).values())
-    while rows:
-        rows = list(turns.end({row: (new.token_ids, new.sampler_logprobs) for row, new in sample_turn(rows).items()}))
-    return turns.completions()
+            for batch in _batches(lengths, [row.room for row in rows], cache_slots, max_rows, batching, positions):
+                _generate(model, config, [rows[index] for index in batch])
+        for key in keys:
+            turns.end_turn(key)
+        keys = []
+        while turns.paused:  # One large batch is faster than a small one for each response.
+            turns.tick()
+            keys += [key for key, goes_on in turns.take_responses(idle=True).items() if goes_on]
+        keys.sort()

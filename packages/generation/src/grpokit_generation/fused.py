@@ -1,6 +1,6 @@
 """A forward pass through Llama-style layers in a few kernels each, reading the modules' own weights.
 
-Shapes: T tokens, one for each row or all the prompts' end to end, and W the hidden size. An update is [splits, T, W],
+Shapes: T tokens, a step's or the prompts' end to end, and W the hidden size. An update is [splits, T, W],
 and the kernel that adds it to the residual stream sums the splits.
 """
 
@@ -10,14 +10,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from grpokit_generation.attention import AttentionLayer, PrefillAttention
+from grpokit_generation.attention import AttentionLayer
 from grpokit_generation.interface import AttentionPass
+from grpokit_generation.prefill import PrefillAttention
 from grpokit_models import AttentionWeights, LayerWeights, MLPWeights, ModelSpec
-
-# With more rows a matmul is bound by arithmetic, where cuBLAS and so the stock modules do better.
-MAX_FUSED_ROWS = 256
-# A prefill has no graph, so up to this size the stock modules take longer to launch than to run.
-MAX_FUSED_PROMPT_TOKENS = 4096
 
 
 class FusedStep:
@@ -28,7 +24,7 @@ class FusedStep:
         self._dtype = dtype
 
     def __call__(self, layers: Sequence[AttentionLayer], tokens: Tensor, positions: Tensor, backend: Any) -> Tensor:
-        """The logits after each row's newest token, or in a prefill after each prompt: [rows, vocabulary]."""
+        """The head's input: [T, W]."""
         from grpokit_generation.kernels.heads import rotation
         from grpokit_generation.kernels.residual import add_and_normalise
 
@@ -41,7 +37,16 @@ class FusedStep:
         for module, weights, layer in zip(body.layers, self._weights, layers, strict=True):
             x = add_and_normalise(stream, update, weights.attention_norm, weights.eps, self._dtype)
             if weights.attention:
-                update = _attention(x, weights.attention, weights.eps, cos, sin, layer, backend)
+                update = _attention(
+                    x,
+                    weights.attention,
+                    weights.eps,
+                    cos,
+                    sin,
+                    layer,
+                    backend,
+                    weights.mlp and (weights.mlp.gate.weight, weights.mlp.up.weight),
+                )
             else:
                 output, _ = module.self_attn(
                     hidden_states=x.view(batch_shape),
@@ -54,12 +59,18 @@ class FusedStep:
 
             x = add_and_normalise(stream, update, weights.mlp_norm, weights.eps, self._dtype)
             update = _mlp(x, weights.mlp) if weights.mlp else _as_update(module.mlp(x.view(batch_shape)))
-        x = add_and_normalise(stream, update, body.norm.weight, body.norm.variance_epsilon, self._dtype)
-        return self._model.lm_head(x[backend.last] if prefill else x)
+        return add_and_normalise(stream, update, body.norm.weight, body.norm.variance_epsilon, self._dtype)
 
 
 def _attention(
-    x: Tensor, weights: AttentionWeights, eps: float, cos: Tensor, sin: Tensor, layer: AttentionLayer, backend: Any
+    x: Tensor,
+    weights: AttentionWeights,
+    eps: float,
+    cos: Tensor,
+    sin: Tensor,
+    layer: AttentionLayer,
+    backend: Any,
+    ahead,
 ) -> Tensor:
     from grpokit_generation.kernels.heads import RawHeads, finish_heads
     from grpokit_generation.kernels.projection import project
@@ -71,7 +82,7 @@ def _attention(
         mixed = backend(layer, *finish_heads(raw, kv_heads, x.dtype))
     else:
         mixed = backend.from_parts(layer, raw)
-    return project(mixed.reshape(len(x), -1).contiguous(), [weights.out])
+    return project(mixed.reshape(len(x), -1).contiguous(), [weights.out], ahead)
 
 
 def _mlp(x: Tensor, weights: MLPWeights) -> Tensor:

@@ -1,21 +1,28 @@
-"""One CUDA graph of the decode step for each batch size, all in one memory pool."""
+"""One CUDA graph of the decode step for each of its shapes, all in one memory pool."""
 
 import gc
 import warnings
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager, suppress
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
+from grpokit_generation.pages import MAX_WIDTH
 from grpokit_generation.rows import MAX_ROWS
 from grpokit_generation.support import Unsupported
 
-BUCKETS = (8, 16, 32, 64, 128, 192, 256, 384, MAX_ROWS)
+# With many tokens a step is bound by arithmetic, so padding costs in full.
+BUCKETS = (8, 16, 32, 64, 128, 192, *range(256, MAX_ROWS + 1, 32), MAX_ROWS + MAX_WIDTH)
 
 
-def bucket_for(rows: int) -> int:
-    return next(bucket for bucket in BUCKETS if bucket >= rows)
+class Shape(NamedTuple):
+    tokens: int
+    wide: bool  # whether a row may have several
+
+
+def bucket_for(tokens: int) -> int:
+    return next(bucket for bucket in BUCKETS if bucket >= tokens)
 
 
 @contextmanager
@@ -48,55 +55,47 @@ class StepGraphs:
         self.captures = 0
         self._device = device
         self._stream = torch.cuda.Stream(device)
-        self._graphs: dict[int, torch.cuda.CUDAGraph] = {}
-        self._tried: set[int] = set()  # The buckets that have run without a graph.
+        self._graphs: dict[Shape, torch.cuda.CUDAGraph] = {}
+        self._tried: set[Shape] = set()  # The shapes that have run without a graph.
         self._pool: Any = None
         self._fingerprint: Hashable = None
 
-    def prepare(self, step: Callable[[int], None], rows: int, fingerprint: Hashable) -> None:
-        """Be ready for every batch of up to `rows`. `step(bucket)` is run to warm up, so it must change nothing.
-
-        Raises `Unsupported` if a step fails even without a graph.
-        """
+    def keep_for(self, fingerprint: Hashable) -> None:
+        """Drop the graphs if what they have baked in has changed."""
         if fingerprint != self._fingerprint:
             self._drop()
             self._fingerprint = fingerprint
-        # The largest comes first, so that the others fit into its part of the pool.
-        buckets = [bucket for bucket in reversed(BUCKETS) if bucket <= bucket_for(rows)]
+
+    def is_ready(self, shape: Shape) -> bool:
+        return shape in self._graphs or shape in self._tried
+
+    def prepare(self, step: Callable[[Shape], None], shape: Shape) -> None:
+        """`step(shape)` is run to warm up, so it must change nothing. Raises `Unsupported` if it fails even so."""
         if self.obstacle is None:
-            self.obstacle = self._capture_all(step, buckets)
-        if self.obstacle is not None:
-            self._try_all(step, buckets)
+            self.obstacle = self._add_graph(step, shape)
+        if self.obstacle is None:
+            return
+        try:
+            step(shape)  # Each shape has kernels of its own, which may not compile.
+        except torch.OutOfMemoryError:
+            raise
+        except Exception as error:
+            raise Unsupported(f"the engine's decode step failed: {error!r:.300}") from error
+        self._tried.add(shape)
 
-    def _capture_all(self, step: Callable[[int], None], buckets: list[int]) -> str | None:
-        for bucket in buckets:
-            if bucket in self._graphs:
-                continue
-            try:
-                self._graphs[bucket] = self._warm_up_and_capture(step, bucket)
-            except Exception as error:
-                self._drop()
-                if isinstance(error, torch.OutOfMemoryError):
-                    raise
-                return f"the model's decode step cannot be captured: {error!r:.300}"
-            self.captures += 1
-        return None
+    def replay(self, shape: Shape) -> None:
+        self._graphs[shape].replay()
 
-    def _try_all(self, step: Callable[[int], None], buckets: list[int]) -> None:
-        """Each bucket has kernels of its own, and one that does not compile must show before the rollout starts."""
-        for bucket in buckets:
-            if bucket in self._tried:
-                continue
-            try:
-                step(bucket)
-            except torch.OutOfMemoryError:
+    def _add_graph(self, step: Callable[[Shape], None], shape: Shape) -> str | None:
+        try:
+            self._graphs[shape] = self._warm_up_and_capture(step, shape)
+        except Exception as error:
+            self._drop()
+            if isinstance(error, torch.OutOfMemoryError):
                 raise
-            except Exception as error:
-                raise Unsupported(f"the engine's decode step failed: {error!r:.300}") from error
-            self._tried.add(bucket)
-
-    def replay(self, bucket: int) -> None:
-        self._graphs[bucket].replay()
+            return f"the model's decode step cannot be captured: {error!r:.300}"
+        self.captures += 1
+        return None
 
     def _drop(self) -> None:
         if self._graphs:
@@ -105,26 +104,26 @@ class StepGraphs:
         self._tried.clear()
         self._pool = torch.cuda.graph_pool_handle()  # A pool cannot be used again once its last graph is gone.
 
-    def _warm_up_and_capture(self, step: Callable[[int], None], bucket: int) -> torch.cuda.CUDAGraph:
+    def _warm_up_and_capture(self, step: Callable[[Shape], None], shape: Shape) -> torch.cuda.CUDAGraph:
         torch.cuda.synchronize(self._device)
         try:
             with torch.cuda.stream(self._stream), _no_garbage_collection():
-                step(bucket)  # Compiles kernels and makes cuBLAS's workspace for this stream.
+                step(shape)  # Compiles kernels and makes cuBLAS's workspace for this stream.
                 if not self._graphs:
                     with _host_waits_raise():  # Far easier to recover from than a broken capture.
-                        step(bucket)
+                        step(shape)
                 self._stream.synchronize()
                 torch.cuda.empty_cache()  # The allocator cannot free its idle blocks during a capture.
-                return self._capture(step, bucket)
+                return self._capture(step, shape)
         finally:
             torch.cuda.synchronize(self._device)
 
-    def _capture(self, step: Callable[[int], None], bucket: int) -> torch.cuda.CUDAGraph:
+    def _capture(self, step: Callable[[Shape], None], shape: Shape) -> torch.cuda.CUDAGraph:
         graph = torch.cuda.CUDAGraph()
         # Data loaders and NCCL's watchdog use CUDA from other threads.
         graph.capture_begin(self._pool, capture_error_mode="thread_local")
         try:
-            step(bucket)
+            step(shape)
         except BaseException:
             with suppress(RuntimeError):
                 self._end_capture(graph)

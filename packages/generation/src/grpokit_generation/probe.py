@@ -1,5 +1,6 @@
 """What the probe asks of the engine, and of `generate` on a batch: the model's own logits."""
 
+import sys
 import warnings
 from functools import partial
 from typing import Any, NamedTuple
@@ -8,19 +9,24 @@ import torch
 from torch import Tensor
 from transformers import GenerationConfig
 
+from grpokit_generation.completion import Transcript
 from grpokit_generation.config import SamplingConfig
 from grpokit_generation.engine import Engine
 from grpokit_generation.fallback import Batching, left_padded
 from grpokit_generation.model_state import without_generation_defaults
-from grpokit_generation.rows import upload
+from grpokit_generation.rows import Field, Row
+from grpokit_generation.scheduler import Prefix, Request, Scheduler
+from grpokit_generation.steps import Step, lay_out
+from grpokit_generation.stops import Stops
 from grpokit_generation.support import Unsupported
+from grpokit_generation.transfers import upload
 from grpokit_models import Reference, exact_attention, probe_tokens, run_probe, unwrap
 
 _PROMPT_LENGTHS = (6, 3)
 # The padding is odd, as it would not show in a model that pools keys in windows if it filled a whole number of them.
 _BATCH_WIDTH = 11
 _PADDED_LENGTHS = (2, 8)
-_DECODED = 2
+_WIDTHS = (1, 2, 1)  # of the steps that are tried
 
 
 class _Attempt(NamedTuple):
@@ -63,24 +69,22 @@ def proven_engine(
 
 
 def _check_engine(engine: Engine, model: Any) -> str | None:
-    """Prefill two prompts, decode given tokens and try a graph."""
-    tokens = probe_tokens(model, len(_PROMPT_LENGTHS), max(_PROMPT_LENGTHS) + _DECODED)
+    """Prefill two prompts, feed them given tokens in narrow and wide steps, and try a graph."""
+    fed = sum(_WIDTHS)
+    tokens = probe_tokens(model, len(_PROMPT_LENGTHS), max(_PROMPT_LENGTHS) + fed - 1)
 
     def own_logits() -> Tensor:
         logits = _plain_logits(model, tokens)
-        rows = torch.stack([logits[row, length - 1 : length + _DECODED] for row, length in enumerate(_PROMPT_LENGTHS)])
-        return torch.cat([rows[:, :1], rows], dim=1)  # The engine prefills twice.
+        return torch.stack([logits[row, length - 1 :][:fed] for row, length in enumerate(_PROMPT_LENGTHS)])
 
     with exact_attention(model):
         reference = Reference.measure(model, own_logits)
     if reference.logits.shape[-1] != len(engine.table.is_stop):
         return "the model's logits do not have the size that its config gives"
-    with engine.decoder.installed() as fingerprint:
-        with engine.cache.allocated(tokens.numel()):
-            mismatch = reference.mismatch(_forced_logits(engine, tokens))
-        if mismatch:
+    with engine.rollout(max(_PROMPT_LENGTHS), fed, len(tokens), sys.maxsize) as scheduler:
+        if mismatch := reference.mismatch(_forced_logits(engine, scheduler, tokens)):
             return f"the engine's logits differ from the model's own by {mismatch}"
-        engine.prepare_graphs(1, fingerprint)
+        engine.prepare(1)
     return None
 
 
@@ -88,20 +92,28 @@ def _plain_logits(model: Any, tokens: Tensor) -> Tensor:
     return model(input_ids=tokens, attention_mask=torch.ones_like(tokens), use_cache=False, return_dict=True).logits
 
 
-def _forced_logits(engine: Engine, tokens: Tensor) -> Tensor:
-    count, width = tokens.shape
-    prompts = [row[:length] for row, length in zip(tokens.tolist(), _PROMPT_LENGTHS, strict=True)]
-    starts = [(row * width, row * width + length) for row, length in enumerate(_PROMPT_LENGTHS)]
-    # The first goes through the model's modules, and the second is fused if it can be.
-    logits = [engine.decoder.prefill(prompts, [start for start, _ in starts]) for _ in range(2)]
-    batch_slots = upload(range(count), engine.device)
-    engine.table.start(batch_slots, prompts, starts, [0] * count)
-    rows = engine.table.select(batch_slots)
-    for _ in range(_DECODED):
-        rows.position.add_(1)
-        rows.token.copy_(tokens[batch_slots, rows.position])
-        logits.append(engine.decoder.decode(rows))
-    return torch.stack(logits, dim=1)
+def _forced_logits(engine: Engine, scheduler: Scheduler, tokens: Tensor) -> Tensor:
+    stops = Stops(SamplingConfig(max_new_tokens=1), None)
+    for number, (row, length) in enumerate(zip(tokens.tolist(), _PROMPT_LENGTHS, strict=True)):
+        scheduler.waiting.append(Request(Prefix(number, row[: length - 1]), 0, Transcript(row[:length], 0, 1, stops)))
+    requests, prefixes = scheduler.admit()
+    scheduler.reserve(dict.fromkeys(requests, sum(_WIDTHS)))
+    engine.cache.grow(scheduler.pages.sizes)
+    engine.cache.map_pages(scheduler.new_entries())
+    for _ in range(2):  # The first goes through the model's modules, and the second is fused if it can be.
+        engine.prefill(prefixes)
+    engine.table.load([Row(request.slot, request.prefix.number, 0, request.transcript) for request in requests])
+
+    logits, first = [], 0
+    for width in _WIDTHS:
+        layout = lay_out([(request.slot, width) for request in requests], width * len(requests))
+        slots, offsets, widths = upload(layout, engine.device)
+        positions = engine.table[Field.SHARED][slots] + first + offsets
+        given = tokens.gather(1, positions.view(len(requests), width)).flatten()
+        step = Step(slots, offsets, widths, first + offsets, given, positions, wide=width > 1)
+        logits.append(engine.logits(step).unflatten(0, (len(requests), width)))
+        first += width
+    return torch.cat(logits, dim=1)
 
 
 def safe_batching(model: Any) -> Batching:

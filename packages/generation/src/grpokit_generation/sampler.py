@@ -1,27 +1,27 @@
 """The public entry: checks the input and sends it to the engine or to `generate`."""
 
-import math
-import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import nn
-from transformers import PreTrainedModel
 
-from grpokit_generation.cache import default_budget
-from grpokit_generation.completion import Completion
+from grpokit_generation.arguments import check_positions, checked_limits, checked_model, checked_prompt, one_each
+from grpokit_generation.cache import GIB, default_budget, free_bytes
+from grpokit_generation.completion import Completion, Transcript
 from grpokit_generation.config import SamplingConfig, checked_integer
-from grpokit_generation.draws import Seed
+from grpokit_generation.draws import row_key
 from grpokit_generation.engine import Engine
 from grpokit_generation.fallback import Batching, sample_with_generate
 from grpokit_generation.model_state import sampling_mode
-from grpokit_generation.outputs import OnGroup
 from grpokit_generation.probe import proven_engine, safe_batching
+from grpokit_generation.requests import RolloutStats, roll_out
 from grpokit_generation.rows import MAX_ROWS
+from grpokit_generation.speculation import DraftPolicy, step_cost
+from grpokit_generation.stops import Stops
 from grpokit_generation.support import Unsupported, reason_against_engine
-from grpokit_generation.turns import Respond, Turns
-from grpokit_models import cached_values_per_token, unwrap
+from grpokit_generation.turns import Callbacks, OnGroup, OnTurn, Respond, Turns
+from grpokit_models import cached_values_per_token
 
 
 class Sampler:
@@ -30,12 +30,16 @@ class Sampler:
     Args:
         model: A transformers causal language model, or a PEFT model of one. Every call leaves it as it was.
         config: The sampling settings. The model's own `generation_config` is never used.
+        tokenizer: The model's own, which only `stop_strings` need.
         autocast_dtype: `torch.bfloat16` or `torch.float16` to compute under autocast. `None` computes in the weights'
             types, whatever autocast the caller or accelerate has turned on.
         max_cache_bytes: A cap on the memory for keys and values. The default follows free memory. Also an attribute.
         max_rows: A cap on the completions decoded at once, which are never more than 512. Also an attribute.
+        draft_tokens: Tokens that the engine guesses for a row in each pass, from 0 to 3. They change no token.
+            `None` guesses only while that pays. Also an attribute.
 
-    The attribute `on_step` may hold a function to call every few tokens, whose error ends the sampling.
+    The attribute `on_step` may hold a function to call every few tokens, whose error ends the sampling. `stats`
+    describes the last call.
     """
 
     def __init__(
@@ -43,22 +47,27 @@ class Sampler:
         model: nn.Module,
         config: SamplingConfig,
         *,
+        tokenizer: Any = None,
         autocast_dtype: torch.dtype | None = None,
         max_cache_bytes: int | None = None,
         max_rows: int | None = None,
+        draft_tokens: int | None = None,
     ) -> None:
         if not isinstance(config, SamplingConfig):
             raise TypeError(f"config must be a SamplingConfig, got {type(config).__name__}.")
         if autocast_dtype not in (None, torch.bfloat16, torch.float16):
             raise ValueError(f"autocast_dtype must be torch.bfloat16, torch.float16 or None, got {autocast_dtype!r}.")
         self._model = model
-        self._inner = _checked_model(model)
+        self._inner = checked_model(model)
         self._config = config
+        self._stops = Stops(config, tokenizer)
         self._autocast_dtype = autocast_dtype
         self.max_cache_bytes = max_cache_bytes
         self.max_rows = max_rows
+        self.draft_tokens = draft_tokens
         self.on_step: Callable[[], object] | None = None
-        self._checked_caps()
+        self.stats = RolloutStats()
+        checked_limits(max_cache_bytes, max_rows, draft_tokens)
         self._engine: Engine | None = None
         self._fallback_reason: str | None = None
         self._batching: Batching | None = None
@@ -92,6 +101,14 @@ class Sampler:
         """The cache that one token takes. The engine stores a prompt once, and `generate` once a completion."""
         return cached_values_per_token(self._inner.config) * self._dtype.itemsize
 
+    def cache_bytes_for(self, prompt_tokens: int) -> int:
+        """The least cache for such a prompt with one longest completion. The engine's sliding layers keep less."""
+        tokens = prompt_tokens + self._config.max_new_tokens
+        if self._engine is None:
+            return tokens * self.cache_bytes_per_token
+        shapes = [pool.shape for pool in self._engine.cache.pools]
+        return sum(min(tokens, shape.window or tokens) * shape.token_bytes for shape in shapes)
+
     def sample(
         self,
         prompts: Sequence[Sequence[int]],
@@ -99,6 +116,7 @@ class Sampler:
         *,
         seeds: Sequence[int],
         respond: Respond | None = None,
+        on_turn: OnTurn | None = None,
         first_members: Sequence[int] | None = None,
         on_group: OnGroup | None = None,
     ) -> list[list[Completion]]:
@@ -110,78 +128,71 @@ class Sampler:
         `respond` gets a dict from (prompt index, member index) to the completion so far, for rows that have just ended
         a turn. It returns a dict from such keys to token ids: those rows go on after these tokens, and the others end.
 
-        `on_group` gets a prompt's index and its completions: as soon as they have ended on the engine, and at the end
-        with `generate` or `respond`. Decoding waits for it, and it must not use the model.
+        `on_turn` gets one such key and completion as soon as that turn has ended. It returns a `Future` of the token
+        ids, or of None to end the row. Other rows decode meanwhile.
+
+        `on_group` gets a prompt's index and its completions, as soon as they have ended. Decoding waits for all three
+        functions, and none may use the model.
         """
         group_size = checked_integer("num_generations", num_generations, 1)
-        prompts = [_checked_prompt(index, prompt, self._inner) for index, prompt in enumerate(prompts)]
-        if first_members is None:
-            first_members = [0] * len(prompts)
-        firsts = _one_each("first_members", first_members, len(prompts))
-        keys = list(map(Seed, _one_each("seeds", seeds, len(prompts)), firsts))
+        prompts = [checked_prompt(index, prompt, self._inner) for index, prompt in enumerate(prompts)]
+        firsts = [0] * len(prompts) if first_members is None else one_each("first_members", first_members, len(prompts))
+        seeds = one_each("seeds", seeds, len(prompts))
+        if respond and on_turn:
+            raise ValueError("respond and on_turn would both answer each turn. Pass only one.")
         if not prompts:
             return []
-        _check_positions(self._inner, max(map(len, prompts)), self._config.max_new_tokens)
-        device, _, vocab_size = self._present_placement()
-        turns = None if respond is None else Turns(respond, self._config, vocab_size, device)
-        announced: dict[int, list[Completion]] = {}
-
-        def announce(index: int, group: list[Completion]) -> None:
-            _check_finite(group)
-            if on_group is not None and announced.get(index) != group:
-                announced[index] = group
-                on_group(index, list(group))
-
+        check_positions(self._inner, max(map(len, prompts)), self._config.max_new_tokens)
+        keys = [
+            [row_key(seed, first + i) for i in range(group_size)] for seed, first in zip(seeds, firsts, strict=True)
+        ]
+        announce = on_group and _once_each(on_group)
+        callbacks = Callbacks(respond=respond, on_turn=on_turn, on_group=announce, on_step=self.on_step)
         with sampling_mode(self._model, self._inner.device, self._autocast_dtype):
             if self._engine and self._engine.decoder.fuses_for_the_first_time():
                 self._placement = None  # The probe has seen only the model's own modules.
             if self._placement != self._present_placement():
                 self._choose_path()
-            completions = self._sample(prompts, group_size, keys, turns, on_group and announce)
-        groups = [completions[start : start + group_size] for start in range(0, len(completions), group_size)]
-        for index, group in enumerate(groups):
-            announce(index, group)
-        return groups
+            self.stats = RolloutStats()
+            if self._engine:
+                turns = self._turns(prompts, keys, callbacks)
+                if self._sample_on(self._engine, turns):
+                    return turns.completions()
+            turns = self._turns(prompts, keys, callbacks)
+            self._sample_with_generate(turns)
+            return turns.completions()
 
-    def _sample(
-        self,
-        prompts: Sequence[Sequence[int]],
-        group_size: int,
-        seeds: list[Seed],
-        turns: Turns | None,
-        on_group: OnGroup | None,
-    ) -> list[Completion]:
-        cache_slots, max_rows = self._limits(max(map(len, prompts)))
-        if self._engine:
-            self._engine.on_step = self.on_step
-            try:
-                return self._engine.sample(
-                    prompts, group_size, seeds, turns, cache_slots=cache_slots, max_rows=max_rows, on_group=on_group
-                )
-            except Unsupported as error:
-                if turns is not None and turns.completions():  # Starting over would repeat what the caller has done.
-                    raise RuntimeError(
-                        f"The engine stopped after a turn: {error}. Do not use the model in respond."
-                    ) from error
-                self._leave_engine(str(error))
+    def _turns(self, prompts: Sequence[Sequence[int]], keys: list[list[int]], callbacks: Callbacks) -> Turns:
+        groups = [
+            [Transcript(prompt, key, self._config.max_new_tokens, self._stops) for key in members]
+            for prompt, members in zip(prompts, keys, strict=True)
+        ]
+        device, _, vocab_size = self._present_placement()
+        return Turns(groups, callbacks, vocab_size, device)
+
+    def _sample_on(self, engine: Engine, turns: Turns) -> bool:
+        """Returns False if the engine has given up."""
+        longest, budget, max_rows = self._limits(turns)
+        policy = DraftPolicy(self.draft_tokens, step_cost(self._inner, engine))
+        try:
+            with engine.rollout(longest, self._config.max_new_tokens, max_rows, budget) as scheduler:
+                engine.prepare(max_rows)
+                self.stats = roll_out(engine, scheduler, policy, turns)
+        except Unsupported as error:
+            if turns.has_asked:  # Starting over would repeat what the caller has done.
+                raise RuntimeError(
+                    f"The engine stopped after a turn: {error}. Do not use the model in respond or on_turn."
+                ) from error
+            self._leave_engine(str(error))
+        return self._engine is not None
+
+    def _sample_with_generate(self, turns: Turns) -> None:
+        _, budget, max_rows = self._limits(turns)
         if self._batching is None:
             self._batching = safe_batching(self._model)
-        with self._inner.register_forward_pre_hook(self._before_forward):
-            return sample_with_generate(
-                self._model,
-                self._config,
-                prompts,
-                group_size,
-                seeds,
-                self._batching,
-                turns,
-                cache_slots=cache_slots,
-                max_rows=max_rows,
-            )
-
-    def _before_forward(self, *_: object) -> None:
-        if self.on_step:
-            self.on_step()
+        slots = budget // self.cache_bytes_per_token
+        with self._inner.register_forward_pre_hook(lambda *_: turns.tick()):
+            sample_with_generate(self._model, self._config, turns, self._batching, cache_slots=slots, max_rows=max_rows)
 
     @property
     def _dtype(self) -> torch.dtype:
@@ -209,82 +220,34 @@ class Sampler:
         self._earlier_captures = self.captures
         self._engine, self._fallback_reason = None, reason
 
-    def _checked_caps(self) -> tuple[int | None, int | None]:
-        return (
-            None if self.max_cache_bytes is None else checked_integer("max_cache_bytes", self.max_cache_bytes, 1),
-            None if self.max_rows is None else checked_integer("max_rows", self.max_rows, 1),
-        )
-
-    def _limits(self, longest_prompt: int) -> tuple[int, int]:
-        """The most tokens in the cache, and the most rows at once."""
-        cap, max_rows = self._checked_caps()
-        least = (longest_prompt + self._config.max_new_tokens) * self.cache_bytes_per_token
+    def _limits(self, turns: Turns) -> tuple[int, int, int]:
+        """The longest prompt, the most bytes in the cache, and the most rows at once."""
+        cap, max_rows = checked_limits(self.max_cache_bytes, self.max_rows, self.draft_tokens)
+        longest = max(len(group[0].prompt) for group in turns.groups)
+        least = self.cache_bytes_for(longest)
+        row = f"a prompt of {longest} tokens with one completion of {self._config.max_new_tokens}"
+        free = free_bytes(self._inner.device)
+        if free is not None and least > free:
+            raise ValueError(
+                f"The cache for {row} takes {least / GIB:.3g} GiB, and {free / GIB:.3g} GiB of the GPU's memory are "
+                "free. Shorten the prompt or the completions, or use a smaller model."
+            )
         if cap is None:
-            cap = max(least, default_budget(self._inner.device))
+            cap = max(least, default_budget(free))
         elif cap < least:
             raise ValueError(
-                f"max_cache_bytes={cap} cannot hold a prompt of {longest_prompt} tokens with one completion of "
-                f"{self._config.max_new_tokens}. Raise it to at least {least}, or lower max_new_tokens."
+                f"max_cache_bytes={cap} cannot hold {row}. Raise it to at least {least}, or lower max_new_tokens."
             )
-        return cap // self.cache_bytes_per_token, min(max_rows or MAX_ROWS, MAX_ROWS)
+        return longest, cap, min(max_rows or MAX_ROWS, MAX_ROWS, sum(map(len, turns.groups)))
 
 
-def _checked_model(model: nn.Module) -> Any:
-    """The transformers model itself. PEFT's wrapper hands `generate` on to it, and DDP's does not."""
-    if isinstance(model, PreTrainedModel) or hasattr(model, "get_base_model"):
-        inner = unwrap(model)
-        if inner.can_generate() and not inner.config.is_encoder_decoder:
-            return inner
-    raise TypeError(
-        f"model must be a transformers causal language model or a PEFT model of one, got {type(model).__name__}. "
-        "Load it with AutoModelForCausalLM, and pass it without a DDP or compile wrapper."
-    )
+def _once_each(on_group: OnGroup) -> OnGroup:
+    """If `generate` takes over from the engine, it samples again the groups that have been announced."""
+    announced: dict[int, list[Completion]] = {}
 
+    def announce(index: int, group: list[Completion]) -> None:
+        if announced.get(index) != group:
+            announced[index] = group
+            on_group(index, list(group))
 
-def _check_finite(group: Sequence[Completion]) -> None:
-    if any(math.isnan(sum(completion.sampler_logprobs)) for completion in group):
-        raise FloatingPointError(
-            "The model gave NaN or infinite logits while sampling. Its weights have diverged, or float16 "
-            "overflowed: lower the learning rate, or use bfloat16."
-        )
-
-
-def _checked_prompt(index: int, prompt: Any, model: Any) -> list[int]:
-    try:
-        tokens = [operator.index(token) for token in (prompt.tolist() if hasattr(prompt, "tolist") else prompt)]
-    except TypeError:
-        raise TypeError(
-            f"prompts[{index}] must be a sequence of token ids, got {prompt!r:.60}. Tokenize each prompt first."
-        ) from None
-    if not tokens:
-        raise ValueError(f"prompts[{index}] is empty. Give it at least one token, such as the BOS token.")
-    vocab_size = model.config.get_text_config().vocab_size
-    if min(tokens) < 0 or max(tokens) >= vocab_size:
-        raise ValueError(
-            f"prompts[{index}] holds token id {min(tokens) if min(tokens) < 0 else max(tokens)}, but the model's ids "
-            f"run from 0 to {vocab_size - 1}. Use the model's own tokenizer."
-        )
-    return tokens
-
-
-def _one_each(name: str, values: Any, prompts: int) -> list[int]:
-    try:
-        checked = [operator.index(value) for value in values]
-    except TypeError:
-        raise TypeError(f"{name} must be a sequence of integers, one a prompt, got {values!r:.60}.") from None
-    if len(checked) != prompts:
-        raise ValueError(f"There are {len(checked)} {name} for {prompts} prompts. Give one a prompt.")
-    return checked
-
-
-def _check_positions(model: Any, longest_prompt: int, max_new_tokens: int) -> None:
-    """Reading past a table of learned positions would end the CUDA context with a device-side assertion."""
-    limit = getattr(model.config.get_text_config(), "max_position_embeddings", None)
-    if limit is None or longest_prompt + max_new_tokens <= limit:
-        return
-    for name, module in model.get_decoder().named_modules():  # A vision tower's positions do not count.
-        if isinstance(module, nn.Embedding) and ("wpe" in name or "position" in name):
-            raise ValueError(
-                f"A prompt of {longest_prompt} tokens and max_new_tokens={max_new_tokens} exceed the model's {limit} "
-                "learned positions. Shorten the prompt or lower max_new_tokens."
-            )
+    return announce

@@ -1,108 +1,244 @@
-"""Which requests decode now and where their keys and values lie. No tensors here."""
+"""Which requests decode now, and which pages they hold. No tensors here.
 
-import bisect
+A prompt's last token is not shared. Each member is fed it as its own token 0, so that a request starts, goes on after a
+turn and is recomputed after a pre-emption in one way: by feeding it the tokens that the cache lacks.
+"""
+
 from collections import deque
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+
+from grpokit_generation.completion import Transcript
+from grpokit_generation.pages import Pages, pages_for
+from grpokit_generation.rows import MAX_ROWS
 
 # A prefill costs as much as several decode steps, so rows are admitted in batches, once this share is left running.
 _REFILL_AT = 0.75
+# Rows come in only if all could then grow by this many tokens. Otherwise they would soon be pre-empted.
+_HEADROOM = 256
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(eq=False, slots=True)
+class Prefix:
+    """The part of a prompt that its members share."""
+
+    number: int
+    tokens: Sequence[int]
+    pages: list[list[int]] | None = None  # in each pool, while it is in the cache
+    references: int = 0
+
+
+@dataclass(eq=False, slots=True)
 class Request:
-    """One completion, from its admission to its end. It decodes as one row of the batch."""
+    """One completion, from its submission to its end. While it runs, it is one row of the batch."""
 
-    prompt: int
+    prefix: Prefix
     member: int
-    batch_slot: int
-    prompt_start: int
-    own_start: int
-    last_step: int  # The decode step after which the row has reached the length cap.
+    transcript: Transcript
+    slot: int = -1  # in the row table; the last one if it does not run
+    runs: int = 0  # how often it has left the batch, which tells reports that are out of date
+    fed: int = 0  # own tokens that the cache is known to hold
+    least_fed: int = 0  # and the bounds on that, once the queued steps have run
+    most_fed: int = 0
+    pages: list[deque[int]] = field(default_factory=list)  # in each pool, up to page `end_page` of its own
+    end_page: int = 0
 
     @property
     def key(self) -> tuple[int, int]:
-        return self.prompt, self.member
+        return self.prefix.number, self.member
 
-
-class FreeSlots:
-    """First-fit allocation of contiguous cache slots."""
-
-    def __init__(self, size: int) -> None:
-        self._gaps = [(0, size)]  # Sorted (start, end) pairs that never touch.
-
-    def take(self, size: int) -> int | None:
-        for index, (start, end) in enumerate(self._gaps):
-            if end - start >= size:
-                self._gaps[index : index + 1] = [(start + size, end)] if end - start > size else []
-                return start
-        return None
-
-    def release(self, start: int, size: int) -> None:
-        end = start + size
-        index = bisect.bisect(self._gaps, (start, end))
-        if index < len(self._gaps) and self._gaps[index][0] == end:
-            end = self._gaps.pop(index)[1]
-        if index and self._gaps[index - 1][1] == start:
-            index -= 1
-            start = self._gaps.pop(index)[0]
-        self._gaps.insert(index, (start, end))
-
-
-def cache_slots_wanted(prompt_lengths: Sequence[int], group_size: int, max_new_tokens: int, max_rows: int) -> int:
-    """The cache size beyond which more would hardly let more rows run."""
-    rows = min(len(prompt_lengths) * group_size, max_rows)
-    # A group's slowest member keeps its prompt resident while later groups come in.
-    resident_prompts = min(rows, 3 * -(-rows // group_size)) + 1
-    return rows * max_new_tokens + sum(sorted(prompt_lengths)[-resident_prompts:])
+    @property
+    def backlog(self) -> int:
+        """Known tokens that no queued step feeds. It is at most 1 while the row decodes."""
+        return len(self.transcript.tokens) + 1 - self.least_fed
 
 
 class Scheduler:
-    """Admits requests in order. `cache_slots` must hold the longest prompt with one completion."""
+    """A request waits, runs, or is paused between two turns. Each of the latter two holds pages."""
 
-    def __init__(
-        self, prompt_lengths: Sequence[int], group_size: int, max_new_tokens: int, *, cache_slots: int, max_rows: int
-    ) -> None:
-        self.running: dict[int, Request] = {}  # By batch slot, in order of admission, so a group's members adjoin.
-        self.waiting = deque((prompt, member) for prompt in range(len(prompt_lengths)) for member in range(group_size))
-        self._prompt_lengths = prompt_lengths
+    def __init__(self, pages: Pages, max_rows: int, max_new_tokens: int) -> None:
+        self.pages = pages
+        self.waiting: deque[Request] = deque()
+        self.running: dict[Request, None] = {}  # in order of admission
+        self.preemptions = 0
+        self._paused: dict[Request, None] = {}
+        self._resumed: deque[Request] = deque()  # They hold pages, and wait only for a place in the batch.
+        self._kept: Prefix | None = None  # for the first request that waits, though no other refers to it
+        self._max_rows = max_rows
         self._max_new_tokens = max_new_tokens
-        self._cache_slots = FreeSlots(cache_slots)
-        self._batch_slots = list(reversed(range(max_rows)))
-        self._prompt_starts: dict[int, int] = {}
-        self._unfinished = [group_size] * len(prompt_lengths)
+        # Oldest first, so that an ended row's tokens stay for its siblings' drafts.
+        self._free_slots = dict.fromkeys(range(MAX_ROWS))
         self._refill_at = 0.0
+        self._entries: list[list[tuple[int, int, int]]] = [[] for _ in pages.shapes]
 
-    def admit(self, step: int) -> list[Request]:
-        """The requests that start before decode step `step + 1`. Member 0 brings its prompt, which needs a prefill."""
+    @property
+    def has_resumed(self) -> bool:
+        return bool(self._resumed)
+
+    def admit(self) -> tuple[list[Request], list[Prefix]]:
+        """The requests that join the batch now, and the prefixes that need a prefill first."""
         admitted: list[Request] = []
-        if len(self.running) > self._refill_at:
-            return admitted
-        while self.waiting and self._batch_slots:
-            prompt, member = self.waiting[0]
-            # A prompt comes in together with its first row. Alone it could leave no room for any of its rows.
-            prompt_slots = 0 if member else self._prompt_lengths[prompt]
-            start = self._cache_slots.take(prompt_slots + self._max_new_tokens)
-            if start is None:
-                break
-            self.waiting.popleft()
-            prompt_start = self._prompt_starts.setdefault(prompt, start)
-            last_step = step + self._max_new_tokens - 1  # The first token comes from the prefill.
-            request = Request(prompt, member, self._batch_slots.pop(), prompt_start, start + prompt_slots, last_step)
-            self.running[request.batch_slot] = request
-            admitted.append(request)
-        self._refill_at = _REFILL_AT * len(self.running)
-        return admitted
+        while self._resumed and len(self.running) + len(admitted) < self._max_rows:
+            admitted.append(self._resumed.popleft())
+        prefixes: list[Prefix] = []
+        refills = self.waiting and len(self.running) <= self._refill_at
+        if refills:
+            newcomers = self._newcomers([*self.running, *admitted])
+            prefixes = self._store(newcomers)
+            admitted += newcomers
+        for request in admitted:
+            self._start(request)
+        if refills:
+            self._refill_at = _REFILL_AT * len(self.running)
+        return admitted, prefixes
 
-    def should_respond(self, paused: int) -> bool:
-        """Whether paused rows get their responses now. They wait for the rest, unless other rows need their place."""
-        decoding = len(self.running) - paused
-        return paused > 0 and decoding <= (_REFILL_AT * len(self.running) if self.waiting else 0)
+    def reserve(self, growth: Mapping[Request, int]) -> bool:
+        """Give each request pages for this many more tokens, or return False and change nothing."""
+        ends = {}
+        for request, tokens in growth.items():
+            end = pages_for(min(request.most_fed + tokens, self._max_new_tokens))
+            if end > request.end_page:
+                ends[request] = end
+        counts = [sum(end - request.end_page for request, end in ends.items())] * len(self.pages.shapes)
+        if not self.pages.has_room(counts):
+            return False
+        self.pages.make_free(counts)
+        for request, end in ends.items():
+            first = pages_for(len(request.prefix.tokens)) + request.end_page
+            for pool, held in enumerate(request.pages):
+                taken = self.pages.take(pool, end - request.end_page)
+                held += taken
+                self._map(pool, request.slot, first, taken)
+            request.end_page = end
+        return True
+
+    def new_entries(self) -> list[list[tuple[int, int, int]]]:
+        """Each pool's (slot, column, page) that the device's tables lack."""
+        entries, self._entries = self._entries, [[] for _ in self._entries]
+        return entries
+
+    def release_unseen(self, request: Request) -> None:
+        """Free the pages that have left their layers' window."""
+        for pool, (shape, held) in enumerate(zip(self.pages.shapes, request.pages, strict=True)):
+            while len(held) > request.end_page - shape.first_visible(request.fed):
+                self.pages.release(pool, [held.popleft()])
+
+    def preempt(self) -> None:
+        """Free the pages that are missed the least. The oldest running request, which can always finish, stays."""
+        if self._kept:
+            self._keep(None)
+            return
+        self.preemptions += 1
+        if self._paused:
+            self._evict(self._paused.popitem()[0])
+            return
+        if self._resumed:
+            request = self._resumed.pop()
+        else:
+            assert len(self.running) > 1, "one row does not fit the cache"
+            request = next(reversed(self.running))
+            self._stop(request)
+        self._evict(request)
+        self.waiting.appendleft(request)
+
+    def pause(self, request: Request) -> None:
+        self._stop(request)
+        self._paused[request] = None
+
+    def resume(self, request: Request) -> None:
+        if request in self._paused:
+            del self._paused[request]
+            self._resumed.append(request)
+        else:
+            self.waiting.appendleft(request)
 
     def retire(self, request: Request) -> None:
-        del self.running[request.batch_slot]
-        self._batch_slots.append(request.batch_slot)
-        self._cache_slots.release(request.own_start, self._max_new_tokens)
-        self._unfinished[request.prompt] -= 1
-        if not self._unfinished[request.prompt]:
-            self._cache_slots.release(self._prompt_starts.pop(request.prompt), self._prompt_lengths[request.prompt])
+        if request not in self._paused:  # Its pages went while it was paused.
+            return
+        del self._paused[request]
+        if self.waiting and self.waiting[0].prefix is request.prefix:
+            self._keep(request.prefix)
+        self._evict(request)
+
+    def _newcomers(self, batch: list[Request]) -> list[Request]:
+        """The first of the waiting requests for which there is a place and memory."""
+        if self._kept and self._kept is not self.waiting[0].prefix:
+            self._keep(None)
+        wanted = [0] * len(self.pages.shapes)
+        for request in batch:
+            wanted = self._with_growth(wanted, request)
+        newcomers: list[Request] = []
+        prefixes: set[Prefix] = set()
+        while self.waiting and len(batch) + len(newcomers) < self._max_rows:
+            request = self.waiting[0]
+            wanted = self._with_growth(wanted, request)
+            if request.prefix.pages is None and request.prefix not in prefixes:
+                prefixes.add(request.prefix)
+                wanted = [sum(pair) for pair in zip(wanted, self._prefix_pages([request.prefix]), strict=True)]
+            if not self.pages.has_room(wanted):
+                break
+            newcomers.append(self.waiting.popleft())
+        return newcomers
+
+    def _with_growth(self, counts: list[int], request: Request) -> list[int]:
+        tokens = min(len(request.transcript.tokens) + _HEADROOM, self._max_new_tokens)
+        held = map(len, request.pages) if request.pages else [0] * len(counts)
+        pools = zip(counts, self.pages.shapes, held, strict=True)
+        return [count + max(0, shape.own_pages(tokens) - pages) for count, shape, pages in pools]
+
+    def _prefix_pages(self, prefixes: Sequence[Prefix]) -> list[int]:
+        return [sum(len(shape.prompt_pages(len(one.tokens))) for one in prefixes) for shape in self.pages.shapes]
+
+    def _store(self, requests: list[Request]) -> list[Prefix]:
+        """Let requests that hold nothing refer to their prefixes. Returns those that were not in the cache."""
+        missing = list(dict.fromkeys(request.prefix for request in requests if request.prefix.pages is None))
+        self.pages.make_free([count + len(requests) for count in self._prefix_pages(missing)])
+        for prefix in missing:
+            prefix.pages = [self.pages.take(pool, count) for pool, count in enumerate(self._prefix_pages([prefix]))]
+        for request in requests:
+            request.prefix.references += 1
+            request.pages = [deque() for _ in self.pages.shapes]
+        if requests:
+            self._keep(None)
+        return missing
+
+    def _start(self, request: Request) -> None:
+        if request.slot not in self._free_slots:
+            request.slot = next(iter(self._free_slots))
+        del self._free_slots[request.slot]
+        self.running[request] = None
+        request.least_fed = request.most_fed = request.fed
+        assert request.prefix.pages is not None
+        end = pages_for(len(request.prefix.tokens))
+        for pool, (shared, own) in enumerate(zip(request.prefix.pages, request.pages, strict=True)):
+            self._map(pool, request.slot, end - len(shared), shared)
+            self._map(pool, request.slot, end + request.end_page - len(own), own)
+
+    def _stop(self, request: Request) -> None:
+        del self.running[request]
+        self._free_slots[request.slot] = None
+        request.runs += 1
+
+    def _evict(self, request: Request) -> None:
+        for pool, held in enumerate(request.pages):
+            self.pages.release(pool, held)
+        request.pages = []
+        request.fed = request.end_page = 0
+        self._drop_reference(request.prefix)
+
+    def _keep(self, prefix: Prefix | None) -> None:
+        if prefix:
+            prefix.references += 1
+        if self._kept:
+            self._drop_reference(self._kept)
+        self._kept = prefix
+
+    def _drop_reference(self, prefix: Prefix) -> None:
+        prefix.references -= 1
+        if not prefix.references:
+            for pool, held in enumerate(prefix.pages or ()):
+                self.pages.release(pool, held)
+            prefix.pages = None
+
+    def _map(self, pool: int, slot: int, first_column: int, pages: Iterable[int]) -> None:
+        self._entries[pool] += [(slot, column, page) for column, page in enumerate(pages, first_column)]

@@ -18,6 +18,8 @@ from grpokit_models import Linear
 # Weights for each output that are fetched while the previous kernel runs. More only takes bandwidth from that kernel.
 _PREFETCHED = tl.constexpr(256)
 _MIN_SPLIT_DEPTH = 512
+MAX_ROWS = 256  # With more, a matmul is bound by arithmetic, where cuBLAS does better.
+_GATE_BLOCK = tl.constexpr(1024)
 
 
 class Tiles(NamedTuple):
@@ -65,10 +67,14 @@ def _add_matmul(total, x, weights, TRANSPOSED: tl.constexpr):
 
 
 @triton.jit
-def _add_adapter(total, low, up_ptr, rank, scale, first, size):
+def _load_up(up_ptr, rank, first, size, COUNT: tl.constexpr, RANK: tl.constexpr):
+    outputs, ranks = first + tl.arange(0, COUNT)[:, None], tl.arange(0, RANK)[None, :]
+    return tl.load(up_ptr + outputs * rank + ranks, (outputs < size) & (ranks < rank), 0.0)
+
+
+@triton.jit
+def _add_adapter(total, low, up, scale):
     """It is linear, so each split of the inputs adds its own share."""
-    outputs, ranks = first + tl.arange(0, total.shape[1])[:, None], tl.arange(0, low.shape[1])[None, :]
-    up = tl.load(up_ptr + outputs * rank + ranks, (outputs < size) & (ranks < rank), 0.0)
     return total + scale * tl.dot(low.to(up.dtype), tl.trans(up), input_precision="ieee")
 
 
@@ -78,12 +84,27 @@ def _store(targets, total, members, rows, first, size):
     tl.store(targets + outputs, total, (members < rows) & (outputs < size))
 
 
+@triton.jit
+def _fetch_ahead(next_ptr, next2_ptr, size, stride, nbytes):
+    programs = tl.num_programs(0) * tl.num_programs(1) * tl.num_programs(2)
+    program = (tl.program_id(2) * tl.num_programs(1) + tl.program_id(1)) * tl.num_programs(0) + tl.program_id(0)
+    each = tl.cdiv(size, programs)
+    for start in range(program * each, tl.minimum(size, program * each + each), 128):
+        count = tl.minimum(tl.minimum(size, program * each + each) - start, 128)
+        prefetch(next_ptr + start * stride, count, stride * 2, nbytes)
+        prefetch(next2_ptr + start * stride, count, stride * 2, nbytes)
+
+
+TUNE = dict(when=0, nbytes=0, own=256, gated=128, who="o")
+
+
 @triton.jit(do_not_specialize=["rows", "rank", "rank2", "rank3"])
 def _project(
     x_ptr, out_ptr, rows, depth, span, width,
     weight_ptr, size, bias_ptr, down_ptr, up_ptr, rank, scale,
     weight2_ptr, size2, bias2_ptr, down2_ptr, up2_ptr, rank2, scale2,
     weight3_ptr, size3, bias3_ptr, down3_ptr, up3_ptr, rank3, scale3,
+    next_ptr, next2_ptr, next_size, next_stride, next_bytes, own_ahead, WHEN: tl.constexpr,
     GATED: tl.constexpr, RANK: tl.constexpr, ROWS: tl.constexpr, OUTPUTS: tl.constexpr, MORE: tl.constexpr,
     BIASED: tl.constexpr, INPUTS: tl.constexpr, TRANSPOSED: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
@@ -107,13 +128,22 @@ def _project(
             tl.where(top == 0, tl.minimum(OUTPUTS + MORE, size - first), 0),
             first.to(tl.int64) * depth + begin,
         )
-        ahead = tl.minimum(_PREFETCHED // 2 if GATED else _PREFETCHED, end - begin) * itemsize
+        ahead = tl.minimum(own_ahead, end - begin) * itemsize
         prefetch(weight_ptr + corner, count, depth * itemsize, ahead)
         if GATED:
             prefetch(weight2_ptr + corner, count, depth * itemsize, ahead)
     if BIASED:
         outputs = first + tl.arange(0, OUTPUTS)
         bias = tl.load(bias_ptr + outputs, outputs < tl.where(split == 0, size, 0), 0.0).to(tl.float32)
+    if RANK:
+        up = _load_up(up_ptr, rank, first, size, OUTPUTS, RANK)
+    if RANK and GATED:
+        up2 = _load_up(up2_ptr, rank2, first, size, OUTPUTS, RANK)
+    if RANK and MORE:
+        more_up = _load_up(up_ptr, rank, first + OUTPUTS, size, MORE, RANK)
+        more_up2 = _load_up(up2_ptr, rank2, first + OUTPUTS, size, MORE, RANK)
+    if PDL and WHEN == 1:
+        _fetch_ahead(next_ptr, next2_ptr, next_size, next_stride, next_bytes)
     wait_for_inputs(PDL)
 
     LINES: tl.constexpr = 2 * OUTPUTS if GATED else OUTPUTS
@@ -133,14 +163,16 @@ def _project(
         if RANK and GATED:
             low2 = _add_matmul(low2, x, _block(down2_ptr, 0, tl.maximum(rank2, 1), depth, inputs, end, RANK), False)
 
+    if PDL and WHEN == 2:
+        _fetch_ahead(next_ptr, next2_ptr, next_size, next_stride, next_bytes)
     if TRANSPOSED:
         total = tl.trans(total)
     if GATED:
         total, total2 = _apart(total)
     if RANK:
-        total = _add_adapter(total, low, up_ptr, rank, scale, first, size)
+        total = _add_adapter(total, low, up, scale)
     if RANK and GATED:
-        total2 = _add_adapter(total2, low2, up2_ptr, rank2, scale2, first, size)
+        total2 = _add_adapter(total2, low2, up2, scale2)
     if GATED:
         total = total * tl.sigmoid(total) * total2
     if BIASED:
@@ -151,22 +183,49 @@ def _project(
     if MORE:
         more, more2 = _apart(more)
         if RANK:
-            more = _add_adapter(more, low, up_ptr, rank, scale, first + OUTPUTS, size)
-            more2 = _add_adapter(more2, low2, up2_ptr, rank2, scale2, first + OUTPUTS, size)
+            more = _add_adapter(more, low, more_up, scale)
+            more2 = _add_adapter(more2, low2, more_up2, scale2)
         _store(targets, more * tl.sigmoid(more) * more2, members, rows, first + OUTPUTS, size)
 
 
-def project(x: Tensor, linears: Sequence[Linear]) -> Tensor:
-    """`x` through up to three layers side by side, as fp32 parts [splits, rows, outputs] that the next kernel sums."""
-    return _launch(x, linears, gated=False)
+@triton.jit
+def _gate(gates_ptr, values_ptr, count):
+    offsets = tl.program_id(0).to(tl.int64) * _GATE_BLOCK + tl.arange(0, _GATE_BLOCK)
+    gates = tl.load(gates_ptr + offsets, offsets < count).to(tl.float32)
+    values = tl.load(values_ptr + offsets, offsets < count).to(tl.float32)
+    tl.store(gates_ptr + offsets, gates * tl.sigmoid(gates) * values, offsets < count)
+
+
+def project(x: Tensor, linears: Sequence[Linear], ahead=None) -> Tensor:
+    """`x` through up to three layers side by side, as parts [splits, rows, outputs] that the next kernel sums."""
+    if len(x) > MAX_ROWS:
+        return _with_cublas(x, linears)[None]
+    return _launch(x, linears, gated=False, ahead=ahead)
 
 
 def project_gated(x: Tensor, gate: Linear, up: Linear) -> Tensor:
     """`silu(gate(x)) * up(x)`, for layers without a bias."""
-    return _launch(x, (gate, up), gated=True)[0]
+    if len(x) <= MAX_ROWS:
+        return _launch(x, (gate, up), gated=True)[0]
+    gates, values = _with_cublas(x, [gate]), _with_cublas(x, [up])
+    _gate[(_ceil_div(gates.numel(), _GATE_BLOCK.value),)](gates, values, gates.numel(), enable_fp_fusion=True)
+    return gates
 
 
-def _launch(x: Tensor, linears: Sequence[Linear], gated: bool) -> Tensor:
+def _with_cublas(x: Tensor, linears: Sequence[Linear]) -> Tensor:
+    sizes = [len(linear.weight) for linear in linears]
+    joint = x.new_empty((len(x), sum(sizes)))
+    for (weight, bias, lora), out in zip(linears, joint.split(sizes, dim=1), strict=True):
+        if bias is None:
+            torch.mm(x, weight.T, out=out)
+        else:
+            torch.addmm(bias.to(x.dtype), x, weight.T, out=out)
+        if lora:
+            out.addmm_(x @ lora.down.T, lora.up.T, alpha=lora.scale)
+    return joint
+
+
+def _launch(x: Tensor, linears: Sequence[Linear], gated: bool, ahead=None) -> Tensor:
     rows, depth = x.shape
     sizes = [linear.weight.shape[0] for linear in (linears[:1] if gated else linears)]
     rank = max(linear.rank for linear in linears)
@@ -182,6 +241,8 @@ def _launch(x: Tensor, linears: Sequence[Linear], gated: bool) -> Tensor:
     operands = [operand for linear in three_linears for operand in _operands(linear)]
     _project[grid](
         x, out, rows, depth, span, sum(sizes), *operands,
+        *((ahead[0], ahead[1], len(ahead[0]), ahead[0].shape[1], TUNE["nbytes"]) if ahead and TUNE["when"] else (x, x, 0, 0, 0)),
+        TUNE["gated" if gated else "own"], WHEN=TUNE["when"] if ahead else 0,
         GATED=gated, RANK=rank, ROWS=tiles.rows, OUTPUTS=tiles.outputs, MORE=tiles.more_outputs, INPUTS=tiles.inputs,
         BIASED=linears[0].bias is not None, TRANSPOSED=tiles.transposed,
         num_stages=tiles.stages, num_warps=tiles.warps, **pdl_options(x.device), enable_fp_fusion=True,
@@ -200,7 +261,7 @@ def _operands(linear: Linear) -> tuple[Any, ...]:
 def choose_tiles(rows: int, outputs: int, depth: int, gated: bool, rank: int, itemsize: int, gpu: Gpu) -> Tiles:
     """About one program for each SM, with as deep a pipeline as shared memory holds."""
     # A short matmul is over before a pipeline fills, so it gains more from splitting its rows than its inputs.
-    block_rows = max(16, min(128 if gated or depth > 2048 or rows > 256 else 64, _power_of_two(rows)))
+    block_rows = max(16, min(128 if gated or depth > 2048 else 64, _power_of_two(rows)))
     row_blocks = _ceil_div(rows, block_rows)
     spare = gpu.sms // (row_blocks * _ceil_div(outputs, 64))
     splits = 1 if gated else max(1, min(8, depth // _MIN_SPLIT_DEPTH, spare))
@@ -208,9 +269,7 @@ def choose_tiles(rows: int, outputs: int, depth: int, gated: bool, rank: int, it
     more = 0
     if one_wave and gated and gpu.roomy and block_rows >= 64 and not spare:
         more = one_wave[0]
-    if rows > 256:  # Arithmetic is the bound.
-        tiles = Tiles(128, 64 if gated else 128, 0, 128 // itemsize, 1, False, 8, 3)
-    elif more:
+    if more:
         tiles = Tiles(block_rows, 64, more, 256 // itemsize, 1, False, block_rows // 16, 3)
     elif gated or not gpu.roomy:
         tiles = Tiles(block_rows, 64, 0, 128 // itemsize, splits, not rank, 4, 4 if block_rows < 64 else 3)

@@ -1,4 +1,4 @@
-"""From logits to appended tokens in Triton, by the method that `draws` describes and with the same noise.
+"""From logits to tokens in Triton, by the method that `draws` describes and with the same noise.
 
 Every filter keeps the logits above some threshold, so one number a row stands for all of them and nothing is sorted.
 """
@@ -14,7 +14,10 @@ import triton.language as tl
 from torch import Tensor
 
 from grpokit_generation import draws
+from grpokit_generation.kernels.pdl import pdl_options, wait_for_inputs
+from grpokit_generation.kernels.records import CONTEXT, COUNT, MAX_DRAFT, RECORD
 from grpokit_generation.rows import RowTable
+from grpokit_generation.steps import Step
 
 _CHUNK = tl.constexpr(draws.CHUNK)
 _GAMMA = tl.constexpr(draws.GAMMA)
@@ -50,12 +53,25 @@ def _log_sum_exp(scores):
 
 
 @triton.jit
-def _load(logits_ptr, seen_ptr, slot, tokens, VOCAB: tl.constexpr, PENALTY: tl.constexpr):
-    """A row's logits before and after the repetition penalty."""
+def _depth(step, row):
+    """How many drafts a token follows, itself included. It is negative for one that draws nothing."""
+    slots_ptr, widths_ptr, numbers_ptr, records_ptr, _, _, _ = step
+    count = tl.load(records_ptr + tl.load(slots_ptr + row) * RECORD + COUNT)
+    return tl.where(tl.load(widths_ptr + row) > 0, tl.load(numbers_ptr + row) - count, -1)
+
+
+@triton.jit
+def _load(logits_ptr, step, row, tokens, VOCAB: tl.constexpr, PENALTY: tl.constexpr):
+    """A token's logits before and after the repetition penalty, which also covers the drafts up to that token."""
     logits = tl.load(logits_ptr + tokens, tokens < VOCAB, float("-inf")).to(tl.float32)
     penalised = logits
     if PENALTY != 1:
+        slots_ptr, _, numbers_ptr, _, text_ptr, text_width, seen_ptr = step
+        slot, depth = tl.load(slots_ptr + row), _depth(step, row)
         seen = tl.load(seen_ptr + slot * VOCAB + tokens, tokens < VOCAB, 0) != 0
+        own_ptr = text_ptr + slot * text_width + CONTEXT - 1 + tl.load(numbers_ptr + row)
+        for back in tl.static_range(MAX_DRAFT):
+            seen |= tokens == tl.load(own_ptr - back, back < depth, -1)
         penalised = tl.where(seen, tl.where(logits < 0, logits * PENALTY, logits / PENALTY), logits)
     return logits, penalised
 
@@ -69,18 +85,18 @@ def _float_at(rank):
 
 @triton.jit
 def _search(
-    logits_ptr, seen_ptr, slot, floor, peak, temperature, target,
+    logits_ptr, step, row, floor, peak, temperature, target,
     VOCAB: tl.constexpr, PENALTY: tl.constexpr, BITS: tl.constexpr, BY_MASS: tl.constexpr,
 ):  # fmt: skip
     """The highest threshold that keeps `target` tokens, or that share of the mass above `floor`. Two bits a pass."""
     rank = tl.zeros([], tl.int64)
-    step = tl.full([], 2**30, tl.int64)
+    jump = tl.full([], 2**30, tl.int64)
     for _ in range(BITS // 2):
-        low, middle, high = _float_at(rank + step), _float_at(rank + 2 * step), _float_at(rank + 3 * step)
+        low, middle, high = _float_at(rank + jump), _float_at(rank + 2 * jump), _float_at(rank + 3 * jump)
         whole = tl.zeros([_SEARCH_BLOCK], tl.float32)
         above_low, above_middle, above_high = whole, whole, whole
         for start in range(0, VOCAB, _SEARCH_BLOCK):
-            logits = _load(logits_ptr, seen_ptr, slot, start + tl.arange(0, _SEARCH_BLOCK), VOCAB, PENALTY)[1]
+            logits = _load(logits_ptr, step, row, start + tl.arange(0, _SEARCH_BLOCK), VOCAB, PENALTY)[1]
             weights = tl.full([_SEARCH_BLOCK], 1.0, tl.float32)
             if BY_MASS:
                 weights = tl.where(logits >= floor, tl.exp((logits - peak) * (1 / temperature)), 0.0)
@@ -89,35 +105,34 @@ def _search(
             above_middle += tl.where(logits >= middle, weights, 0.0)
             above_high += tl.where(logits >= high, weights, 0.0)
         needed = target * tl.sum(whole, 0) if BY_MASS else target
-        rank += tl.where(tl.sum(above_low, 0) >= needed, step, 0)
-        rank += tl.where(tl.sum(above_middle, 0) >= needed, step, 0)
-        rank += tl.where(tl.sum(above_high, 0) >= needed, step, 0)
-        step = step >> 2
+        rank += tl.where(tl.sum(above_low, 0) >= needed, jump, 0)
+        rank += tl.where(tl.sum(above_middle, 0) >= needed, jump, 0)
+        rank += tl.where(tl.sum(above_high, 0) >= needed, jump, 0)
+        jump = jump >> 2
     found = _float_at(rank)
     return tl.where(found > floor, found, floor)  # The lowest ranks are NaNs, and mean that everything is kept.
 
 
 @triton.jit
 def _find_thresholds(
-    logits_ptr, row_stride, slots_ptr, done_ptr, seen_ptr, thresholds_ptr, temperature,
+    logits_ptr, row_stride, step, thresholds_ptr, temperature,
     VOCAB: tl.constexpr, PENALTY: tl.constexpr, BITS: tl.constexpr,
     TOP_K: tl.constexpr, TOP_P: tl.constexpr, MIN_P_GAP: tl.constexpr,
 ):  # fmt: skip
     row = tl.program_id(0)
-    slot = tl.load(slots_ptr + row)
-    if tl.load(done_ptr + slot) != 0:
+    if _depth(step, row) < 0:
         return
     logits_ptr += row.to(tl.int64) * row_stride
     peaks = tl.full([_SEARCH_BLOCK], float("-inf"), tl.float32)
     for start in range(0, VOCAB, _SEARCH_BLOCK):
-        logits = _load(logits_ptr, seen_ptr, slot, start + tl.arange(0, _SEARCH_BLOCK), VOCAB, PENALTY)[1]
+        logits = _load(logits_ptr, step, row, start + tl.arange(0, _SEARCH_BLOCK), VOCAB, PENALTY)[1]
         peaks = tl.maximum(peaks, logits)
     peak = tl.max(peaks, 0)
     floor = tl.full([], float("-inf"), tl.float32)
     if TOP_K > 0:
-        floor = _search(logits_ptr, seen_ptr, slot, floor, peak, temperature, TOP_K, VOCAB, PENALTY, BITS, False)
+        floor = _search(logits_ptr, step, row, floor, peak, temperature, TOP_K, VOCAB, PENALTY, BITS, False)
     if TOP_P < 1:
-        floor = _search(logits_ptr, seen_ptr, slot, floor, peak, temperature, TOP_P, VOCAB, PENALTY, BITS, True)
+        floor = _search(logits_ptr, step, row, floor, peak, temperature, TOP_P, VOCAB, PENALTY, BITS, True)
     if MIN_P_GAP is not None:
         floor = tl.maximum(floor, peak + MIN_P_GAP)
     tl.store(thresholds_ptr + row, tl.minimum(floor, peak))
@@ -132,16 +147,15 @@ def _kept_scores(penalised, thresholds_ptr, row, temperature):
 
 @triton.jit
 def _weigh_chunks(
-    logits_ptr, row_stride, slots_ptr, done_ptr, seen_ptr, thresholds_ptr, masses_ptr, temperature,
+    logits_ptr, row_stride, step, thresholds_ptr, masses_ptr, temperature,
     VOCAB: tl.constexpr, PENALTY: tl.constexpr,
 ):  # fmt: skip
     """A chunk's log-mass at the temperature alone, and after the penalty and the filters."""
     row, chunk = tl.program_id(0), tl.program_id(1)
-    slot = tl.load(slots_ptr + row)
-    if tl.load(done_ptr + slot) != 0:
+    if _depth(step, row) < 0:
         return
     tokens = chunk * _CHUNK + tl.arange(0, _CHUNK)
-    logits, penalised = _load(logits_ptr + row.to(tl.int64) * row_stride, seen_ptr, slot, tokens, VOCAB, PENALTY)
+    logits, penalised = _load(logits_ptr + row.to(tl.int64) * row_stride, step, row, tokens, VOCAB, PENALTY)
     plain = _log_sum_exp(logits * (1 / temperature))
     kept = plain
     if PENALTY != 1 or thresholds_ptr is not None:
@@ -151,51 +165,40 @@ def _weigh_chunks(
     tl.store(masses_ptr + 1, kept)
 
 
-@triton.jit(do_not_specialize=["max_new_tokens"])
-def _draw_and_append(
-    logits_ptr, row_stride, slots_ptr, done_ptr, seen_ptr, thresholds_ptr, masses_ptr, temperature,
-    key_ptr, count_ptr, token_ptr, position_ptr, is_stop_ptr, tokens_ptr, logprobs_ptr, max_new_tokens,
-    VOCAB: tl.constexpr, PENALTY: tl.constexpr, CHUNKS: tl.constexpr, BLOCK_CHUNKS: tl.constexpr,
+@triton.jit
+def _draw(
+    logits_ptr, row_stride, step, thresholds_ptr, masses_ptr, temperature, keys_ptr, tokens_ptr, logprobs_ptr,
+    VOCAB: tl.constexpr, PENALTY: tl.constexpr, CHUNKS: tl.constexpr, BLOCK_CHUNKS: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
     row = tl.program_id(0)
-    slot = tl.load(slots_ptr + row)
-    if tl.load(done_ptr + slot) != 0:
+    if _depth(step, row) < 0:
         return
+    slots_ptr, _, numbers_ptr, _, _, _, _ = step
+    state = _split_mix(tl.load(keys_ptr + tl.load(slots_ptr + row)), tl.load(numbers_ptr + row))
+    chunks, inside = tl.arange(0, BLOCK_CHUNKS), tl.arange(0, _CHUNK)
+    chunk_noise, noise = _gumbel(state, chunks + _CHUNK), _gumbel(state, inside)
+    wait_for_inputs(PDL)
     logits_ptr += row.to(tl.int64) * row_stride
-    count, position = tl.load(count_ptr + slot), tl.load(position_ptr + slot)
-    state = _split_mix(tl.load(key_ptr + slot), count)
-
-    chunks = tl.arange(0, BLOCK_CHUNKS)
     plain = tl.load(masses_ptr + 2 * (row * CHUNKS + chunks), chunks < CHUNKS, float("-inf"))
     kept = tl.load(masses_ptr + 2 * (row * CHUNKS + chunks) + 1, chunks < CHUNKS, float("-inf"))
-    start = tl.argmax(kept + _gumbel(state, chunks + _CHUNK), 0) * _CHUNK
-    inside = tl.arange(0, _CHUNK)
-    penalised = _load(logits_ptr, seen_ptr, slot, start + inside, VOCAB, PENALTY)[1]
+    start = tl.argmax(kept + chunk_noise, 0) * _CHUNK
+    penalised = _load(logits_ptr, step, row, start + inside, VOCAB, PENALTY)[1]
     scores = _kept_scores(penalised, thresholds_ptr, row, temperature)
     # NaN logits can make any index win, and the token must still be one that the embedding has.
-    token = tl.minimum(start + tl.argmax(scores + _gumbel(state, inside), 0), VOCAB - 1)
-    logprob = tl.load(logits_ptr + token).to(tl.float32) * (1 / temperature) - _log_sum_exp(plain)
-    done = (tl.load(is_stop_ptr + token) != 0) | (count + 1 == max_new_tokens)
-
-    tl.debug_barrier()  # Every warp has read the row's state before one thread overwrites it.
-    tl.store(tokens_ptr + slot * max_new_tokens + count, token)
-    tl.store(logprobs_ptr + slot * max_new_tokens + count, logprob)
-    if PENALTY != 1:
-        tl.store(seen_ptr + slot * VOCAB + token, 1)
-    tl.store(token_ptr + slot, token)
-    tl.store(position_ptr + slot, position + 1)
-    tl.store(count_ptr + slot, count + 1)
-    tl.store(done_ptr + slot, done.to(tl.int64))
+    token = tl.minimum(start + tl.argmax(scores + noise, 0), VOCAB - 1)
+    tl.store(tokens_ptr + row, token)
+    tl.store(logprobs_ptr + row, tl.load(logits_ptr + token).to(tl.float32) * (1 / temperature) - _log_sum_exp(plain))
 
 
-def advance(table: RowTable, batch_slots: Tensor, logits: Tensor) -> None:
-    """Draw and append a token for each batch slot that is not done, without a word to the host."""
-    config, rows = table.config, table.rows
+def draw(table: RowTable, step: Step, logits: Tensor) -> tuple[Tensor, Tensor]:
+    """The token that each of the step's tokens draws if the drafts before it hold, and its log-prob."""
+    config = table.config
     logits = logits if logits.stride(1) == 1 else logits.contiguous()
     size, vocab = logits.shape
     chunks = triton.cdiv(vocab, draws.CHUNK)
-    seen = None if table.seen is None else table.seen.view(torch.uint8)
-    inputs = logits, logits.stride(0), batch_slots, rows.done, seen
+    seen = (table.is_stop if table.seen is None else table.seen).view(torch.uint8)  # Only a penalty reads it.
+    rows = step.slots, step.widths, step.numbers, table.records, table.text, table.text.shape[1], seen
+    inputs = logits, logits.stride(0), rows
     constants = {"VOCAB": vocab, "PENALTY": config.repetition_penalty}
     top_k = config.top_k if config.top_k < vocab else 0
     thresholds = None
@@ -203,7 +206,7 @@ def advance(table: RowTable, batch_slots: Tensor, logits: Tensor) -> None:
         thresholds = logits.new_empty(size, dtype=torch.float32)
         _find_thresholds[(size,)](
             *inputs, thresholds, config.temperature, **constants,
-            BITS=16 if logits.dtype == torch.bfloat16 and seen is None else 32, TOP_K=top_k, TOP_P=config.top_p,
+            BITS=16 if logits.dtype == torch.bfloat16 and table.seen is None else 32, TOP_K=top_k, TOP_P=config.top_p,
             MIN_P_GAP=config.temperature * math.log(config.min_p) if config.min_p else None, num_warps=16,
             enable_fp_fusion=True,
         )  # fmt: skip
@@ -211,9 +214,10 @@ def advance(table: RowTable, batch_slots: Tensor, logits: Tensor) -> None:
     _weigh_chunks[size, chunks](
         *inputs, thresholds, masses, config.temperature, **constants, num_warps=4, enable_fp_fusion=True
     )
-    _draw_and_append[(size,)](
-        *inputs, thresholds, masses, config.temperature,
-        rows.key, rows.count, rows.token, rows.position, table.is_stop.view(torch.uint8), table.tokens, table.logprobs,
-        config.max_new_tokens, **constants, CHUNKS=chunks, BLOCK_CHUNKS=max(2, triton.next_power_of_2(chunks)),
-        num_warps=16, enable_fp_fusion=True,
+    tokens, logprobs = logits.new_empty(size, dtype=torch.int32), logits.new_empty(size, dtype=torch.float32)
+    _draw[(size,)](
+        *inputs, thresholds, masses, config.temperature, table.keys, tokens, logprobs, **constants,
+        CHUNKS=chunks, BLOCK_CHUNKS=max(2, triton.next_power_of_2(chunks)), num_warps=16,
+        **pdl_options(logits.device), enable_fp_fusion=True,
     )  # fmt: skip
+    return tokens, logprobs

@@ -1,0 +1,126 @@
+"""How a step's attention is divided among programs. It is decided on the device, once for all layers of a pool.
+
+Rows end, and differ in length, while a graph replays. So a fixed grid of programs reads its work from a table: each
+span is a few tokens of one row, and a run of that row's pages.
+"""
+
+# Triton reads annotations as instructions to its compiler, so kernels carry only those.
+# mypy: allow-untyped-defs, allow-incomplete-defs
+
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from grpokit_generation.cache import Pool
+from grpokit_generation.kernels.gpu import gpu_of
+from grpokit_generation.kernels.records import MAX_DRAFT, PAGE, RECORD, SHARED
+from grpokit_generation.rows import RowTable
+from grpokit_generation.steps import Step
+
+# A span's fields. An index counts the tokens of a row's pages, from the start of its page table.
+FIRST = tl.constexpr(0)  # of its tokens, in the step
+QUERIES = tl.constexpr(1)  # how many tokens; 0 for no work
+OFFSET = tl.constexpr(2)  # of the first, among its row's tokens in the step
+SLOT = tl.constexpr(3)
+OLDEST = tl.constexpr(4)  # the index of the prompt's first token
+FRESH = tl.constexpr(5)  # the index of the row's first token in the step
+BEGIN = tl.constexpr(6)  # the indices that it reads
+END = tl.constexpr(7)
+SPLIT = tl.constexpr(8)  # its place among the spans of the same tokens, which adjoin
+SPLITS = tl.constexpr(9)
+SPAN = tl.constexpr(16)
+
+NO_WINDOW = 2**30
+WIDE_QUERIES = 1 + MAX_DRAFT.value
+_MAX_SPLITS = tl.constexpr(32)
+_BLOCK = tl.constexpr(256)
+# Costs, in the time that one program takes to read a page.
+START_COST, MERGE_COST = 2.0, 3.0
+RESIDENT = 2  # programs on an SM
+SATURATING = 1.0  # programs an SM that use all the memory bandwidth
+WAVES = 2
+
+
+class Spans(NamedTuple):
+    table: Tensor  # [spans, SPAN]
+    arrivals: Tensor  # [T, kv heads]: how many of a token's splits have finished. The last sets it back to 0.
+
+
+@triton.jit
+def _best_length(pages, present, kv_heads, capacity, resident, saturating, start_cost, merge_cost):
+    """Pages a span, such that the last program ends soonest. Each candidate cuts the longest row evenly."""
+    cuts = 1 + tl.arange(0, _MAX_SPLITS)
+    lengths = tl.cdiv(tl.maximum(tl.max(pages, 0), 1), cuts)
+    spans = tl.sum(tl.where(present[None, :], tl.cdiv(tl.maximum(pages, 1)[None, :], lengths[:, None]), 0), 1)
+    programs = spans * kv_heads
+    longest = lengths + start_cost
+    reading = (tl.sum(pages, 0) * kv_heads + programs * start_cost) / saturating
+    last_wave = (programs + resident - 1) % resident + 1
+    costs = tl.maximum(reading + longest * tl.maximum(1 - last_wave / saturating, 0), longest)
+    costs = tl.where(spans <= capacity, costs + tl.where(cuts > 1, merge_cost, 0), float("inf"))
+    return tl.sum(tl.where(cuts == 1 + tl.argmin(costs, 0), lengths, 0), 0)
+
+
+@triton.jit(do_not_specialize=["size", "window", "kv_heads", "capacity", "resident"])
+def _divide(
+    slots_ptr, offsets_ptr, widths_ptr, numbers_ptr, size, records_ptr, spans_ptr, arrivals_ptr,
+    window, kv_heads, capacity, resident, saturating, start_cost, merge_cost,
+    MAX_QUERIES: tl.constexpr, TOKENS: tl.constexpr,
+):  # fmt: skip
+    tokens = tl.arange(0, TOKENS)
+    slots = tl.load(slots_ptr + tokens, tokens < size, 0).to(tl.int32)
+    offsets = tl.load(offsets_ptr + tokens, tokens < size, 0).to(tl.int32)
+    widths = tl.load(widths_ptr + tokens, tokens < size, 0).to(tl.int32)
+    numbers = tl.load(numbers_ptr + tokens, tokens < size, 0).to(tl.int32)
+    shared = tl.load(records_ptr + slots * RECORD + SHARED)
+    present = (widths > 0) & (offsets % MAX_QUERIES == 0)
+    own = tl.cdiv(shared, PAGE) * PAGE
+    fresh = own + numbers - offsets
+    first_page = tl.maximum(own - shared, own + numbers - window + 1) // PAGE
+    pages = tl.where(present, tl.maximum(tl.cdiv(fresh, PAGE) - first_page, 0), 0)
+
+    length = _best_length(pages, present, kv_heads, capacity, resident, saturating, start_cost, merge_cost)
+    splits = tl.where(present, tl.cdiv(tl.maximum(pages, 1), length), 0)
+    each = tl.cdiv(pages, tl.maximum(splits, 1))
+    firsts = spans_ptr + (tl.cumsum(splits, 0) - splits) * SPAN
+    for split in range(tl.max(splits, 0)):
+        spans, exists = firsts + split * SPAN, split < splits
+        begin = (first_page + split * each) * PAGE
+        tl.store(spans + FIRST, tokens, exists)
+        tl.store(spans + QUERIES, tl.minimum(widths - offsets, MAX_QUERIES), exists)
+        tl.store(spans + OFFSET, offsets, exists)
+        tl.store(spans + SLOT, slots, exists)
+        tl.store(spans + OLDEST, own - shared, exists)
+        tl.store(spans + FRESH, fresh, exists)
+        tl.store(spans + BEGIN, begin, exists)
+        tl.store(spans + END, tl.minimum(begin + each * PAGE, fresh), exists)
+        tl.store(spans + SPLIT, split, exists)
+        tl.store(spans + SPLITS, splits, exists)
+    for start in range(tl.sum(splits, 0), capacity, _BLOCK):
+        unused = start + tl.arange(0, _BLOCK)
+        tl.store(spans_ptr + unused * SPAN + QUERIES, 0, unused < capacity)
+    for start in range(0, size * kv_heads, _BLOCK):
+        counters = start + tl.arange(0, _BLOCK)
+        tl.store(arrivals_ptr + counters, 0, counters < size * kv_heads)
+
+
+def divide(pool: Pool, table: RowTable, step: Step) -> Spans:
+    size, device = len(step.slots), step.slots.device
+    sms = gpu_of(device).sms
+    capacity = max(size, int(WAVES * RESIDENT * sms) // pool.kv_heads)
+    spans = Spans(
+        torch.empty(capacity, SPAN.value, dtype=torch.int32, device=device),
+        torch.empty(size, pool.kv_heads, dtype=torch.int32, device=device),
+    )
+    block = max(128, triton.next_power_of_2(size))
+    _divide[(1,)](
+        step.slots, step.offsets, step.widths, step.numbers, size, table.records, *spans,
+        min(pool.shape.window or NO_WINDOW, NO_WINDOW), pool.kv_heads, capacity, RESIDENT * sms, SATURATING * sms,
+        START_COST, MERGE_COST,
+        MAX_QUERIES=WIDE_QUERIES if step.wide else 1, TOKENS=block, num_warps=min(16, block // 32),
+        enable_fp_fusion=True,
+    )  # fmt: skip
+    return spans

@@ -1,0 +1,101 @@
+"""Drafts save passes, and change no token."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+from tiny_models import DEVICE, PROMPTS, SEEDS, VOCAB, assert_logprobs, build, token_ids
+
+from grpokit_generation import Sampler, SamplingConfig
+from grpokit_generation.speculation import DraftPolicy, StepCost
+
+# At this temperature a tiny model repeats itself and its siblings.
+CONFIG = SamplingConfig(max_new_tokens=41, temperature=0.25)
+
+
+def respond(rows):
+    return {key: [3, 60, 3] for key, row in rows.items() if len(row.token_ids) < 30}
+
+
+@pytest.mark.parametrize("draft_tokens", [1, 3])
+@pytest.mark.parametrize(
+    ("family", "options", "turns"),
+    [
+        ("llama", {}, None),
+        ("gpt2", {"max_new_tokens": 119}, None),  # up to the last learned position
+        ("mistral", {"top_k": 8, "top_p": 0.9, "min_p": 0.05, "temperature": 0.6}, None),
+        ("qwen3", {"repetition_penalty": 1.1}, None),
+        ("qwen3", {"repetition_penalty": 0.5}, None),
+        ("gemma2", {"stop_token_ids": range(90, VOCAB)}, None),
+        ("qwen2", {"stop_token_ids": range(85, VOCAB), "repetition_penalty": 1.05}, respond),
+    ],
+)
+def test_drafts_give_the_tokens_of_plain_decoding(family, options, turns, draft_tokens):
+    model, config = build(family, DEVICE), replace(CONFIG, **options)
+    sampler = Sampler(model, config, draft_tokens=0)
+    plain = sampler.sample(PROMPTS, 4, seeds=SEEDS, respond=turns)
+    assert sampler.stats.tokens_per_pass == 1
+    sampler.draft_tokens = draft_tokens
+    drafted = sampler.sample(PROMPTS, 4, seeds=SEEDS, respond=turns)
+    assert sampler.stats.tokens_per_pass > 1.02
+    for ours, theirs in zip(sum(drafted, []), sum(plain, []), strict=True):  # noqa: RUF017
+        assert replace(ours, sampler_logprobs=()) == replace(theirs, sampler_logprobs=())
+        assert ours.sampler_logprobs == pytest.approx(theirs.sampler_logprobs, abs=2e-4)
+
+
+def test_a_row_copies_a_sibling_that_has_ended():
+    model = build(device=DEVICE)
+    sampler = Sampler(model, replace(CONFIG, top_k=1), draft_tokens=3, max_rows=1)
+    sampler.sample(PROMPTS[:1], 1, seeds=[0])
+    alone = sampler.stats.steps
+    groups = sampler.sample(PROMPTS[:1], 3, seeds=[0])
+    assert_logprobs(model, PROMPTS[:1], groups, CONFIG.temperature)
+    assert sampler.stats.steps - alone < alone, "two copies take longer than the original"
+
+
+def test_a_rollout_does_not_depend_on_those_before_it():
+    """Otherwise a resumed run would round differently."""
+    sampler = Sampler(build(device=DEVICE), CONFIG, draft_tokens=3)
+    first = sampler.sample(PROMPTS, 3, seeds=SEEDS), sampler.stats
+    sampler.sample(PROMPTS[::-1], 5, seeds=SEEDS)
+    assert (sampler.sample(PROMPTS, 3, seeds=SEEDS), sampler.stats) == first
+
+
+def drafts_after(rates, cached_tokens=0):
+    policy, slots = DraftPolicy(None, StepCost(1500, 4, 0.01, 50)), list(range(len(rates)))
+    policy.observe(slots, [(100, 100 * rate) for rate in rates])
+    return policy.drafts_for(slots, cached_tokens)
+
+
+def test_drafts_are_verified_only_where_they_pay():
+    assert drafts_after([0.5] * 8) == 3
+    assert drafts_after([0.01] * 8) == 0
+    assert drafts_after([0.5] * 200) == 0  # A step is bound by arithmetic.
+    assert drafts_after([0.12] * 128) == 0
+    assert drafts_after([0.12] * 128, cached_tokens=10**6) == 1
+    assert drafts_after([0.0] * 32 + [0.3] * 32) == 0  # The slowest rows would gain nothing.
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="is about a CPU")
+def test_a_cpu_does_not_draft_by_default():
+    sampler = Sampler(build(), replace(CONFIG, top_k=1))
+    sampler.sample(PROMPTS[:1], 2, seeds=[0])
+    assert sampler.stats.tokens_per_pass == 1
+
+
+@pytest.mark.gpu
+def test_a_gpu_drafts_by_default_where_text_repeats():
+    model = build(device="cuda")
+    for temperature, pays in ((0.05, True), (100.0, False)):
+        config = SamplingConfig(max_new_tokens=300, temperature=temperature)
+        sampler = Sampler(model, config)
+        groups = sampler.sample(PROMPTS[:2], 4, seeds=SEEDS[:2])
+        assert (sampler.stats.tokens_per_pass > 1.1) == pays, sampler.stats
+        assert token_ids(groups) == token_ids(
+            Sampler(model, config, draft_tokens=0).sample(PROMPTS[:2], 4, seeds=SEEDS[:2])
+        )
+
+
+def test_too_many_drafts_are_refused():
+    with pytest.raises(ValueError, match="draft_tokens must be at most 3"):
+        Sampler(build(), CONFIG, draft_tokens=4)
