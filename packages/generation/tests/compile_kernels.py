@@ -6,7 +6,7 @@ from tables import cache_for
 import triton_harness
 from grpokit_generation import SamplingConfig
 from grpokit_generation.attention import AttentionLayer
-from grpokit_generation.kernels import attention, drafts, heads, projection, residual, sampling, spans, steps
+from grpokit_generation.kernels import attention, drafts, heads, merge, projection, residual, sampling, spans, steps
 from grpokit_generation.kernels.gpu import Gpu
 from grpokit_generation.rows import RowTable
 from grpokit_generation.steps import Step
@@ -73,6 +73,7 @@ KERNELS = {
     attention: ["_attend"],
     drafts: ["_draft"],
     heads: ["_finish_heads", "_tabulate"],
+    merge: ["_merge"],
     projection: ["_project", "_gate"],
     residual: ["_add_and_normalise"],
     sampling: ["_find_thresholds", "_weigh_chunks", "_draw"],

@@ -59,8 +59,7 @@ class Case:
         attention = operations.attention(cache, table, step)
         # Views of one projection, as some models hand them over.
         heads = self.heads.to(dtype)[:, :, None].split(self.counts, 1)
-        for _ in range(2):  # Each layer must find the counters of the splits at zero.
-            output = attention.from_parts(self.layer, raw) if raw else attention(self.layer, *heads)
+        output = attention.from_parts(self.layer, raw) if raw else attention(self.layer, *heads)
         return output[:, 0].double(), torch.stack(cache.data).double()
 
     def expected(self):

@@ -37,16 +37,7 @@ class FusedStep:
         for module, weights, layer in zip(body.layers, self._weights, layers, strict=True):
             x = add_and_normalise(stream, update, weights.attention_norm, weights.eps, self._dtype)
             if weights.attention:
-                update = _attention(
-                    x,
-                    weights.attention,
-                    weights.eps,
-                    cos,
-                    sin,
-                    layer,
-                    backend,
-                    weights.mlp and (weights.mlp.gate.weight, weights.mlp.up.weight),
-                )
+                update = _attention(x, weights.attention, weights.eps, cos, sin, layer, backend)
             else:
                 output, _ = module.self_attn(
                     hidden_states=x.view(batch_shape),
@@ -63,14 +54,7 @@ class FusedStep:
 
 
 def _attention(
-    x: Tensor,
-    weights: AttentionWeights,
-    eps: float,
-    cos: Tensor,
-    sin: Tensor,
-    layer: AttentionLayer,
-    backend: Any,
-    ahead,
+    x: Tensor, weights: AttentionWeights, eps: float, cos: Tensor, sin: Tensor, layer: AttentionLayer, backend: Any
 ) -> Tensor:
     from grpokit_generation.kernels.heads import RawHeads, finish_heads
     from grpokit_generation.kernels.projection import project
@@ -82,7 +66,7 @@ def _attention(
         mixed = backend(layer, *finish_heads(raw, kv_heads, x.dtype))
     else:
         mixed = backend.from_parts(layer, raw)
-    return project(mixed.reshape(len(x), -1).contiguous(), [weights.out], ahead)
+    return project(mixed.reshape(len(x), -1).contiguous(), [weights.out])
 
 
 def _mlp(x: Tensor, weights: MLPWeights) -> Tensor:

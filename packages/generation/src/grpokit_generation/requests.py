@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from grpokit_generation.completion import Transcript
 from grpokit_generation.engine import Engine
-from grpokit_generation.graphs import bucket_for
+from grpokit_generation.graphs import BUCKETS, bucket_for
 from grpokit_generation.pages import MAX_WIDTH
 from grpokit_generation.rows import Field, Progress, Report, Row
 from grpokit_generation.scheduler import Prefix, Request, Scheduler
@@ -115,7 +115,10 @@ class RequestLoop:
         if not rows:
             return _Burst({}, 0, 0)
         if behind := [request for request in rows if request.backlog > 1]:
-            spare = bucket_for(max(_CHEAP_TOKENS, len(rows) + MAX_WIDTH)) - len(rows)
+            size = bucket_for(max(_CHEAP_TOKENS, len(rows) + MAX_WIDTH))
+            if sum(min(request.backlog, MAX_WIDTH) for request in behind) > 2 * BUCKETS[-1]:
+                size = BUCKETS[-1]
+            spare = size - len(rows)
             # In plain torch a narrow row would be padded to the widest.
             widths = dict.fromkeys(rows if self._engine.has_kernels else behind, 1)
             for request in behind:

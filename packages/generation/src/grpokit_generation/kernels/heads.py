@@ -42,22 +42,52 @@ def rotation(positions: Tensor, frequencies: Tensor, gain: float, dtype: torch.d
 
 
 @triton.jit
-def load_rotation(cos_ptr, sin_ptr, row, dims, DIM: tl.constexpr):
-    cos = tl.load(cos_ptr + row * DIM + dims, dims < DIM, 0.0).to(tl.float32)
-    sin = tl.load(sin_ptr + row * DIM + dims, dims < DIM, 0.0).to(tl.float32)
-    return cos, tl.where(dims < DIM // 2, -sin, sin)
+def _partners(dims, DIM: tl.constexpr):
+    """Each entry turns with the one half a head away."""
+    return (dims + DIM // 2) % DIM
 
 
 @triton.jit
-def rotated(starts, dims, inside, stride, cos, sin, norm_ptr, eps, DIM: tl.constexpr, PARTS: tl.constexpr):
-    """The heads at `starts`, which broadcasts with `dims`. Each entry turns with the one half a head away."""
-    partners = tl.where(dims < DIM // 2, DIM // 2, -(DIM // 2)) + dims
-    own, other = sum_parts(starts + dims, inside, stride, PARTS), sum_parts(starts + partners, inside, stride, PARTS)
+def load_rotation(cos_ptr, sin_ptr, norm_ptr, row, dims, DIM: tl.constexpr):
+    """The factors of an entry and of its partner, with the norm's weights. Both are 0 without `cos_ptr`."""
+    cos, sin = 0.0, 0.0
+    if cos_ptr is not None:
+        cos = tl.load(cos_ptr + row * DIM + dims, dims < DIM, 0.0).to(tl.float32)
+        sin = tl.load(sin_ptr + row * DIM + dims, dims < DIM, 0.0).to(tl.float32)
+        sin = tl.where(dims < DIM // 2, -sin, sin)
     if norm_ptr is not None:
-        scale = tl.rsqrt(tl.sum(own * own, -1, keep_dims=True) / DIM + eps)
-        own *= scale * tl.load(norm_ptr + dims, dims < DIM, 0.0).to(tl.float32)
-        other *= scale * tl.load(norm_ptr + partners, dims < DIM, 0.0).to(tl.float32)
-    return own * cos + other * sin
+        cos *= tl.load(norm_ptr + dims, dims < DIM, 0.0).to(tl.float32)
+        sin *= tl.load(norm_ptr + _partners(dims, DIM), dims < DIM, 0.0).to(tl.float32)
+    return cos, sin
+
+
+@triton.jit
+def load_heads(starts, dims, inside, stride, DIM: tl.constexpr, PARTS: tl.constexpr):
+    """The parts of the heads at `starts`, which broadcasts with `dims`, each followed by its entries' partners.
+
+    Nothing is computed here, so that a kernel's loads can all be in flight at once.
+    """
+    loaded = (tl.load(starts + dims, inside, 0.0),)
+    for part in tl.static_range(PARTS):
+        if part:
+            loaded += (tl.load(starts + part * stride + dims, inside, 0.0),)
+        loaded += (tl.load(starts + part * stride + _partners(dims, DIM), inside, 0.0),)
+    return loaded
+
+
+@triton.jit
+def rotated(loaded, turn, eps, DIM: tl.constexpr, PARTS: tl.constexpr, NORMED: tl.constexpr):
+    """With no `PARTS`, the heads are finished already."""
+    heads = loaded[0].to(tl.float32)
+    if PARTS:
+        own, other = heads, loaded[1].to(tl.float32)
+        for part in tl.static_range(1, PARTS):
+            own, other = own + loaded[2 * part], other + loaded[2 * part + 1]
+        cos, sin = turn
+        heads = own * cos + other * sin
+        if NORMED:
+            heads *= tl.rsqrt(tl.sum(own * own, -1, keep_dims=True) / DIM + eps)
+    return heads
 
 
 @triton.jit
@@ -69,11 +99,13 @@ def _finish_heads(
     row, head, dims = tl.program_id(0), tl.program_id(1), tl.arange(0, BLOCK)
     start, stride = (row * tl.num_programs(1) + head) * DIM, tl.num_programs(0) * tl.num_programs(1) * DIM
     wait_for_inputs(PDL)
-    cos, sin = load_rotation(cos_ptr, sin_ptr, row, dims, DIM)
+    loaded = load_heads(parts_ptr + start, dims, dims < DIM, stride, DIM, PARTS)
     if head < HEADS:
-        values = rotated(parts_ptr + start, dims, dims < DIM, stride, cos, sin, query_norm_ptr, eps, DIM, PARTS)
+        turn = load_rotation(cos_ptr, sin_ptr, query_norm_ptr, row, dims, DIM)
+        values = rotated(loaded, turn, eps, DIM, PARTS, query_norm_ptr is not None)
     elif head < HEADS + KV_HEADS:
-        values = rotated(parts_ptr + start, dims, dims < DIM, stride, cos, sin, key_norm_ptr, eps, DIM, PARTS)
+        turn = load_rotation(cos_ptr, sin_ptr, key_norm_ptr, row, dims, DIM)
+        values = rotated(loaded, turn, eps, DIM, PARTS, key_norm_ptr is not None)
     else:
         values = sum_parts(parts_ptr + start + dims, dims < DIM, stride, PARTS)
     tl.store(out_ptr + start + dims, values, dims < DIM)

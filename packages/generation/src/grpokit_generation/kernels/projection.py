@@ -18,6 +18,7 @@ from grpokit_models import Linear
 # Weights for each output that are fetched while the previous kernel runs. More only takes bandwidth from that kernel.
 _PREFETCHED = tl.constexpr(256)
 _MIN_SPLIT_DEPTH = 512
+_GATED_BLOCKS = ((16, 0), (32, 0), (32, 16), (64, 0), (64, 8), (64, 16), (64, 32))
 MAX_ROWS = 256  # With more, a matmul is bound by arithmetic, where cuBLAS does better.
 _GATE_BLOCK = tl.constexpr(1024)
 
@@ -84,18 +85,7 @@ def _store(targets, total, members, rows, first, size):
     tl.store(targets + outputs, total, (members < rows) & (outputs < size))
 
 
-@triton.jit
-def _fetch_ahead(next_ptr, next2_ptr, size, stride, nbytes):
-    programs = tl.num_programs(0) * tl.num_programs(1) * tl.num_programs(2)
-    program = (tl.program_id(2) * tl.num_programs(1) + tl.program_id(1)) * tl.num_programs(0) + tl.program_id(0)
-    each = tl.cdiv(size, programs)
-    for start in range(program * each, tl.minimum(size, program * each + each), 128):
-        count = tl.minimum(tl.minimum(size, program * each + each) - start, 128)
-        prefetch(next_ptr + start * stride, count, stride * 2, nbytes)
-        prefetch(next2_ptr + start * stride, count, stride * 2, nbytes)
-
-
-TUNE = dict(when=0, nbytes=0, own=256, gated=128, who="o")
+TUNE = dict(own=256, gated=128)
 
 
 @triton.jit(do_not_specialize=["rows", "rank", "rank2", "rank3"])
@@ -104,7 +94,7 @@ def _project(
     weight_ptr, size, bias_ptr, down_ptr, up_ptr, rank, scale,
     weight2_ptr, size2, bias2_ptr, down2_ptr, up2_ptr, rank2, scale2,
     weight3_ptr, size3, bias3_ptr, down3_ptr, up3_ptr, rank3, scale3,
-    next_ptr, next2_ptr, next_size, next_stride, next_bytes, own_ahead, WHEN: tl.constexpr,
+    own_ahead,
     GATED: tl.constexpr, RANK: tl.constexpr, ROWS: tl.constexpr, OUTPUTS: tl.constexpr, MORE: tl.constexpr,
     BIASED: tl.constexpr, INPUTS: tl.constexpr, TRANSPOSED: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
@@ -125,7 +115,7 @@ def _project(
     if PDL:
         itemsize: tl.constexpr = x_ptr.dtype.element_ty.primitive_bitwidth // 8
         count, corner = (
-            tl.where(top == 0, tl.minimum(OUTPUTS + MORE, size - first), 0),
+            tl.where((top == 0) & (own_ahead > 0), tl.minimum(OUTPUTS + MORE, size - first), 0),
             first.to(tl.int64) * depth + begin,
         )
         ahead = tl.minimum(own_ahead, end - begin) * itemsize
@@ -142,8 +132,6 @@ def _project(
     if RANK and MORE:
         more_up = _load_up(up_ptr, rank, first + OUTPUTS, size, MORE, RANK)
         more_up2 = _load_up(up2_ptr, rank2, first + OUTPUTS, size, MORE, RANK)
-    if PDL and WHEN == 1:
-        _fetch_ahead(next_ptr, next2_ptr, next_size, next_stride, next_bytes)
     wait_for_inputs(PDL)
 
     LINES: tl.constexpr = 2 * OUTPUTS if GATED else OUTPUTS
@@ -163,8 +151,6 @@ def _project(
         if RANK and GATED:
             low2 = _add_matmul(low2, x, _block(down2_ptr, 0, tl.maximum(rank2, 1), depth, inputs, end, RANK), False)
 
-    if PDL and WHEN == 2:
-        _fetch_ahead(next_ptr, next2_ptr, next_size, next_stride, next_bytes)
     if TRANSPOSED:
         total = tl.trans(total)
     if GATED:
@@ -196,11 +182,11 @@ def _gate(gates_ptr, values_ptr, count):
     tl.store(gates_ptr + offsets, gates * tl.sigmoid(gates) * values, offsets < count)
 
 
-def project(x: Tensor, linears: Sequence[Linear], ahead=None) -> Tensor:
+def project(x: Tensor, linears: Sequence[Linear]) -> Tensor:
     """`x` through up to three layers side by side, as parts [splits, rows, outputs] that the next kernel sums."""
     if len(x) > MAX_ROWS:
         return _with_cublas(x, linears)[None]
-    return _launch(x, linears, gated=False, ahead=ahead)
+    return _launch(x, linears, gated=False)
 
 
 def project_gated(x: Tensor, gate: Linear, up: Linear) -> Tensor:
@@ -225,7 +211,7 @@ def _with_cublas(x: Tensor, linears: Sequence[Linear]) -> Tensor:
     return joint
 
 
-def _launch(x: Tensor, linears: Sequence[Linear], gated: bool, ahead=None) -> Tensor:
+def _launch(x: Tensor, linears: Sequence[Linear], gated: bool) -> Tensor:
     rows, depth = x.shape
     sizes = [linear.weight.shape[0] for linear in (linears[:1] if gated else linears)]
     rank = max(linear.rank for linear in linears)
@@ -241,8 +227,7 @@ def _launch(x: Tensor, linears: Sequence[Linear], gated: bool, ahead=None) -> Te
     operands = [operand for linear in three_linears for operand in _operands(linear)]
     _project[grid](
         x, out, rows, depth, span, sum(sizes), *operands,
-        *((ahead[0], ahead[1], len(ahead[0]), ahead[0].shape[1], TUNE["nbytes"]) if ahead and TUNE["when"] else (x, x, 0, 0, 0)),
-        TUNE["gated" if gated else "own"], WHEN=TUNE["when"] if ahead else 0,
+        TUNE["gated" if gated else "own"],
         GATED=gated, RANK=rank, ROWS=tiles.rows, OUTPUTS=tiles.outputs, MORE=tiles.more_outputs, INPUTS=tiles.inputs,
         BIASED=linears[0].bias is not None, TRANSPOSED=tiles.transposed,
         num_stages=tiles.stages, num_warps=tiles.warps, **pdl_options(x.device), enable_fp_fusion=True,
@@ -263,20 +248,34 @@ def choose_tiles(rows: int, outputs: int, depth: int, gated: bool, rank: int, it
     # A short matmul is over before a pipeline fills, so it gains more from splitting its rows than its inputs.
     block_rows = max(16, min(128 if gated or depth > 2048 else 64, _power_of_two(rows)))
     row_blocks = _ceil_div(rows, block_rows)
-    spare = gpu.sms // (row_blocks * _ceil_div(outputs, 64))
+    width = 128 if gpu.roomy and rows > 128 and depth > 2048 else 64
+    spare = gpu.sms // (row_blocks * _ceil_div(outputs, width))
     splits = 1 if gated else max(1, min(8, depth // _MIN_SPLIT_DEPTH, spare))
-    one_wave = [more for more in (8, 16) if row_blocks * _ceil_div(outputs, 64 + more) <= gpu.sms]
-    more = 0
-    if one_wave and gated and gpu.roomy and block_rows >= 64 and not spare:
-        more = one_wave[0]
-    if more:
-        tiles = Tiles(block_rows, 64, more, 256 // itemsize, 1, False, block_rows // 16, 3)
-    elif gated or not gpu.roomy:
+    if not gpu.roomy:
         tiles = Tiles(block_rows, 64, 0, 128 // itemsize, splits, not rank, 4, 4 if block_rows < 64 else 3)
+    elif gated:
+        tiles = _gated_tiles(block_rows, row_blocks, outputs, rank, itemsize, gpu)
     else:
         stages = 6 if depth > 2048 and block_rows < 64 else 4
-        tiles = Tiles(block_rows, 64, 0, 256 // itemsize, splits, not rank, 4, stages)
+        tiles = Tiles(block_rows, width, 0, 16384 // (width * itemsize), splits, not rank or block_rows < 64, 4, stages)
     return _fit_shared_memory(tiles, gated, rank, itemsize, gpu)
+
+
+def _gated_tiles(rows: int, row_blocks: int, outputs: int, rank: int, itemsize: int, gpu: Gpu) -> Tiles:
+    """A gated matmul cannot split its inputs, so only the tiles' width can match it to the number of SMs."""
+    if rows < 64:
+        if not rank and gpu.sms // 2 < _ceil_div(outputs, 64) <= gpu.sms:
+            return Tiles(rows, 64, 0, 256 // itemsize, 1, True, 8, 4)
+        return Tiles(rows, 32, 0, 128 // itemsize, 1, True, 4, 4)  # Several of these share an SM.
+
+    def cost(blocks: tuple[int, int]) -> int:
+        waves = _ceil_div(row_blocks * _ceil_div(outputs, sum(blocks)), gpu.sms)
+        return waves * (2 * sum(blocks) + rows)
+
+    block, more = min(_GATED_BLOCKS, key=cost)
+    tiles = Tiles(rows, block, more, 256 // itemsize, 1, False, rows // 16, 4)
+    is_narrowed = _fit_shared_memory(tiles, True, rank, itemsize, gpu).inputs < tiles.inputs
+    return tiles._replace(stages=5) if is_narrowed else tiles
 
 
 def _fit_shared_memory(tiles: Tiles, gated: bool, rank: int, itemsize: int, gpu: Gpu) -> Tiles:

@@ -29,7 +29,7 @@ OLDEST = tl.constexpr(4)  # the index of the prompt's first token
 FRESH = tl.constexpr(5)  # the index of the row's first token in the step
 BEGIN = tl.constexpr(6)  # the indices that it reads
 END = tl.constexpr(7)
-SPLIT = tl.constexpr(8)  # its place among the spans of the same tokens, which adjoin
+LATER_SPLITS = tl.constexpr(8)  # The spans of the same tokens adjoin.
 SPLITS = tl.constexpr(9)
 SPAN = tl.constexpr(16)
 
@@ -38,7 +38,7 @@ WIDE_QUERIES = 1 + MAX_DRAFT.value
 _MAX_SPLITS = tl.constexpr(32)
 _BLOCK = tl.constexpr(256)
 # Costs, in the time that one program takes to read a page.
-START_COST, MERGE_COST = 2.0, 3.0
+START_COST, MERGE_COST = 2.0, 1.0
 RESIDENT = 2  # programs on an SM
 SATURATING = 1.0  # programs an SM that use all the memory bandwidth
 WAVES = 2
@@ -46,7 +46,7 @@ WAVES = 2
 
 class Spans(NamedTuple):
     table: Tensor  # [spans, SPAN]
-    arrivals: Tensor  # [T, kv heads]: how many of a token's splits have finished. The last sets it back to 0.
+    splits: Tensor  # [T, 3]: the first span that starts with each token, how many do, and how many tokens they have
 
 
 @triton.jit
@@ -66,7 +66,7 @@ def _best_length(pages, present, kv_heads, capacity, resident, saturating, start
 
 @triton.jit(do_not_specialize=["size", "window", "kv_heads", "capacity", "resident"])
 def _divide(
-    slots_ptr, offsets_ptr, widths_ptr, numbers_ptr, size, records_ptr, spans_ptr, arrivals_ptr,
+    slots_ptr, offsets_ptr, widths_ptr, numbers_ptr, size, records_ptr, spans_ptr, splits_ptr,
     window, kv_heads, capacity, resident, saturating, start_cost, merge_cost,
     MAX_QUERIES: tl.constexpr, TOKENS: tl.constexpr,
 ):  # fmt: skip
@@ -85,26 +85,26 @@ def _divide(
     length = _best_length(pages, present, kv_heads, capacity, resident, saturating, start_cost, merge_cost)
     splits = tl.where(present, tl.cdiv(tl.maximum(pages, 1), length), 0)
     each = tl.cdiv(pages, tl.maximum(splits, 1))
-    firsts = spans_ptr + (tl.cumsum(splits, 0) - splits) * SPAN
+    firsts, queries = tl.cumsum(splits, 0) - splits, tl.minimum(widths - offsets, MAX_QUERIES)
+    tl.store(splits_ptr + 3 * tokens, firsts, tokens < size)
+    tl.store(splits_ptr + 3 * tokens + 1, splits, tokens < size)
+    tl.store(splits_ptr + 3 * tokens + 2, queries, tokens < size)
     for split in range(tl.max(splits, 0)):
-        spans, exists = firsts + split * SPAN, split < splits
+        spans, exists = spans_ptr + (firsts + split) * SPAN, split < splits
         begin = (first_page + split * each) * PAGE
         tl.store(spans + FIRST, tokens, exists)
-        tl.store(spans + QUERIES, tl.minimum(widths - offsets, MAX_QUERIES), exists)
+        tl.store(spans + QUERIES, queries, exists)
         tl.store(spans + OFFSET, offsets, exists)
         tl.store(spans + SLOT, slots, exists)
         tl.store(spans + OLDEST, own - shared, exists)
         tl.store(spans + FRESH, fresh, exists)
         tl.store(spans + BEGIN, begin, exists)
         tl.store(spans + END, tl.minimum(begin + each * PAGE, fresh), exists)
-        tl.store(spans + SPLIT, split, exists)
+        tl.store(spans + LATER_SPLITS, splits - 1 - split, exists)
         tl.store(spans + SPLITS, splits, exists)
     for start in range(tl.sum(splits, 0), capacity, _BLOCK):
         unused = start + tl.arange(0, _BLOCK)
         tl.store(spans_ptr + unused * SPAN + QUERIES, 0, unused < capacity)
-    for start in range(0, size * kv_heads, _BLOCK):
-        counters = start + tl.arange(0, _BLOCK)
-        tl.store(arrivals_ptr + counters, 0, counters < size * kv_heads)
 
 
 def divide(pool: Pool, table: RowTable, step: Step) -> Spans:
@@ -113,7 +113,7 @@ def divide(pool: Pool, table: RowTable, step: Step) -> Spans:
     capacity = max(size, int(WAVES * RESIDENT * sms) // pool.kv_heads)
     spans = Spans(
         torch.empty(capacity, SPAN.value, dtype=torch.int32, device=device),
-        torch.empty(size, pool.kv_heads, dtype=torch.int32, device=device),
+        torch.empty(size, 3, dtype=torch.int32, device=device),
     )
     block = max(128, triton.next_power_of_2(size))
     _divide[(1,)](
