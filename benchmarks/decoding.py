@@ -12,7 +12,7 @@ import torch
 from torch.autograd import DeviceType
 from torch.profiler import ProfilerActivity, profile
 
-from benchmarks.workloads import MODELS, build_model
+from benchmarks.workloads import MODELS, build_model, positive, random_prompts
 from grpokit_generation import Sampler, SamplingConfig
 
 PROMPT_TOKENS = 228
@@ -55,6 +55,7 @@ def parse_arguments() -> argparse.Namespace:
     on_gpu = torch.cuda.is_available()
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", choices=MODELS, default="qwen2.5-1.5b" if on_gpu else "tiny")
+    parser.add_argument("--layers", type=positive, help="keep only the model's first layers")
     parser.add_argument("--rows", type=int, nargs="+", default=[128, 16], help=f"multiples of {GROUP}")
     parser.add_argument("--prompt-tokens", type=int, default=PROMPT_TOKENS)
     parser.add_argument("--top-p", type=float, default=1.0)
@@ -71,12 +72,8 @@ def parse_arguments() -> argparse.Namespace:
 def main() -> None:
     args, on_gpu = parse_arguments(), torch.cuda.is_available()
     dtype = torch.bfloat16 if on_gpu and not args.fp32_weights else torch.float32
-    model = build_model(args.model, dtype, "cuda" if on_gpu else "cpu")
-    if on_gpu:
-        from liger_kernel.transformers import apply_liger_kernel_to_qwen2
-
-        apply_liger_kernel_to_qwen2(fused_linear_cross_entropy=False, model=model)
-    prompts = torch.randint(model.config.vocab_size, (max(args.rows) // GROUP, args.prompt_tokens)).tolist()
+    model = build_model(args.model, dtype, "cuda" if on_gpu else "cpu", args.layers)
+    prompts = random_prompts(max(args.rows) // GROUP, args.prompt_tokens, model.config.get_text_config().vocab_size)
     print(f"{args.model}, {dtype}, {torch.cuda.get_device_name() if on_gpu else 'CPU'}")
 
     def warmed_up(max_new_tokens: int) -> Sampler:

@@ -18,13 +18,13 @@ import psutil
 import torch
 
 from benchmarks.step_run import Stopwatch, make_prompts, make_tokenizer, silence, stopping_model, token_reward
-from benchmarks.steps import RESULT_MARK
 from benchmarks.workloads import MODELS, STEPS
 from grpokit import GRPOConfig, GRPOTrainer
 
 ON_GPU = torch.cuda.is_available()
 WORKLOAD = STEPS["reasoning"] if ON_GPU else replace(STEPS["cpu-smoke"], prompts=16)
 TIMED_STEPS = 8
+RESULT_MARK = "RESULT "
 HERE = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
 
 

@@ -1,10 +1,12 @@
 """Time one trainer on one workload, in this process. `benchmarks.steps` starts one such process per contender."""
 
-import json
+import math
 import statistics
-import sys
 import tempfile
 import time
+from contextlib import ExitStack
+from dataclasses import dataclass
+from importlib import import_module
 from itertools import pairwise
 from typing import Any
 
@@ -12,10 +14,14 @@ import torch
 from datasets import Dataset
 from peft import LoraConfig
 from tokenizers import Tokenizer, models, pre_tokenizers
-from transformers import PreTrainedTokenizerFast, PrinterCallback, TrainerCallback
+from transformers import PreTrainedModel, PreTrainedTokenizerFast, PrinterCallback, TrainerCallback
 
-from benchmarks.steps import READY_MARK, RESULT_MARK
-from benchmarks.workloads import MODELS, STEPS, StepWorkload, build_model
+from benchmarks import tool_use, unsloth_setup
+from benchmarks.floor import device_name
+from benchmarks.jobs import LORA_RANK, Job, Timings
+from benchmarks.rollout_clock import RolloutClock, now
+from benchmarks.warm_up import EarlyStops
+from benchmarks.workloads import StepWorkload, build_model, placement, random_prompts
 
 ROWS_PER_BATCH = 16
 
@@ -27,9 +33,7 @@ class Stopwatch(TrainerCallback):
         self.times: list[float] = []
 
     def on_step_end(self, *args: Any, **kwargs: Any) -> None:
-        if torch.cuda.is_available():
-            torch.cuda.synchronize()
-        self.times.append(time.perf_counter())
+        self.times.append(now())
 
 
 def silence(trainer: Any) -> Any:
@@ -56,70 +60,115 @@ def make_tokenizer(vocab_size: int) -> PreTrainedTokenizerFast:
 
 
 def make_prompts(workload: StepWorkload, count: int, vocab_size: int) -> Dataset:
-    ids = torch.randint(vocab_size, (count, workload.prompt_tokens), generator=torch.Generator().manual_seed(0))
-    return Dataset.from_dict({"prompt": [" ".join(f"t{i}" for i in row) for row in ids.tolist()]})
+    texts = [" ".join(f"t{i}" for i in row) for row in random_prompts(count, workload.prompt_tokens, vocab_size)]
+    if workload.tools:
+        return Dataset.from_dict({"prompt": [[{"role": "user", "content": text}] for text in texts]})
+    return Dataset.from_dict({"prompt": texts})
 
 
-def stopping_model(workload: StepWorkload) -> Any:
-    on_gpu, vocab_size = torch.cuda.is_available(), MODELS[workload.model]["vocab_size"]
-    model = build_model(workload.model, torch.bfloat16 if on_gpu else torch.float32, "cuda" if on_gpu else "cpu")
-    model.generation_config.eos_token_id = list(range(vocab_size - vocab_size // workload.mean_completion, vocab_size))
+def stopping_model(workload: StepWorkload) -> PreTrainedModel:
+    model = build_model(workload.model, *placement(), workload.layers)
+    model.generation_config.eos_token_id = list(workload.stop_token_ids)
     return model
 
 
-def measure(
-    trainer_class: type, config_class: type, name: str, steps: int, lora: bool, scale: int, settings: dict[str, Any]
-) -> dict[str, Any]:
-    workload, on_gpu = STEPS[name], torch.cuda.is_available()
-    vocab_size = MODELS[workload.model]["vocab_size"]
-    model = stopping_model(workload)
-    if settings.pop("liger_layers", False):
-        from liger_kernel.transformers import apply_liger_kernel_to_qwen2
+@dataclass(frozen=True)
+class Run:
+    trainer: Any
+    clock: RolloutClock
+    timings: Timings
 
-        apply_liger_kernel_to_qwen2(model=model, fused_linear_cross_entropy=False)
-    if settings.pop("no_cudnn_attention", False):
+
+def measure(job: Job) -> Run:
+    workload, tokenizer = job.workload, make_tokenizer(job.workload.vocab_size)
+    if job.no_cudnn_attention:
         torch.backends.cuda.enable_cudnn_sdp(False)
-    reward = slow_reward if settings.pop("slow_reward", False) else token_reward
-    prompts, batch = workload.prompts * scale, settings.pop("per_device_train_batch_size", ROWS_PER_BATCH)
-    dataset, tokenizer = make_prompts(workload, prompts * (steps + 1), vocab_size), make_tokenizer(vocab_size)
-    stopwatch, started = Stopwatch(), time.perf_counter()
-    with tempfile.TemporaryDirectory() as folder:
-        args = config_class(
-            folder,
-            per_device_train_batch_size=batch,
-            gradient_accumulation_steps=prompts * workload.generations // batch,
-            num_generations=workload.generations,
-            max_completion_length=workload.max_completion,
-            max_steps=steps + 1,
-            bf16=on_gpu,
-            use_cpu=not on_gpu,
-            logging_steps=1,
-            save_strategy="no",
-            report_to="none",
-            disable_tqdm=True,
-            **settings,
+    model, adapter = _model_and_adapter(job, tokenizer)
+    dataset = make_prompts(workload, workload.prompts * (job.warm_ups + job.steps), workload.vocab_size)
+    library = import_module("trl" if job.library == "unsloth" else job.library)  # Unsloth replaces TRL's classes.
+    reward = slow_reward if job.slow_reward else token_reward
+    extras: dict[str, Any] = {"peft_config": adapter}
+    with ExitStack() as stack:
+        around_first = None
+        if workload.tools:
+            calls = tool_use.ScriptedCalls(workload)
+            stack.enter_context(calls.installed())
+            around_first = calls.hurried()
+            tokenizer.chat_template = tool_use.CHAT_TEMPLATE
+            extras["tools"] = [tool_use.wait]
+        elif job.short_warm_up:
+            around_first = EarlyStops(model, workload.stop_token_ids).active()
+        clock, stopwatch, started = RolloutClock(job.library, around_first), Stopwatch(), time.perf_counter()
+        args = library.GRPOConfig(stack.enter_context(tempfile.TemporaryDirectory()), **_settings(job))
+        trainer = library.GRPOTrainer(
+            model=model,
+            reward_funcs=reward,
+            args=args,
+            train_dataset=dataset,
+            processing_class=tokenizer,
+            callbacks=[stopwatch],
+            **extras,
         )
-        adapter = LoraConfig(task_type="CAUSAL_LM", r=16, target_modules="all-linear") if lora else None
-        trainer = trainer_class(model, reward, args, dataset, None, tokenizer, None, [stopwatch], peft_config=adapter)
-        silence(trainer).train()
+        with clock.watching(trainer):
+            silence(trainer).train()
+    return Run(trainer, clock, _timings(job, trainer, clock, [started, *stopwatch.times]))
 
-    seconds = [end - start for start, end in pairwise(stopwatch.times)]
-    logs = [entry for entry in trainer.state.log_history if "reward" in entry][1:]
-    shown = [key for key in logs[0] if key.startswith(("profiling/", "sampling/")) or key == "completions/mean_length"]
+
+def _model_and_adapter(job: Job, tokenizer: PreTrainedTokenizerFast) -> tuple[Any, LoraConfig | None]:
+    if job.library == "unsloth":
+        return unsloth_setup.load(job, tokenizer), None
+    model = stopping_model(job.workload)
+    if job.liger_layers:
+        from liger_kernel.transformers import _apply_liger_kernel_to_instance
+
+        _apply_liger_kernel_to_instance(model=model, fused_linear_cross_entropy=False)
+    if not job.lora:
+        return model, None
+    # By name, since PEFT may read "all-linear" to include the experts.
+    linear = [name for name, module in model.named_modules() if isinstance(module, torch.nn.Linear)]
+    targets = {name.rpartition(".")[2] for name in linear if "visual" not in name} - {"lm_head"}
+    return model, LoraConfig(task_type="CAUSAL_LM", r=LORA_RANK, target_modules=sorted(targets))
+
+
+def _settings(job: Job) -> dict[str, Any]:
+    workload, on_gpu = job.workload, torch.cuda.is_available()
+    rows = workload.prompts * workload.generations
+    batch = math.gcd(rows, job.settings.get("per_device_train_batch_size", ROWS_PER_BATCH))
     return {
-        "seconds": statistics.mean(seconds),
-        "each_step": seconds,
-        "warm_up": stopwatch.times[0] - started,
-        "peak_gib": torch.cuda.max_memory_allocated() / 2**30 if on_gpu else None,
-        "parameters": model.num_parameters(),
-        "device": torch.cuda.get_device_name() if on_gpu else f"CPU, {torch.get_num_threads()} threads",
-        "logged": {key: statistics.mean(entry[key] for entry in logs) for key in shown},
+        "num_generations": workload.generations,
+        "max_completion_length": workload.max_completion,
+        "temperature": tool_use.TEMPERATURE if workload.tools else 1.0,
+        "max_steps": job.warm_ups + job.steps,
+        "bf16": on_gpu,
+        "use_cpu": not on_gpu,
+        "logging_steps": 1,
+        "save_strategy": "no",
+        "report_to": "none",
+        "disable_tqdm": True,
+        **job.settings,
+        "per_device_train_batch_size": batch,
+        "gradient_accumulation_steps": rows // batch,
     }
 
 
-if __name__ == "__main__":
-    library = __import__(sys.argv[1])
-    classes = library.GRPOTrainer, library.GRPOConfig
-    print(READY_MARK, flush=True)
-    if job := sys.stdin.read():
-        print(RESULT_MARK + json.dumps(measure(*classes, **json.loads(job))))
+def _timings(job: Job, trainer: Any, clock: RolloutClock, times: list[float]) -> Timings:
+    """`times` holds the start of the trainer's construction, then the end of each step."""
+    if len(clock.rollouts) != job.warm_ups + job.steps:
+        raise RuntimeError(f"{len(times) - 1} steps made {len(clock.rollouts)} rollouts. The floor needs one a step.")
+    rollouts = clock.rollouts[job.warm_ups :]
+    logs = [entry for entry in trainer.state.log_history if "reward" in entry][job.warm_ups :]
+    shown = [key for key in logs[0] if key.startswith(("profiling/", "sampling/"))]
+    notes = []
+    if job.library == "unsloth":
+        notes = unsloth_setup.notes(trainer)
+    return Timings(
+        steps=[end - start for start, end in pairwise(times[job.warm_ups :])],
+        rollouts=[rollout.seconds for rollout in rollouts],
+        batches=[clock.batch(rollout, job.workload) for rollout in rollouts],
+        warm_up=times[job.warm_ups] - times[0],
+        peak_gib=torch.cuda.max_memory_allocated() / 2**30 if torch.cuda.is_available() else None,
+        parameters=trainer.model.num_parameters(),
+        device=device_name(),
+        logged={key: statistics.mean(entry[key] for entry in logs if key in entry) for key in shown},
+        notes=notes,
+    )

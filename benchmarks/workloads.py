@@ -1,50 +1,30 @@
-"""The benchmark workloads.
+"""The benchmark workloads, as `workloads.json` defines them.
 
 Weights are random, so nothing is downloaded. Prompts are uniform random token ids. Completions are ragged because the
 last `vocab_size // mean_completion` token ids all end a sequence.
 """
 
-from dataclasses import dataclass
+import argparse
+import copy
+import json
+from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedModel
+from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedConfig, PreTrainedModel
 
-MODELS: dict[str, dict[str, Any]] = {
-    "qwen2.5-1.5b": {
-        "model_type": "qwen2",
-        "vocab_size": 151936,
-        "hidden_size": 1536,
-        "intermediate_size": 8960,
-        "num_hidden_layers": 28,
-        "num_attention_heads": 12,
-        "num_key_value_heads": 2,
-        "tie_word_embeddings": True,
-        "max_position_embeddings": 32768,
-    },
-    "qwen2.5-7b": {
-        "model_type": "qwen2",
-        "vocab_size": 152064,
-        "hidden_size": 3584,
-        "intermediate_size": 18944,
-        "num_hidden_layers": 28,
-        "num_attention_heads": 28,
-        "num_key_value_heads": 4,
-        "tie_word_embeddings": False,
-        "max_position_embeddings": 32768,
-    },
-    "tiny": {
-        "model_type": "qwen2",
-        "vocab_size": 4096,
-        "hidden_size": 128,
-        "intermediate_size": 512,
-        "num_hidden_layers": 2,
-        "num_attention_heads": 4,
-        "num_key_value_heads": 2,
-        "tie_word_embeddings": True,
-        "max_position_embeddings": 4096,
-    },
-}
+SHAPE_FIELDS = ("prompts", "generations", "prompt_tokens", "max_completion", "mean_completion")
+
+
+@dataclass(frozen=True)
+class ToolUse:
+    """Every turn but the last calls a tool, which sleeps for a lognormal time."""
+
+    turns: int
+    result_tokens: int
+    median_seconds: float
+    sigma: float
 
 
 @dataclass(frozen=True)
@@ -54,9 +34,27 @@ class StepWorkload:
     model: str
     prompts: int
     generations: int
-    prompt_tokens: int
+    prompt_tokens: int  # of text
     max_completion: int
-    mean_completion: int
+    mean_completion: int  # with tools, of one turn
+    layers: int | None = None  # keep only the model's first layers
+    image_pixels: tuple[int, int] | None = None  # one image a prompt
+    tools: ToolUse | None = None
+
+    @property
+    def vocab_size(self) -> int:
+        return _text_settings(MODELS[self.model])["vocab_size"]
+
+    @property
+    def stop_token_ids(self) -> range:
+        return range(self.vocab_size - self.vocab_size // self.mean_completion, self.vocab_size)
+
+    def __str__(self) -> str:
+        model = f"{self.model} cut to {self.layers} layers" if self.layers else self.model
+        return (
+            f"{model}, {self.prompts} prompts of {self.prompt_tokens} tokens x {self.generations}, "
+            f"a stop every {self.mean_completion} tokens, at most {self.max_completion}"
+        )
 
 
 @dataclass(frozen=True)
@@ -69,20 +67,89 @@ class LossWorkload:
     vocab_size: int
 
 
-STEPS = {
-    "reasoning": StepWorkload("qwen2.5-1.5b", 16, 8, prompt_tokens=128, max_completion=512, mean_completion=256),
-    "long-prompt": StepWorkload("qwen2.5-1.5b", 8, 8, prompt_tokens=2048, max_completion=128, mean_completion=64),
-    "cpu-smoke": StepWorkload("tiny", 4, 8, prompt_tokens=256, max_completion=64, mean_completion=32),
-}
+def _step(entry: dict[str, Any]) -> StepWorkload:
+    fields = dict(entry)
+    if "image_pixels" in fields:
+        fields["image_pixels"] = tuple(fields["image_pixels"])
+    if "turns" in fields:
+        wait = fields.pop("tool_seconds")
+        turns, result_tokens = fields.pop("turns"), fields.pop("result_tokens")
+        fields["tools"] = ToolUse(turns, result_tokens, wait["lognormal_median"], wait["sigma"])
+        fields["mean_completion"] = fields.pop("mean_turn")
+    return StepWorkload(**fields)
 
-LOSSES = {
-    "1.5b": LossWorkload(sequences=16, length=1024, hidden_size=1536, vocab_size=151936),
-    "7b": LossWorkload(sequences=8, length=4096, hidden_size=3584, vocab_size=152064),
-}
+
+_FILE = json.loads(Path(__file__).with_suffix(".json").read_text())
+MODELS: dict[str, dict[str, Any]] = _FILE["models"]
+STEPS = {name: _step(entry) for name, entry in _FILE["steps"].items()}
+LOSSES = {name: LossWorkload(**entry) for name, entry in _FILE["losses"].items()}
 
 
-def build_model(name: str, dtype: torch.dtype, device: torch.device | str) -> PreTrainedModel:
+def _text_settings(settings: dict[str, Any]) -> dict[str, Any]:
+    return settings.get("text_config", settings)
+
+
+def model_config(name: str, layers: int | None = None) -> PreTrainedConfig:
+    settings = copy.deepcopy(MODELS[name])
+    text = _text_settings(settings)
+    if layers:
+        dropped = text["num_hidden_layers"] - layers
+        if dropped < 0:
+            raise SystemExit(f"--layers is {layers}, but {name} has only {text['num_hidden_layers']}.")
+        text["num_hidden_layers"] = layers
+        if "layer_types" in text:
+            text["layer_types"] = text["layer_types"][:layers]
+        if "num_kv_shared_layers" in text:
+            text["num_kv_shared_layers"] = max(0, text["num_kv_shared_layers"] - dropped)
+    return AutoConfig.for_model(**settings)
+
+
+def build_model(
+    name: str, dtype: torch.dtype, device: torch.device | str, layers: int | None = None
+) -> PreTrainedModel:
     """The named architecture with its own seeded initialisation, built on the device."""
+    auto_class: Any = AutoModelForCausalLM
+    if "vision_config" in MODELS[name]:
+        from transformers import AutoModelForImageTextToText
+
+        auto_class = AutoModelForImageTextToText
     torch.manual_seed(0)
     with torch.device(device):
-        return AutoModelForCausalLM.from_config(AutoConfig.for_model(**MODELS[name]), dtype=dtype)
+        return auto_class.from_config(model_config(name, layers), dtype=dtype)
+
+
+def placement() -> tuple[torch.dtype, str]:
+    if torch.cuda.is_available():
+        return torch.bfloat16, "cuda"
+    return torch.float32, "cpu"
+
+
+def random_prompts(count: int, tokens: int, vocab_size: int) -> list[list[int]]:
+    return torch.randint(vocab_size, (count, tokens), generator=torch.Generator().manual_seed(0)).tolist()
+
+
+def positive(text: str) -> int:
+    if int(text) < 1:
+        raise argparse.ArgumentTypeError(f"must be at least 1, got {text}")
+    return int(text)
+
+
+def add_shape_arguments(parser: argparse.ArgumentParser) -> None:
+    group = parser.add_argument_group("in place of the workload's own")
+    group.add_argument("--model", choices=MODELS)
+    group.add_argument("--layers", type=positive, help="keep only the model's first layers")
+    for name in SHAPE_FIELDS:
+        group.add_argument("--" + name.replace("_", "-"), type=positive)
+
+
+def reshaped(workload: StepWorkload, options: argparse.Namespace) -> StepWorkload:
+    """The workload with what `add_shape_arguments` has parsed."""
+    given = {name: getattr(options, name) for name in ("model", "layers", *SHAPE_FIELDS)}
+    workload = replace(workload, **{name: value for name, value in given.items() if value is not None})
+    if not 2 <= workload.mean_completion <= workload.vocab_size:
+        raise SystemExit(
+            f"--mean-completion is {workload.mean_completion}. Give it 2 to {workload.vocab_size}, "
+            "so that some token ids stop a completion and others do not."
+        )
+    model_config(workload.model, workload.layers)  # Too many layers are reported before any work begins.
+    return workload

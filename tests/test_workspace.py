@@ -63,9 +63,10 @@ def test_everything_trains_without_triton_and_liger(tmp_path):
     script = """
 import sys
 sys.modules["triton"] = sys.modules["liger_kernel"] = None
+from benchmarks.jobs import Job
 from benchmarks.step_run import measure
-from grpokit import GRPOConfig, GRPOTrainer
-logged = measure(GRPOTrainer, GRPOConfig, "cpu-smoke", 1, False, 1, {})["logged"]
+from benchmarks.workloads import STEPS
+logged = measure(Job(library="grpokit", workload=STEPS["cpu-smoke"], steps=1)).timings.logged
 print(logged["sampling/sampling_logp_difference/max"])
 """
     environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
