@@ -3,15 +3,17 @@
 It is no dependency of this project. Install it apart, and give `benchmarks.steps` that folder or interpreter.
 """
 
+import copy
 import gc
 from importlib.metadata import version
+from pathlib import Path
 from typing import Any
 
 import torch
 from transformers import PreTrainedTokenizerFast
 
 from benchmarks.jobs import LORA_RANK, Job
-from benchmarks.workloads import build_model, placement
+from benchmarks.workloads import StepWorkload, build_model, placement
 
 # Where Unsloth's defaults are not the workload's.
 SETTINGS = {
@@ -31,14 +33,10 @@ def load(job: Job, tokenizer: PreTrainedTokenizerFast) -> Any:
     """The workload's model with its adapter. Unsloth's fast paths come only with a model that it has loaded."""
     from unsloth import FastLanguageModel
 
-    workload, (dtype, device) = job.workload, placement()
+    workload, (dtype, _) = job.workload, placement()
     assert job.model_folder is not None
     if not (job.model_folder / "tokenizer.json").exists():
-        build_model(workload.model, dtype, device, workload.layers).save_pretrained(job.model_folder)
-        tokenizer.save_pretrained(job.model_folder)
-        gc.collect()
-        torch.cuda.empty_cache()
-        torch.cuda.reset_peak_memory_stats()
+        _save(workload, tokenizer, job.model_folder)
     checkpointing = "unsloth" if job.settings.get("gradient_checkpointing", True) else False
     model, _ = FastLanguageModel.from_pretrained(
         str(job.model_folder),
@@ -48,6 +46,8 @@ def load(job: Job, tokenizer: PreTrainedTokenizerFast) -> Any:
         fast_inference=False,
         use_gradient_checkpointing=checkpointing,
     )
+    if (rows := len(model.get_output_embeddings().weight)) != workload.vocab_size:
+        raise RuntimeError(f"Unsloth has resized the vocabulary from {workload.vocab_size} to {rows} tokens.")
     model = FastLanguageModel.get_peft_model(
         model, r=LORA_RANK, target_modules=PROJECTIONS, use_gradient_checkpointing=checkpointing
     )
@@ -60,13 +60,24 @@ def load(job: Job, tokenizer: PreTrainedTokenizerFast) -> Any:
     return model
 
 
+def _save(workload: StepWorkload, tokenizer: PreTrainedTokenizerFast, folder: Path) -> None:
+    build_model(workload.model, *placement(), workload.layers).save_pretrained(folder)
+    gc.collect()
+    torch.cuda.empty_cache()
+    torch.cuda.reset_peak_memory_stats()
+    # The loader adds tokens, and rows to the head, unless these two exist and differ from EOS.
+    tokenizer = copy.deepcopy(tokenizer)
+    tokenizer.pad_token = tokenizer.unk_token = tokenizer.convert_ids_to_tokens(workload.vocab_size - 2)
+    tokenizer.save_pretrained(folder)
+
+
 def notes(trainer: Any) -> list[str]:
     """What really ran, since Unsloth changes settings and leaves its fast paths without an error."""
     args, sampling = trainer.args, trainer.generation_config
     lines = [
         ", ".join(f"{name} {version(name)}" for name in ("unsloth", "unsloth_zoo", "trl", "transformers")),
         f"{type(trainer).__name__}: {args.gradient_accumulation_steps} passes of {args.per_device_train_batch_size} "
-        f"rows, checkpointing {trainer.model.is_gradient_checkpointing}, loss {args.loss_type}, beta {args.beta}",
+        f"rows, checkpointing {args.gradient_checkpointing}, loss {args.loss_type}, beta {args.beta}",
         f"temperature {sampling.temperature}, top-k {sampling.top_k}, top-p {sampling.top_p}, min-p {sampling.min_p}, "
         f"{len(sampling.eos_token_id)} stop ids",
     ]
