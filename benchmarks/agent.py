@@ -1,7 +1,8 @@
 """An agent's rollout against its slowest episode run alone, which no scheduler can beat.
 
 The trainer runs the `agent` workload. Afterwards the episodes that look slowest are sampled again, one at a time, on
-the same `Sampler` and with the same seeds, results and waits. Without a GPU it runs the tiny model.
+the same `Sampler` and with the same seeds, results and waits. For that both run at a very high temperature and without
+speculation; `benchmarks.steps agent` times the default settings. Without a GPU it runs the tiny model.
 """
 
 import argparse
@@ -25,6 +26,10 @@ from grpokit.records import Group
 from grpokit_generation import Completion, Sampler
 
 Key = tuple[int, int]
+
+# So hot that a token depends on the sampler's noise alone, and not on how a batch rounds: an episode then has the same
+# turns when it runs alone. A pass costs the same at any temperature, but such tokens are too easy to draft.
+REPEATABLE = {"temperature": 1e4, "draft_tokens": 0}
 
 
 @dataclass(frozen=True)
@@ -99,7 +104,8 @@ def main() -> None:
     workload, card = reshaped(STEPS["agent"], options), card_for(device_name(), options)
     assert workload.tools is not None
     print(f"agent: {workload}, {workload.tools.turns} turns, {device_name()}", flush=True)
-    job = Job(library="grpokit", workload=workload, steps=options.steps, lora=options.lora, settings=options.settings)
+    settings = REPEATABLE | options.settings
+    job = Job(library="grpokit", workload=workload, steps=options.steps, lora=options.lora, settings=settings)
     run = measure(job)
     timings, source = run.timings, run.trainer.algorithm.sampler
     steps = [episodes_of(rollout.result, workload.tools) for rollout in run.clock.rollouts[job.warm_ups :]]

@@ -83,7 +83,7 @@ def parse_arguments() -> argparse.Namespace:
     source = parser.add_mutually_exclusive_group(required=True)
     source.add_argument("--model", help="a trained chat model: a folder, or a name on the Hub")
     plain = [name for name, workload in STEPS.items() if not (workload.tools or workload.image_pixels)]
-    source.add_argument("--workload", choices=plain, help="random weights, where no draft is accepted")
+    source.add_argument("--workload", choices=plain, help="its model, with random weights")
     parser.add_argument("--data", type=Path, help="a JSONL file with a `question` column, such as GSM8K")
     parser.add_argument("--prompts", type=positive, help="the default is 16, or the workload's")
     parser.add_argument("--generations", type=positive, help="the default is 8, or the workload's")

@@ -137,7 +137,6 @@ def _settings(job: Job) -> dict[str, Any]:
     return {
         "num_generations": workload.generations,
         "max_completion_length": workload.max_completion,
-        "temperature": tool_use.TEMPERATURE if workload.tools else 1.0,
         "max_steps": job.warm_ups + job.steps,
         "bf16": on_gpu,
         "use_cpu": not on_gpu,

@@ -14,10 +14,6 @@ from unittest.mock import patch
 
 from benchmarks.workloads import StepWorkload, ToolUse
 
-# So hot that a token depends on the sampler's noise alone, and not on how a batch rounds. An episode can then be run
-# again, alone, with the same turns. Sampling costs the same at any temperature.
-TEMPERATURE = 1e4
-
 # It adds nothing to a prompt. The rest is what the trainer asks of a template for tools.
 CHAT_TEMPLATE = (
     "{% for message in messages %}{{ message.content }} "

@@ -20,6 +20,7 @@ SETTINGS = {
     "beta": 0.0,
     "loss_type": "dapo",
     "mask_truncated_completions": False,
+    "temperature": 1.0,
     "top_k": 0,
     "top_p": 1.0,
     "optim": "adamw_torch_fused",
