@@ -7,7 +7,9 @@ from tiny import Recorder, flat, make_model
 from grpokit import GRPOConfig
 from grpokit.memory.footprint import Footprint, measure_footprint
 from grpokit.memory.planner import Plan, choose_plan
+from grpokit.memory.trust import Trust
 from grpokit.model.policy import Policy
+from grpokit.update.batching import Batcher
 from grpokit_generation import Sampler
 
 # Per token: 100 bytes a layer, or 1 if it is checkpointed, and two layers' worth to work in.
@@ -95,6 +97,45 @@ def test_running_out_of_memory_repeats_the_step_with_the_same_result(make_traine
     assert "rollout ran out of memory" in caplog.text
     assert "update ran out of memory" in caplog.text
     assert "2 of 2 layers checkpointed" in capsys.readouterr().err
+
+
+def test_a_limit_that_stays_is_met_ever_more_rarely_and_an_old_error_is_forgotten():
+    trust, errors = Trust(), []
+    for step in range(2000):
+        if trust.share > 0.3:
+            errors.append(step)
+            trust = next(lower for lower in trust.after_error() if lower.share <= 0.3)
+        trust = trust.after_step()
+    assert errors == [0, 8, 40, 168, 680]
+    for _ in range(7000):
+        trust = trust.after_step()
+    assert trust == Trust()
+
+
+def test_the_plan_works_its_way_back_up_and_a_resumed_run_follows_it(make_trainer, monkeypatch, tmp_path):
+    def run(checkpoint=None, **settings):
+        trainer, budgets = make_trainer(**tight, **settings), {}
+
+        def failing_once(self, rows, token_budget):
+            if trainer.state.global_step == 1 and not failures:
+                failures.append(token_budget)
+                raise torch.OutOfMemoryError("no room")
+            budgets[trainer.state.global_step] = token_budget
+            return step_batch(self, rows, token_budget)
+
+        monkeypatch.setattr(Batcher, "step_batch", failing_once)
+        trainer.train(checkpoint)
+        return flat(trainer.model), budgets
+
+    tight = {"per_device_train_batch_size": 96, "max_steps": 7, "max_memory_gib": 0.0025, "use_cpu": True}
+    tight |= {"gradient_checkpointing": False, "num_generations": 12}
+    monkeypatch.setattr("grpokit.memory.trust._FIRST_WAIT", 4)
+    step_batch, failures = Batcher.step_batch, []
+    weights, budgets = run(save_strategy="steps", save_steps=3)
+    assert [step for step, budget in budgets.items() if budget < budgets[0]] == [1, 2, 3, 4]
+    resumed, resumed_budgets = run(tmp_path / "run" / "checkpoint-3", output_dir=str(tmp_path / "again"))
+    assert resumed_budgets == {step: budgets[step] for step in range(3, 7)}
+    assert torch.equal(resumed, weights)
 
 
 def test_when_no_plan_fits_the_error_says_what_to_change(make_trainer, monkeypatch):

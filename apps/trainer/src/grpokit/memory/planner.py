@@ -5,12 +5,14 @@ No choice made here changes a completion or a gradient.
 
 import copy
 import gc
+import json
 import logging
 import os
 import sys
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
+from pathlib import Path
 
 import psutil
 import torch
@@ -21,6 +23,7 @@ from grpokit.distributed.launch import ON_ANY_RANK
 from grpokit.memory import allocator
 from grpokit.memory.attempts import Attempt
 from grpokit.memory.footprint import Footprint
+from grpokit.memory.trust import Trust
 from grpokit.model.places import Model
 from grpokit.records import Row
 from grpokit_checkpointing import enable_checkpointing
@@ -32,7 +35,6 @@ GIB = 2**30
 _AMPLE_TOKENS = 16384  # A larger pass is no faster.
 _AMPLE_CPU_TOKENS = 4096
 _USABLE = 0.9  # of the free memory; the rest goes to fragmentation and short-lived tensors
-_BACK_OFF = 0.6
 _TIGHT = 0.5  # of the memory, in weights, gradients and optimizer state
 _CPU_SHARE = 0.6  # of the machine's memory
 _RUNS_AGAIN = "The %s ran out of memory, and runs again with a smaller plan and the same result."
@@ -76,7 +78,7 @@ class Planner:
         self._on_gpu = model.device.type == "cuda"
         self._sharded = shards is not None
         self._lasting = _lasting_bytes(model, args, shards or 1)
-        self._trust = {"rollout": 1.0, "update": 1.0}  # the share of the usable memory that each may plan for
+        self._trust = {"rollout": Trust(), "update": Trust()}
         self.announced = False
         self._checkpointed: int | None = None
         self._checkpoint(settings.checkpointed_layers(args, footprint.layers) or 0)
@@ -170,6 +172,27 @@ class Planner:
                     break
             logger.warning(_RUNS_AGAIN, "update", extra=ON_ANY_RANK)
 
+    def after_step(self) -> None:
+        self._trust.update({stage: trust.after_step() for stage, trust in self._trust.items()})
+
+    def save(self, folder: Path) -> None:
+        """A plan decides the rounding, so on the CPU, where resuming is exact, a rank's back-off is part of the run."""
+        if not self._on_gpu and any(trust != Trust() for trust in self._trust.values()):
+            self._file(folder).write_text(json.dumps({stage: asdict(trust) for stage, trust in self._trust.items()}))
+
+    def load(self, folder: Path) -> None:
+        if self._on_gpu:
+            return
+        file = self._file(folder)
+        try:
+            saved = json.loads(file.read_text()) if file.exists() else {}
+            self._trust.update({stage: Trust(**saved.get(stage, {})) for stage in self._trust})
+        except (ValueError, TypeError, AttributeError) as error:
+            raise ValueError(f"{file} is damaged ({error!r}). Delete it to resume with the full plan.") from error
+
+    def _file(self, folder: Path) -> Path:
+        return folder / f"grpokit_memory_{self._args.process_index}.json"
+
     def _cache_bytes(self, least: int) -> int:
         if asked := self._args.max_cache_gib:
             return max(least, int(asked * GIB))
@@ -188,8 +211,8 @@ class Planner:
         torch.cuda.empty_cache()
         self.announced = False
         trust = self._trust[stage]
-        while self._trust[stage] > 1e-6:
-            self._trust[stage] *= _BACK_OFF
+        for lower in trust.after_error():
+            self._trust[stage] = lower
             yield
         self._trust[stage] = trust
         raise torch.OutOfMemoryError(
@@ -214,10 +237,10 @@ class Planner:
             used = max(used, self._lasting)  # The plan that is announced must still hold once the optimizer has state.
         usable = _USABLE * max(0, self._capacity() - used)
         if stage == "rollout":
-            return self._trust[stage] * usable
+            return self._trust[stage].share * usable
         # No plan can shrink this part, and backing off from it too would leave a tight job no tokens at all.
         fixed = min(usable, self._footprint.gradients + self._footprint.head_fixed)
-        return fixed + self._trust[stage] * (usable - fixed)
+        return fixed + self._trust[stage].share * (usable - fixed)
 
     def _checkpoint(self, layers: int) -> None:
         if layers != self._checkpointed:
