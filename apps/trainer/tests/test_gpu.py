@@ -59,6 +59,27 @@ def test_reward_rises_and_the_sampler_follows_the_weights(make_trainer, dtype, s
     assert trainer.algorithm.sampler.engine.captures <= 6
 
 
+def test_compact_masters_are_saved_whole_and_resume(make_trainer, tmp_path, caplog):
+    def run(checkpoint=None, **settings):
+        common = {"optim": "adamw_torch_fused", "learning_rate": 1e-6, "max_steps": 8, "bf16": True}
+        trainer = make_trainer(make_model(**WIDER).bfloat16(), **common, **settings)
+        trainer.train(checkpoint)
+        assert all("master_remainder" in state for state in trainer.optimizer.state.values())
+        return torch.cat(
+            [state["master_weight"].flatten() for state in trainer.optimizer.state_dict()["state"].values()]
+        )
+
+    checkpoint = tmp_path / "run" / "checkpoint-7"
+    whole = run(save_strategy="steps", save_steps=7)
+    resumed = run(checkpoint, output_dir=str(tmp_path / "again"))
+    saved = torch.load(checkpoint / "optimizer.pt", weights_only=True)["state"].values()
+    assert all(state.keys() == {"step", "exp_avg", "exp_avg_sq", "master_weight"} for state in saved)
+    before = torch.cat([state["master_weight"].flatten() for state in saved])
+    # Atomic sums make a GPU's gradients differ in their last bits.
+    assert (resumed - whole).norm() < 0.01 * (whole - before).norm()
+    assert not [record for record in caplog.records if record.name == "grpokit"], caplog.text
+
+
 def test_the_model_runs_on_a_cpu_again_after_training(make_trainer):
     trainer = make_trainer(make_model(**WIDER), bf16=True)
     trainer.train()

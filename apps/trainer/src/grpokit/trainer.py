@@ -183,7 +183,7 @@ class GRPOTrainer(Overrides):
         if not isinstance(self.optimizer, AcceleratedOptimizer):  # as it is after an earlier run
             optimizer = self.optimizer or self.create_optimizer()
             check_optimizer(optimizer, self.model)
-            self.optimizer = keep_master_weights(optimizer) if args.master_weights else optimizer
+            self.optimizer = keep_master_weights(optimizer, compact=True) if args.master_weights else optimizer
         return self._run
 
     def get_train_dataloader(self) -> DataLoader[Any]:

@@ -8,24 +8,38 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from grpokit_checkpointing.remainders import MASTER, REMAINDER, remainder_of
 from grpokit_models import reason_against_triton
 
 _BLOCK = 2048
 
 
-def step_in_one_pass(optimizer: Optimizer, weights: list[Tensor], master_key: str) -> set[Tensor]:
+def step_in_one_pass(optimizer: Optimizer, weights: list[Tensor], compact: bool) -> set[Tensor]:
     """Step those of the weights that the kernel serves, and return them."""
-    scaled = any(getattr(optimizer, name, None) is not None for name in ("grad_scale", "found_inf"))
-    if type(optimizer) is not torch.optim.AdamW or scaled:
-        return set()
     offered, stepped = set(weights), set()
-    for group in filter(_is_usual, optimizer.param_groups):
+    for group in _usual_groups(optimizer):
         plain = [weight for weight in group["params"] if weight in offered and _is_plain(weight)]
-        operands = [_operands(weight, optimizer.state[weight], master_key) for weight in plain]
+        operands = [_operands(weight, optimizer.state[weight], compact) for weight in plain]
         if served := [tensors for tensors in operands if all(map(_is_plain, tensors)) and _fit(tensors)]:
             _launch(served, group)
             stepped |= {weight for weight, *_ in served}
     return stepped
+
+
+def compact_masters(optimizer: Optimizer) -> None:
+    """Replace each master that the kernel will step by its remainder."""
+    for group in _usual_groups(optimizer):
+        for weight in group["params"]:
+            state = optimizer.state.get(weight, {})
+            if weight.dtype == torch.bfloat16 and _is_plain(weight) and MASTER in state:
+                state[REMAINDER] = remainder_of(state.pop(MASTER))
+
+
+def _usual_groups(optimizer: Optimizer) -> list[dict[str, Any]]:
+    scaled = any(getattr(optimizer, name, None) is not None for name in ("grad_scale", "found_inf"))
+    if type(optimizer) is not torch.optim.AdamW or scaled:
+        return []
+    return list(filter(_is_usual, optimizer.param_groups))
 
 
 def _is_usual(group: dict[str, Any]) -> bool:
@@ -34,12 +48,17 @@ def _is_usual(group: dict[str, Any]) -> bool:
     return bool(group.get("fused")) and numbers and not unusual and min(group["betas"]) > 0
 
 
-def _operands(weight: Tensor, state: dict[str, Any], master_key: str) -> list[Any]:
+def _operands(weight: Tensor, state: dict[str, Any], compact: bool) -> list[Any]:
     if not state:  # The entries that AdamW itself would make, so that either can take any step.
-        master = weight.detach().float()
-        state.update(step=master.new_zeros(()), exp_avg=torch.zeros_like(master), exp_avg_sq=torch.zeros_like(master))
-        state[master_key] = master
-    return [weight, weight.grad, *(state.get(name) for name in (master_key, "exp_avg", "exp_avg_sq", "step"))]
+        zeros = torch.zeros_like(weight, dtype=torch.float32)
+        if compact and weight.dtype == torch.bfloat16:
+            master = {REMAINDER: torch.zeros_like(weight, dtype=torch.int16)}
+        else:
+            master = {MASTER: weight.detach().float()}
+        state.update(step=zeros.new_zeros(()), exp_avg=zeros, exp_avg_sq=zeros.clone(), **master)
+    is_remainder = REMAINDER in state and weight.dtype == torch.bfloat16
+    names = REMAINDER if is_remainder else MASTER, "exp_avg", "exp_avg_sq", "step"
+    return [weight, weight.grad, *map(state.get, names)]
 
 
 def _fit(tensors: list[Any]) -> bool:

@@ -9,21 +9,22 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from grpokit_checkpointing.adamw import step_in_one_pass
+from grpokit_checkpointing.adamw import compact_masters, step_in_one_pass
+from grpokit_checkpointing.remainders import MASTER, REMAINDER, master_of
 
 HALF = (torch.bfloat16, torch.float16)
-MASTER = "master_weight"
 # Smaller tensors cost more to launch kernels for than to read, so they are compared in one batch.
 SMALL = 1 << 20
 # The most entries whose gradients are held in fp32 at once, unless one tensor has more.
 BUCKET = 1 << 27
 
 
-def keep_master_weights(optimizer: Optimizer) -> Optimizer:
+def keep_master_weights(optimizer: Optimizer, *, compact: bool = False) -> Optimizer:
     """Make an optimizer step on fp32 copies of its bf16 and fp16 parameters, and round the result into them in place.
 
     Without this, an update below half the spacing of a weight's dtype is lost. Use the optimizer that is returned,
-    which is the same one if it has no such parameter.
+    which is the same one if it has no such parameter. With `compact`, the one-pass AdamW keeps only the 16 bits of
+    each copy that its bf16 parameter lacks.
     """
     if not isinstance(optimizer, Optimizer):
         raise TypeError(f"keep_master_weights takes a torch optimizer, not a {type(optimizer).__name__}.")
@@ -31,15 +32,15 @@ def keep_master_weights(optimizer: Optimizer) -> Optimizer:
         return optimizer
     if isinstance(optimizer, torch.optim.LBFGS):
         raise TypeError("LBFGS evaluates the model within a step, so it cannot use master weights: train in float32.")
-    return MasterWeights(optimizer)
+    return MasterWeights(optimizer, compact)
 
 
 class MasterWeights(Optimizer):
     """Between steps the groups hold the model's own parameters, and each master is one more entry in their state."""
 
-    def __init__(self, optimizer: Optimizer) -> None:
+    def __init__(self, optimizer: Optimizer, compact: bool = False) -> None:
         # The base constructor would create groups, state and hooks, and the wrapped optimizer's must be the only ones.
-        vars(self)["optimizer"] = optimizer
+        vars(self).update(optimizer=optimizer, compact=compact)
 
     def __getattr__(self, name: str) -> Any:
         return getattr(vars(self).get("optimizer"), name)
@@ -52,7 +53,7 @@ class MasterWeights(Optimizer):
         del vars(self if name == "step" else self.optimizer)[name]
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), (self.optimizer,)
+        return type(self), (self.optimizer, self.compact)
 
     def __repr__(self) -> str:
         return f"MasterWeights({self.optimizer!r})"
@@ -64,7 +65,15 @@ class MasterWeights(Optimizer):
         self.optimizer.zero_grad(set_to_none)
 
     def state_dict(self) -> dict[str, Any]:
-        return self.optimizer.state_dict()
+        """Masters are whole here. Those made from remainders are in host memory, as the device may have no room."""
+        held = {weight: state for weight, state in self.state.items() if REMAINDER in state}
+        try:
+            for weight, state in held.items():
+                self.state[weight] = whole = dict(state)
+                whole[MASTER] = master_of(weight, whole.pop(REMAINDER), "cpu")
+            return self.optimizer.state_dict()
+        finally:
+            self.state.update(held)
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         # torch casts loaded state to its parameter's dtype, so it must see fp32 parameters. Views take no memory.
@@ -74,6 +83,8 @@ class MasterWeights(Optimizer):
         }
         with _substituted(self.optimizer, stand_ins):
             self.optimizer.load_state_dict(state_dict)
+        if self.compact:
+            compact_masters(self.optimizer)
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         loss = None
@@ -83,7 +94,7 @@ class MasterWeights(Optimizer):
         with torch.no_grad():
             weights = [weight for weight in _half_parameters(self.optimizer) if weight.grad is not None]
             alone = _steps_each_alone(self.optimizer)
-            done = step_in_one_pass(self.optimizer, weights, MASTER) if alone else set()
+            done = step_in_one_pass(self.optimizer, weights, self.compact) if alone else set()
             first, *others = _buckets([weight for weight in weights if weight not in done]) if alone else [weights]
             elsewhere = done.union(*others)
             with _restricted(self.optimizer, lambda parameter: parameter not in elsewhere):
@@ -113,6 +124,9 @@ class MasterWeights(Optimizer):
 
     def _master(self, weight: Tensor) -> Tensor:
         state = self.state[weight]
+        if REMAINDER in state:
+            state[MASTER] = master_of(weight, state[REMAINDER], weight.device)
+            del state[REMAINDER]
         if MASTER not in state:
             # Some optimizers, such as Adagrad, create their state on construction, in the weight's dtype.
             state.update({k: v.float() for k, v in state.items() if isinstance(v, Tensor) and v.dtype in HALF})

@@ -6,12 +6,14 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from grpokit.config import GRPOConfig
 from grpokit.model.forward import completion_hidden, completion_logits
 from grpokit.model.padding import pad
 from grpokit.model.places import Model
 from grpokit.model.policy import Policy
 from grpokit.records import Padded
 from grpokit_checkpointing import autocast, checkpointable_layers
+from grpokit_models import reason_against_triton
 from grpokit_packing import Pack, pack
 
 # While one layer runs backward it holds its activations, recomputed if need be, and about as much again in gradients.
@@ -74,6 +76,29 @@ def measure_footprint(policy: Policy, shards: int) -> Footprint:
         head_left=embedding.nbytes if embedding.requires_grad else 0,
         efficient_tokens=_efficient_tokens(model),
     )
+
+
+def lasting_bytes(model: Model, args: GRPOConfig, shards: int | None) -> int:
+    """The weights, the sampler's 16-bit copies, the reference, and as much of the optimizer's state as is certain."""
+    moments = 2 if args.optim in ("adamw_torch", "adamw_torch_fused") else 0
+    one_pass = args.optim == "adamw_torch_fused" and shards is None and reason_against_triton(model.device) is None
+    total = 0
+    for parameter in model.parameters():
+        total += parameter.nbytes
+        if not parameter.requires_grad:
+            continue
+        if args.master_weights and parameter.element_size() == 2:
+            master = 2 if one_pass and parameter.dtype == torch.bfloat16 else 4
+            total += (4 * moments + master) * parameter.numel()
+        else:
+            total += moments * parameter.nbytes
+        if args.beta:
+            total += parameter.nbytes
+    total //= shards or 1
+    if args.bf16 or args.fp16:
+        linears = [module.weight for module in model.modules() if type(module) is torch.nn.Linear]
+        total += sum(2 * weight.numel() for weight in linears if weight.element_size() == 4)
+    return total
 
 
 def _head_bytes(policy: Policy, embedding: Tensor) -> tuple[int, int]:

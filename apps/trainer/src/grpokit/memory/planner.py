@@ -22,7 +22,7 @@ from grpokit.config import GRPOConfig, settings
 from grpokit.distributed.launch import ON_ANY_RANK
 from grpokit.memory import allocator
 from grpokit.memory.attempts import Attempt
-from grpokit.memory.footprint import Footprint
+from grpokit.memory.footprint import Footprint, lasting_bytes
 from grpokit.memory.trust import Trust
 from grpokit.model.places import Model
 from grpokit.records import Row
@@ -77,7 +77,7 @@ class Planner:
         self._foreign_rollouts = foreign_rollouts
         self._on_gpu = model.device.type == "cuda"
         self._sharded = shards is not None
-        self._lasting = _lasting_bytes(model, args, shards or 1)
+        self._lasting = lasting_bytes(model, args, shards)
         self._trust = {"rollout": Trust(), "update": Trust()}
         self.announced = False
         self._checkpointed: int | None = None
@@ -260,24 +260,3 @@ class Planner:
             f"{plan.checkpointed_layers} of {self._footprint.layers} layers checkpointed, "
             f"a rollout cache of up to {(self._sampler.max_cache_bytes or 0) / GIB:.1f} GiB"
         )
-
-
-def _lasting_bytes(model: Model, args: GRPOConfig, shards: int) -> int:
-    """The weights, the sampler's 16-bit copies, the reference, and as much of the optimizer's state as is certain."""
-    moments = 2 if args.optim in ("adamw_torch", "adamw_torch_fused") else 0
-    total = 0
-    for parameter in model.parameters():
-        total += parameter.nbytes
-        if not parameter.requires_grad:
-            continue
-        if args.master_weights and parameter.element_size() == 2:
-            total += 4 * (moments + 1) * parameter.numel()
-        else:
-            total += moments * parameter.nbytes
-        if args.beta:
-            total += parameter.nbytes
-    total //= shards
-    if args.bf16 or args.fp16:
-        linears = [module.weight for module in model.modules() if type(module) is torch.nn.Linear]
-        total += sum(2 * weight.numel() for weight in linears if weight.element_size() == 4)
-    return total

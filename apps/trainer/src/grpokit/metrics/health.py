@@ -3,7 +3,7 @@
 import logging
 import math
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import torch
 from torch.optim import Optimizer
@@ -164,11 +164,12 @@ class _Movement:
         """Of the entries that had a gradient, the share that has changed. None until enough steps have passed."""
         weights = [weight for group in optimizer.param_groups for weight in group["params"] if weight.requires_grad]
         weights = weights[:: math.ceil(len(weights) / _SAMPLED_TENSORS)]
-        values = _sample([local(optimizer.state.get(weight, {}).get("master_weight", weight)) for weight in weights])
+        parts = [_master_parts(weight, optimizer.state.get(weight, {})) for weight in weights]
+        values = torch.stack([_sample(tensors) for tensors in zip(*parts, strict=True)])
         if self._start is None:
             self._start = values
         if self._steps >= _PATIENCE:
-            return float((values != self._start)[self._had_gradient].double().mean())
+            return float((values != self._start).any(0)[self._had_gradient].double().mean())
         gradients = _sample([_gradient(weight) for weight in weights])
         if gradients.isfinite().all() and gradients.any():
             self._had_gradient = self._had_gradient | (gradients != 0)
@@ -176,9 +177,18 @@ class _Movement:
         return None
 
 
+def _master_parts(weight: torch.Tensor, state: Mapping[str, torch.Tensor]) -> tuple[torch.Tensor, torch.Tensor]:
+    """A compact master is the weight itself and a remainder."""
+    return local(state.get("master_weight", weight)), state.get("master_remainder", _zeros(weight))
+
+
 def _gradient(weight: torch.Tensor) -> torch.Tensor:
     if weight.grad is not None:
         return local(weight.grad)
+    return _zeros(weight)
+
+
+def _zeros(weight: torch.Tensor) -> torch.Tensor:
     shard = local(weight)
     return shard.new_zeros(()).expand_as(shard)
 
