@@ -4,13 +4,15 @@ import torch
 
 import triton_harness
 from grpokit_packing import kernels
-from grpokit_packing.layers import gating, norm, rotation
+from grpokit_packing.layers import adapted_gating, gating, norm, rotation
+from grpokit_packing.layers.adapters import Joined
 from grpokit_packing.layout import Layout
 from grpokit_packing.one_pass import OnePassAttention
 
 KERNELS = {
     kernels: ("attend", "query_gradient", "key_gradients"),
     gating: ("_gate", "_gate_backward"),
+    adapted_gating: ("_gate", "_gate_backward"),
     norm: ("_normalise", "_normalise_backward"),
     rotation: ("_rotate", "_rotate_backward"),
 }
@@ -34,6 +36,11 @@ if __name__ == "__main__":
     heads = zeros(3, 12, 128), zeros(3, 2, 128), zeros(3, 2, 128)
     OnePassAttention.apply(*heads, Layout([2], [[1]]), 0.1).sum().backward()
     gating.backward(gating.forward(zeros(3, 8960), zeros(3, 8960)), zeros(3, 8960), zeros(3, 8960))
+    Compiler.shared_bytes = 99 * 1024  # The layers also run on consumer GPUs.
+    for rank, dtype in ((32, torch.bfloat16), (16, torch.float32)):
+        wide, low, down = (zeros(*shape).to(dtype) for shape in ((3, 8960), (3, 2 * rank), (rank, 8960)))
+        first = Joined(None, zeros(2 * 8960, 2 * rank).to(dtype), low)
+        adapted_gating.backward(wide, wide, wide, first, down, adapted_gating.forward(wide, wide, first, down)[1])
     for update in (None, zeros(3, 1536)):
         stream, out, scales = norm.forward(zeros(1, 3, 1536), update, zeros(1536), 1e-6, torch.bfloat16)
     norm.backward(out, stream, stream, zeros(1536), scales)

@@ -75,13 +75,15 @@ def test_the_host_never_waits(family, tiny, rollout):
     assert all(parameter.grad.isfinite().all() for parameter in model.parameters())
 
 
-@pytest.mark.parametrize(("family", "lora"), [("llama", False), ("qwen2", False), ("qwen2", True), ("qwen3", False)])
+@pytest.mark.parametrize(
+    ("family", "rank"), [("llama", 0), ("qwen2", 0), ("qwen2", 8), ("qwen3", 0), ("qwen3", 32), ("llama", 64)]
+)
 @pytest.mark.parametrize("autocast", [False, True])
-def test_fused_layers_are_no_worse_than_eager(family, lora, autocast, tiny, rollout, packed, unbatched):
+def test_fused_layers_are_no_worse_than_eager(family, rank, autocast, tiny, rollout, packed, unbatched):
     def build(dtype):
         model = tiny(family, torch.float32, **SIZES)
-        if lora:
-            model = get_peft_model(model, LoraConfig(target_modules="all-linear", init_lora_weights=False))
+        if rank:
+            model = get_peft_model(model, LoraConfig(r=rank, target_modules="all-linear", init_lora_weights=False))
         return model.to("cuda", dtype)
 
     exact = unbatched(build(torch.float64), *rollout(SHAPES))
@@ -90,5 +92,5 @@ def test_fused_layers_are_no_worse_than_eager(family, lora, autocast, tiny, roll
         fused = FusedLayers(model)
         assert fused.unsupported_reason is None
         eager = unbatched(model, *rollout(SHAPES))
-        with fused.active():
+        with fused.active(accumulate=True):
             assert_no_worse_than_eager(packed(model, *rollout(SHAPES), 400), eager, exact)

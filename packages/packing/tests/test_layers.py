@@ -12,6 +12,7 @@ from peft import LoraConfig, get_peft_model
 from torch.utils.checkpoint import create_selective_checkpoint_contexts
 from transformers.models.qwen2 import modeling_qwen2
 
+from grpokit_models import Linear, Lora
 from grpokit_packing import FusedLayers, layers, pack, packed_attention
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
@@ -72,6 +73,8 @@ def assert_exact(fused_calls, rollout, packed, unbatched):
         ("qwen2", {}),
         ("qwen3", {}),
         ("qwen2", {"lora": {"target_modules": "all-linear"}}),
+        ("llama", {"lora": {"target_modules": "all-linear", "alpha_pattern": {"up_proj": 2}}, "mlp_bias": True}),
+        ("qwen3", {"lora": {"target_modules": "all-linear", "rank_pattern": {"k_proj": 5, "down_proj": 2}}}),
         ("qwen3", {"lora": {"target_modules": ["k_proj", "up_proj"], "use_rslora": True}}),
     ],
 )
@@ -106,6 +109,70 @@ def test_a_norms_weight_gradient_sums_several_tokens_in_one_program(build, asser
     assert_exact(model, FusedLayers(model), calls=1)
 
 
+def test_adapters_inside_swiglu_sum_over_several_tiles_and_programs(kernels, monkeypatch):
+    from grpokit_packing.layers import adapted_gating, adapted_mlp
+    from grpokit_packing.layers.linear import project, tensors_of
+
+    def weight(*shape, trained=True):
+        return (torch.randn(shape, device=DEVICE) / shape[-1] ** 0.5).requires_grad_(trained)
+
+    def plain(x, linear):
+        return x @ linear.weight.T + linear.lora.scale * x @ linear.lora.down.T @ linear.lora.up.T
+
+    for name in ("FORWARD", "BACKWARD"):
+        monkeypatch.setattr(adapted_gating, name, {"ROWS": 16, "COLUMNS": 16, "STEPS": 2})
+    torch.manual_seed(0)
+    gate, up, down = linears = [
+        Linear(weight(outputs, inputs, trained=False), None, Lora(weight(3, inputs), weight(outputs, 3), scale))
+        for outputs, inputs, scale in ((37, 10, 0.5), (37, 10, 2.0), (10, 37, 1.5))
+    ]
+    x, grad = (torch.randn(35, 10, device=DEVICE, requires_grad=True) for _ in range(2))
+    expected = plain(torch.nn.functional.silu(plain(x, gate)) * plain(x, up), down)
+    expected.backward(grad)
+    with torch.no_grad():
+        gated, last, saved = adapted_mlp.forward(x, linears)
+        actual = project(gated, [down], last)
+        grad_x, gradients = adapted_mlp.backward(grad, x, linears, saved)
+    pairs = [
+        (ours, tensor.grad) for ours, tensor in zip(gradients, tensors_of(linears), strict=True) if ours is not None
+    ]
+    assert len(pairs) == 6
+    for ours, theirs in [(actual, expected), (grad_x, x.grad), *pairs]:
+        assert (ours - theirs).norm() <= 1e-5 * theirs.norm()
+
+
+@pytest.mark.parametrize("checkpointed", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_matmuls_add_to_a_gradient_unless_a_hook_waits_for_it(build, fused_calls, rollout, checkpointed):
+    model, hooked = build(**ONE_LAYER), []
+    if checkpointed:
+        model.gradient_checkpointing_enable({"use_reentrant": False})
+    mlp, fused = model.model.layers[0].mlp, FusedLayers(model)
+    mlp.up_proj.weight.register_hook(lambda grad: hooked.append(grad.clone()))
+    mlp.gate_proj.weight.register_post_accumulate_grad_hook(lambda weight: hooked.append(weight.grad.clone()))
+    inputs = pack(*rollout(SHAPES))[0].to(DEVICE).model_inputs()
+    gradients = []
+    with packed_attention(model), fused.active(accumulate=True):
+        for factor in (1, 2):
+            (factor * model(**inputs).logits.square().sum()).backward()
+            gradients.append([weight.grad.clone() for weight in model.parameters()])
+    for once, thrice in zip(*gradients, strict=True):
+        assert (thrice - 3 * once).norm() <= 1e-5 * once.norm()
+    assert len(hooked) == 4
+
+
+@pytest.mark.slow
+def test_a_checkpoints_second_run_stops_short_of_the_last_matmul(build, fused_calls, rollout, packed, monkeypatch):
+    from grpokit_packing.layers.halves import _LastMatmul
+
+    model, runs, apply = build(**ONE_LAYER), [], _LastMatmul.apply
+    model.gradient_checkpointing_enable({"use_reentrant": False})
+    fused = FusedLayers(model)
+    monkeypatch.setattr(_LastMatmul, "apply", lambda *args: runs.append(1) or apply(*args))
+    with fused.active():
+        packed(model, *rollout(SHAPES))
+    assert len(runs) == 1
+
+
 @pytest.mark.slow
 def test_a_second_backward_pass_finds_what_the_first_did(build, fused_calls, rollout):
     model = build()
@@ -129,7 +196,7 @@ def replace_the_forward(module):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("change", [double_the_output, double_the_gradient, replace_the_forward])
-@pytest.mark.parametrize("name", ["mlp", "mlp.act_fn", "self_attn.o_proj", "input_layernorm"])
+@pytest.mark.parametrize("name", ["mlp", "mlp.act_fn", "mlp.down_proj", "self_attn.o_proj", "input_layernorm"])
 def test_a_layer_that_is_changed_later_runs_its_own_modules(build, assert_exact, change, name):
     model = build()
     fused = FusedLayers(model)

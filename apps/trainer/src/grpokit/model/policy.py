@@ -54,7 +54,7 @@ class Policy:
             if self.packed:
                 stack.enter_context(packed_attention(self.model))
             if self.fused_layers:
-                stack.enter_context(self.fused_layers.active())
+                stack.enter_context(self.fused_layers.active(accumulate=True))
             if self.autocast_dtype is not None and hasattr(self.model, "peft_config"):
                 # PEFT widens each adapter's input to fp32, only for autocast to narrow it again and save that copy.
                 stack.enter_context(disable_input_dtype_casting(self.model))

@@ -44,17 +44,21 @@ class FusedLayers:
             self.unsupported_reason = probe_change(model, self.active)
 
     @contextmanager
-    def active(self) -> Iterator[None]:
-        """Under activation checkpointing, the block must hold the backward pass too."""
+    def active(self, *, accumulate: bool = False) -> Iterator[None]:
+        """Under activation checkpointing, the block must hold the backward pass too.
+
+        With `accumulate`, matmuls add to the `grad` that a weight already has. That bypasses autograd, so it suits only
+        a plain `backward()`, and neither `torch.autograd.grad` nor torch's DDP wrapper.
+        """
         # Classes are patched, since checkpointing may own an instance's `forward`. FSDP gives a layer a second class.
         classes: set[Any] = set() if self.unsupported_reason else {*self._layers.values(), *map(type, self._layers)}
-        forwards = {kind: self._forward_for(kind) for kind in classes if is_stock_code(kind.forward)}
+        forwards = {kind: self._forward_for(kind, accumulate) for kind in classes if is_stock_code(kind.forward)}
         with ExitStack() as stack:
             for kind, forward in forwards.items():
                 patch(stack, kind, "forward", forward)
             yield
 
-    def _forward_for(self, kind: Any) -> Any:
+    def _forward_for(self, kind: Any, accumulate: bool) -> Any:
         stock = kind.forward
 
         @wraps(stock)
@@ -64,7 +68,7 @@ class FusedLayers:
                 return stock(layer, *args, **options)
             rotation = options["position_embeddings"]
             window = options["attention_mask"].window
-            return _fused_forward(layer, weights, args[0], rotation, options["packed_layout"], window)
+            return _fused_forward(layer, weights, args[0], rotation, options["packed_layout"], window, accumulate)
 
         # Newer transformers wrap each subclass's `forward` in their own checkpointing, which must stay outside.
         return vars(type(kind.__name__, (kind,), {"forward": forward}))["forward"]
@@ -92,7 +96,7 @@ def _obstacle(model: Any) -> str | None:
 def _read_whole_layer(layer: nn.Module) -> LayerWeights | None:
     """The hand-written gradients span attention and the MLP, so a layer with any unknown part runs its own modules."""
     weights = read_layer(layer)
-    return weights if weights and weights.attention and weights.mlp else None
+    return weights if weights and weights.attention and weights.mlp and weights.mlp.down else None
 
 
 def _is_usual(hidden: Tensor, options: dict[str, Any]) -> bool:
@@ -108,16 +112,22 @@ def _is_usual(hidden: Tensor, options: dict[str, Any]) -> bool:
 
 
 def _fused_forward(
-    layer: Any, weights: LayerWeights, hidden: Tensor, rotation: tuple[Tensor, ...], layout: Layout, window: int | None
+    layer: Any,
+    weights: LayerWeights,
+    hidden: Tensor,
+    rotation: tuple[Tensor, ...],
+    layout: Layout,
+    window: int | None,
+    accumulate: bool,
 ) -> Tensor:
     from grpokit_packing.layers.halves import after_attention, before_attention
 
     assert weights.attention
     assert weights.mlp
+    assert weights.mlp.down
     device = hidden.device.type
     dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else hidden.dtype
     stream, q, k, v = before_attention(hidden, rotation, weights.attention_norm, weights.eps, weights.attention, dtype)
     mixed = attend(q, k, v, layout, scale=layer.self_attn.scaling, window=window, softcap=None)
-    stream, gated = after_attention(stream, mixed, weights.attention.out, weights.mlp_norm, weights.eps, weights.mlp)
-    # As a module it saves its input before it multiplies, so a checkpoint's second run stops short of the matmul.
-    return stream + layer.mlp.down_proj(gated.unsqueeze(0))
+    linears = weights.attention.out, weights.mlp.gate, weights.mlp.up, weights.mlp.down
+    return after_attention(stream, mixed, weights.mlp_norm, weights.eps, linears, accumulate)

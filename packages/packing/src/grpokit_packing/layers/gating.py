@@ -20,13 +20,13 @@ def _gate(gates_ptr, values_ptr, out_ptr, count):
 
 
 @triton.jit
-def _gate_backward(grad_ptr, gates_ptr, values_ptr, grad_gates_ptr, grad_values_ptr, count):
+def _gate_backward(grad_ptr, gates_ptr, values_ptr, grad_values_ptr, count):
     offsets = tl.program_id(0).to(tl.int64) * _BLOCK + tl.arange(0, _BLOCK)
     grad = tl.load(grad_ptr + offsets, offsets < count).to(tl.float32)
     gates = tl.load(gates_ptr + offsets, offsets < count).to(tl.float32)
     values = tl.load(values_ptr + offsets, offsets < count).to(tl.float32)
     opening = tl.sigmoid(gates)
-    tl.store(grad_gates_ptr + offsets, grad * values * opening * (1 + gates * (1 - opening)), offsets < count)
+    tl.store(grad_ptr + offsets, grad * values * opening * (1 + gates * (1 - opening)), offsets < count)
     tl.store(grad_values_ptr + offsets, grad * gates * opening, offsets < count)
 
 
@@ -37,9 +37,10 @@ def forward(gates: Tensor, values: Tensor) -> Tensor:
 
 
 def backward(grad: Tensor, gates: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
-    gradients = torch.empty_like(gates), torch.empty_like(values)
-    _gate_backward[_grid(gates)](grad.contiguous(), gates, values, *gradients, gates.numel(), enable_fp_fusion=True)
-    return gradients
+    """The gradients of the gates, which overwrite `grad`, and of the values."""
+    grad_values = torch.empty_like(values)
+    _gate_backward[_grid(gates)](grad, gates, values, grad_values, gates.numel(), enable_fp_fusion=True)
+    return grad, grad_values
 
 
 def _grid(gates: Tensor) -> tuple[int]:

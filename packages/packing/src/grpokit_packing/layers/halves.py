@@ -4,15 +4,17 @@ Each takes the residual stream and hands it on, so that its norm's backward kern
 Shapes: the stream is [1, T, W], queries are [T, H, D], and keys and values [T, G, D].
 """
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from grpokit_models import AttentionWeights, Linear, MLPWeights
-from grpokit_packing.layers import gating, norm, rotation
-from grpokit_packing.layers.linear import linears_of, project, project_backward, scales_of, tensors_of
+from grpokit_models import AttentionWeights, Linear
+from grpokit_packing.layers import adapted_mlp, mlp, norm, rotation
+from grpokit_packing.layers.adapters import Joined, join, joined_of, tensors_of_joined
+from grpokit_packing.layers.linear import linears_of, project, project_backward, scales_of, tensors_of, total_of
 
 
 def before_attention(
@@ -32,12 +34,13 @@ def before_attention(
 
 
 def after_attention(
-    stream: Tensor, mixed: Tensor, out: Linear, norm_weight: Tensor, eps: float, mlp: MLPWeights
-) -> tuple[Tensor, ...]:
-    """The stream with attention's output added, and the input of the MLP's last matmul."""
-    linears = [out, mlp.gate, mlp.up]
+    stream: Tensor, mixed: Tensor, norm_weight: Tensor, eps: float, linears: Sequence[Linear], accumulate: bool
+) -> Tensor:
+    """The layer's output. `linears` are attention's output, and the MLP's gate, up and down."""
+    tensors = stream, mixed, norm_weight, *tensors_of(linears)
     with torch.cuda.device_of(stream):
-        return _AfterAttention.apply(linears, eps, stream, mixed, norm_weight, *tensors_of(linears))
+        stream, gated, *adapters = _AfterAttention.apply(linears, eps, accumulate, *tensors)
+        return _LastMatmul.apply(stream, gated, linears[-1], joined_of(adapters))
 
 
 class _BeforeAttention(torch.autograd.Function):
@@ -55,10 +58,12 @@ class _BeforeAttention(torch.autograd.Function):
     ) -> tuple[Tensor, ...]:
         norm_weight, query_norm, key_norm = tensors[:3]
         _, x, scales = norm.forward(stream, None, norm_weight, eps, dtype)
-        joint = project(x, linears)
+        adapters = join(x, linears)
+        joint = project(x, linears, adapters)
         counts = [linear.weight.shape[0] // head_dim for linear in linears]
         heads = rotation.forward(joint, cos, sin, (query_norm, key_norm), eps, counts)
-        ctx.save_for_backward(stream, x, scales, cos, sin, None if query_norm is None else joint, *tensors)
+        raw = None if query_norm is None else joint
+        ctx.save_for_backward(stream, x, scales, cos, sin, raw, *tensors, *tensors_of_joined(adapters))
         ctx.eps = eps
         ctx.lora_scales = scales_of(linears)
         return stream, *heads
@@ -68,33 +73,68 @@ class _BeforeAttention(torch.autograd.Function):
     def backward(ctx: Any, grad_stream: Tensor, *grad_heads: Tensor) -> tuple[Tensor | None, ...]:
         stream, x, scales, cos, sin, joint, norm_weight, query_norm, key_norm, *tensors = ctx.saved_tensors
         grad_joint, grad_head_norms = rotation.backward(grad_heads, joint, cos, sin, (query_norm, key_norm), ctx.eps)
-        grad_x, grad_linears = project_backward(grad_joint, x, linears_of(tensors, ctx.lora_scales))
+        linears = linears_of(tensors, ctx.lora_scales)
+        grad_x, grad_linears = project_backward(grad_joint, x, linears, joined_of(tensors[-3:]))
         grad_stream, grad_norm = norm.backward(grad_x, grad_stream, stream, norm_weight, scales)
         return None, None, None, None, grad_stream, None, None, grad_norm, *grad_head_norms, *grad_linears
 
 
 class _AfterAttention(torch.autograd.Function):
+    """The forward pass leaves the last matmul to `_LastMatmul`. The backward pass includes it."""
+
     @staticmethod
     def forward(
-        ctx: Any, linears: list[Linear], eps: float, stream: Tensor, mixed: Tensor, norm_weight: Tensor, *tensors: Any
-    ) -> tuple[Tensor, ...]:
-        out, gate, up = linears
-        update = project(mixed.flatten(1), [out])
+        ctx: Any,
+        linears: list[Linear],
+        eps: float,
+        accumulate: bool,
+        stream: Tensor,
+        mixed: Tensor,
+        norm_weight: Tensor,
+        *tensors: Any,
+    ) -> tuple[Tensor | None, ...]:
+        out, *feed_forward = linears
+        adapters = join(mixed.flatten(1), [out])
+        update = project(mixed.flatten(1), [out], adapters)
         stream, x, scales = norm.forward(stream, update, norm_weight, eps, mixed.dtype)
-        gates = project(x, [gate])
-        values = project(x, [up])
-        ctx.save_for_backward(mixed, stream, x, scales, gates, values, norm_weight, *tensors)
+        ctx.is_adapted = adapted_mlp.serves(feed_forward, x.dtype)
+        gated, last_adapters, saved = (adapted_mlp if ctx.is_adapted else mlp).forward(x, feed_forward)
+        ctx.save_for_backward(mixed, stream, x, scales, norm_weight, *tensors_of_joined(adapters), *tensors, *saved)
         ctx.lora_scales = scales_of(linears)
-        return stream, gating.forward(gates, values)
+        # Under a checkpoint, a saved weight comes back as an alias that has no `grad`.
+        ctx.accumulating = [linear.weight for linear in linears] if accumulate else []
+        ctx.mark_non_differentiable(gated, *(last_adapters or ()))
+        ctx.set_materialize_grads(False)
+        return stream, gated, *tensors_of_joined(last_adapters)
 
     @staticmethod
     @once_differentiable
-    def backward(ctx: Any, grad_stream: Tensor, grad_gated: Tensor) -> tuple[Tensor | None, ...]:
-        mixed, stream, x, scales, gates, values, norm_weight, *tensors = ctx.saved_tensors
-        out, gate, up = linears_of(tensors, ctx.lora_scales)
-        grad_gates, grad_values = gating.backward(grad_gated, gates, values)
-        grad_x, grad_gate = project_backward(grad_gates, x, [gate])
-        grad_x, grad_up = project_backward(grad_values, x, [up], grad_x)
+    def backward(ctx: Any, grad_stream: Tensor | None, *_: None) -> tuple[Tensor | None, ...]:
+        if grad_stream is None:
+            return (None,) * len(ctx.needs_input_grad)
+        mixed, stream, x, scales, norm_weight, *others = ctx.saved_tensors
+        adapters, tensors, saved = joined_of(others[:3]), others[3:19], others[19:]
+        out, *feed_forward = linears_of(tensors, ctx.lora_scales)
+        grad_stream = grad_stream.contiguous()
+        out_total, *totals = [total_of(weight, x.dtype) for weight in ctx.accumulating] or [None] * 4
+        if ctx.is_adapted:
+            grad_x, grad_mlp = adapted_mlp.backward(grad_stream[0].to(x.dtype), x, feed_forward, saved)
+        else:
+            grad_x, grad_mlp = mlp.backward(grad_stream[0].to(x.dtype), x, feed_forward, saved, totals)
         grad_stream, grad_norm = norm.backward(grad_x, grad_stream, stream, norm_weight, scales)
-        grad_mixed, grad_out = project_backward(grad_stream[0].to(mixed.dtype), mixed.flatten(1), [out])
-        return None, None, grad_stream, grad_mixed.view(mixed.shape), grad_norm, *grad_out, *grad_gate, *grad_up
+        grad_mixed, grad_out = project_backward(
+            grad_stream[0].to(x.dtype), mixed.flatten(1), [out], adapters, out_total
+        )
+        return None, None, None, grad_stream, grad_mixed.view(mixed.shape), grad_norm, *grad_out, *grad_mlp
+
+
+class _LastMatmul(torch.autograd.Function):
+    """It saves nothing, so a checkpoint's second run stops short of it."""
+
+    @staticmethod
+    def forward(ctx: Any, stream: Tensor, gated: Tensor, down: Linear, adapters: Joined | None) -> Tensor:
+        return stream + project(gated, [down], adapters)
+
+    @staticmethod
+    def backward(ctx: Any, grad_stream: Tensor) -> tuple[Tensor | None, ...]:
+        return grad_stream, None, None, None

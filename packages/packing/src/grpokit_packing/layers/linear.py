@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from grpokit_models import Linear, Lora
+from grpokit_packing.layers.adapters import Joined, adapter_gradients, blocks, stacked
 
 
 def tensors_of(linears: Sequence[Linear]) -> list[Tensor | None]:
@@ -30,64 +31,76 @@ def linears_of(tensors: Sequence[Any], scales: Sequence[float | None]) -> list[L
     return linears
 
 
-def project(x: Tensor, linears: Sequence[Linear]) -> Tensor:
+def project(x: Tensor, linears: Sequence[Linear], adapters: Joined | None) -> Tensor:
     """The layers' outputs side by side, from one matmul. All of them have a bias, or none."""
     biases = [linear.bias for linear in linears if linear.bias is not None]
-    weight = _stacked([linear.weight for linear in linears], x.dtype)
-    out = torch.nn.functional.linear(x, weight, _stacked(biases, x.dtype) if biases else None)
-    for linear, columns in zip(linears, _columns(linears), strict=True):
-        if lora := linear.lora:
-            out[:, columns].addmm_(x @ lora.down.to(x.dtype).T, lora.up.to(x.dtype).T, alpha=lora.scale)
-    return out
+    bias = stacked(biases, x.dtype) if biases else None
+    weight = _weight(linears, x.dtype)
+    if adapters is None:
+        return torch.nn.functional.linear(x, weight, bias)
+    # The adapters go first: the large matmul has time to spare for reading their result, and a small one has not.
+    return torch.nn.functional.linear(adapters.low, adapters.up, bias).addmm_(x, weight.T)
 
 
 def project_backward(
-    grad: Tensor, x: Tensor, linears: Sequence[Linear], grad_x: Tensor | None = None
+    grad: Tensor,
+    x: Tensor,
+    linears: Sequence[Linear],
+    adapters: Joined | None,
+    total: Tensor | None = None,
+    grad_x: Tensor | None = None,
 ) -> tuple[Tensor, list[Tensor | None]]:
-    """The gradient of `x`, added to `grad_x` inside the matmul, and those of `tensors_of(linears)`."""
-    weight = _stacked([linear.weight for linear in linears], x.dtype)
-    grad_x = grad @ weight if grad_x is None else grad_x.addmm_(grad, weight)
-    trained = [linear.weight.requires_grad for linear in linears]
-    grad_weight = grad.T @ x if any(trained) else None
-    grad_bias = None
-    if any(linear.bias is not None and linear.bias.requires_grad for linear in linears):
-        grad_bias = (grad.new_ones(len(grad), 8).T @ grad)[0]  # `sum` is slow down the columns.
+    """The gradient of `x`, added to `grad_x` inside the matmul, and those of `tensors_of(linears)`.
+
+    With `total`, the weights' gradient is added to that and not returned.
+    """
+    of_adapters: list[tuple[Tensor | None, Tensor | None]] = [(None, None)] * len(linears)
+    if adapters is not None:
+        grad_low = grad @ adapters.up
+        grad_x = _add_product(grad_x, grad_low, adapters.down)
+        of_adapters = adapter_gradients(linears, grad_low.T @ x, grad.T @ adapters.low)
+    grad_x = _add_product(grad_x, grad, _weight(linears, grad.dtype))
     gradients: list[Tensor | None] = []
-    for linear, columns in zip(linears, _columns(linears), strict=True):
-        gradients += [_part(stacked, columns, copy=not all(trained)) for stacked in (grad_weight, grad_bias)]
-        if linear.lora is None:
-            gradients += [None, None]
-        else:
-            gradients += _lora_backward(grad[:, columns], x, linear.lora, grad_x)
+    for own, adapter in zip(weight_gradients(grad, x, linears, total), of_adapters, strict=True):
+        gradients += *own, *adapter
     return grad_x, gradients
 
 
-def _lora_backward(grad: Tensor, x: Tensor, lora: Lora, grad_x: Tensor) -> list[Tensor]:
-    """Add the adapter's share to `grad_x`, and return the gradients of its two weights."""
-    down = lora.down.to(x.dtype)
-    grad_low_rank = (grad @ lora.up.to(x.dtype)).mul_(lora.scale)
-    grad_x.addmm_(grad_low_rank, down)
-    return [grad_low_rank.T @ x, grad.T @ (x @ down.T).mul_(lora.scale)]
+def weight_gradients(
+    grad: Tensor, x: Tensor, linears: Sequence[Linear], total: Tensor | None
+) -> list[tuple[Tensor | None, Tensor | None]]:
+    """Of each layer's weight and bias."""
+    trained = [linear.weight.requires_grad for linear in linears]
+    grad_weight = grad_bias = None
+    if total is not None:
+        total.addmm_(grad.T, x)
+    elif any(trained):
+        grad_weight = grad.T @ x
+    if any(linear.bias is not None and linear.bias.requires_grad for linear in linears):
+        grad_bias = (grad.new_ones(grad.shape[0], 8).T @ grad)[0]  # `sum` is slow down the columns.
+    copy = not all(trained)
+    return [(_part(grad_weight, rows, copy=copy), _part(grad_bias, rows, copy=copy)) for rows, _ in blocks(linears)]
 
 
-def _part(stacked: Tensor | None, rows: slice, *, copy: bool) -> Tensor | None:
-    """A view would keep the rows of frozen layers alive too."""
-    if stacked is None:
+def total_of(weight: Tensor, dtype: torch.dtype) -> Tensor | None:
+    """The weight's gradient so far, if a matmul in `dtype` can add to it and no hook waits for the new part."""
+    if not (weight.requires_grad and weight.is_leaf) or weight._backward_hooks or weight._post_accumulate_grad_hooks:
         return None
-    return stacked[rows].clone() if copy else stacked[rows]
+    total = weight.grad
+    return total if type(total) is Tensor and total.dtype == dtype and not total.is_sparse else None
 
 
-def _stacked(tensors: Sequence[Tensor], dtype: torch.dtype) -> Tensor:
+def _add_product(total: Tensor | None, left: Tensor, right: Tensor) -> Tensor:
+    return left @ right if total is None else total.addmm_(left, right)
+
+
+def _part(joint: Tensor | None, rows: slice, *, copy: bool) -> Tensor | None:
+    """A view would keep the rows of frozen layers alive too."""
+    if joint is None:
+        return None
+    return joint[rows].clone() if copy else joint[rows]
+
+
+def _weight(linears: Sequence[Linear], dtype: torch.dtype) -> Tensor:
     """Made again for the backward pass, so that no copy of a weight waits for it."""
-    stacked = tensors[0] if len(tensors) == 1 else torch.cat(tuple(tensors))
-    return stacked if stacked.dtype == dtype else stacked.to(dtype)
-
-
-def _columns(linears: Sequence[Linear]) -> list[slice]:
-    """Where each layer's outputs lie in the joint result."""
-    columns = []
-    start = 0
-    for linear in linears:
-        columns.append(slice(start, start + linear.weight.shape[0]))
-        start = columns[-1].stop
-    return columns
+    return stacked([linear.weight for linear in linears], dtype)
