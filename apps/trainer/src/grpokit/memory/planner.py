@@ -35,6 +35,9 @@ GIB = 2**30
 _AMPLE_TOKENS = 16384  # A larger pass is no faster.
 _AMPLE_CPU_TOKENS = 4096
 _USABLE = 0.9  # of the free memory; the rest goes to fragmentation and short-lived tensors
+# Gradients are made between activations, and pin the pages that they share with them, however little memory is free.
+_PINNED = 0.3  # of the gradients' size
+_MOST_PINNED = GIB
 _TIGHT = 0.5  # of the memory, in weights, gradients and optimizer state
 _CPU_SHARE = 0.6  # of the machine's memory
 _RUNS_AGAIN = "The %s ran out of memory, and runs again with a smaller plan and the same result."
@@ -235,9 +238,12 @@ class Planner:
         used = torch.cuda.memory_allocated(self._model.device) if self._on_gpu else self._lasting
         if stage == "update" and torch.is_grad_enabled():
             used = max(used, self._lasting)  # The plan that is announced must still hold once the optimizer has state.
-        usable = _USABLE * max(0, self._capacity() - used)
+        free = max(0, self._capacity() - used)
+        usable = _USABLE * free
         if stage == "rollout":
             return self._trust[stage].share * usable
+        if self._on_gpu and torch.is_grad_enabled():
+            usable = max(0, min(usable, free - min(_MOST_PINNED, _PINNED * self._footprint.gradients)))
         # No plan can shrink this part, and backing off from it too would leave a tight job no tokens at all.
         fixed = min(usable, self._footprint.gradients + self._footprint.head_fixed)
         return fixed + self._trust[stage].share * (usable - fixed)
