@@ -244,3 +244,17 @@ def test_layer_kernels_that_change_the_logits_are_refused_and_undone(monkeypatch
     with pytest.raises(ValueError, match="change this model's logits"):
         proven_layer_kernels(model, {"factor": 1.1})
     assert "forward" not in vars(model.model.layers[0].mlp)
+
+
+@pytest.mark.parametrize("share", [0.25, 4.0])
+def test_only_a_gradient_above_max_grad_norm_is_clipped(make_trainer, share):
+    def step(max_grad_norm):
+        trainer = make_trainer(make_model(tie_word_embeddings=True), max_grad_norm=max_grad_norm)
+        start = flat(trainer.model)
+        trainer.train()
+        return (start - flat(trainer.model)) / trainer.args.learning_rate, trainer.state.log_history[0]["grad_norm"]
+
+    gradient, norm = step(0.0)
+    clipped, norm_before_clipping = step(share * norm)
+    assert norm == norm_before_clipping == pytest.approx(float(gradient.norm()), rel=1e-4)
+    assert (clipped - min(share, 1) * gradient).norm() <= 1e-4 * norm

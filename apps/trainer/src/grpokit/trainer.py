@@ -291,7 +291,7 @@ class GRPOTrainer(Overrides):
         if self._ranks.index:  # The user's rewards and rollouts may draw from the global generators.
             set_seed(derive_seed(args.seed, 0, self._ranks.index) % 2**32)
         self._trl = TrlValues(model, args, self._plugins, self.algorithm)
-        self._gradients = FiniteGradients([weight for weight in model.parameters() if weight.requires_grad])
+        self._gradients = FiniteGradients(model)
         self._hooks = hooks.Hooks(self.accelerator, self._span, self.algorithm.updater, self._stopper)
         self.callback_handler.callbacks.insert(0, self._hooks)
 

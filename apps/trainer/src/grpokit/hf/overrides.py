@@ -1,5 +1,6 @@
 """Every private method of `transformers.Trainer` that grpokit overrides or calls. No other file may use one."""
 
+import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -28,8 +29,10 @@ from grpokit.escaping import notify
 from grpokit.hf.hub import Hub
 from grpokit.model.places import Model
 from grpokit.step import Algorithm
+from grpokit.update.checks import FiniteGradients
 
 PRIVATE_HOOKS = (
+    "_clip_grad_norm",
     "_determine_best_metric",
     "_evaluate",
     "_get_grad_norm",
@@ -69,6 +72,7 @@ class Overrides(Trainer):
     _writer: ModelWriter
     _hub: Hub
     _run: Run
+    _gradients: FiniteGradients
 
     @property
     def _weights(self) -> Replicas:
@@ -129,8 +133,15 @@ class Overrides(Trainer):
         for name, *wishes in zip(_DECISIONS, *votes, strict=True):
             setattr(self.control, name, any(wishes))
 
-    def _get_grad_norm(self, *args: Any, **kwargs: Any) -> Any:
-        norm = super()._get_grad_norm(*args, **kwargs)
+    def _clip_grad_norm(self, model: torch.nn.Module) -> Any:
+        """The step has measured the norm already."""
+        norm = self._gradients.clip(self.args.max_grad_norm)
+        return super()._clip_grad_norm(model) if norm is None else norm
+
+    def _get_grad_norm(self, model: torch.nn.Module, grad_norm: Any = None) -> Any:
+        if grad_norm is None:
+            grad_norm = self._gradients.clip(math.inf)
+        norm = super()._get_grad_norm(model, grad_norm=grad_norm)
         return whole(norm) if torch.is_tensor(norm) else norm
 
     def _run_epoch(self, *args: Any, **kwargs: Any) -> None:

@@ -25,6 +25,7 @@ from grpokit.memory.attempts import Attempt
 from grpokit.memory.footprint import Footprint, lasting_bytes
 from grpokit.memory.trust import Trust
 from grpokit.model.places import Model
+from grpokit.model.walking import clear_gradients
 from grpokit.records import Row
 from grpokit_checkpointing import enable_checkpointing
 from grpokit_generation import Sampler
@@ -163,7 +164,7 @@ class Planner:
             self._checkpoint(plan.checkpointed_layers)
             if torch.is_grad_enabled():
                 self._announce(plan)
-                self._model.zero_grad()
+                clear_gradients(self._model)
             budget = 1 if self._rows_per_pass else plan.token_budget
             # Sharded passes run in lockstep with the other ranks', so one rank cannot start again.
             attempt = Attempt(budget, is_last=self._sharded)
@@ -209,7 +210,7 @@ class Planner:
 
     def _backing_off(self, stage: str, cause: str) -> Iterator[None]:
         """Plan for less memory at each turn, until the caller finds its plan changed. Raises if it never does."""
-        self._model.zero_grad()
+        clear_gradients(self._model)
         gc.collect()
         torch.cuda.empty_cache()
         self.announced = False

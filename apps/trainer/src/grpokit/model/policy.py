@@ -6,12 +6,12 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
-from peft.helpers import disable_input_dtype_casting
 from torch import Tensor
 
 from grpokit.model.forward import completion_hidden, completion_logits
 from grpokit.model.places import Model
 from grpokit.model.routing import balancing_losses
+from grpokit.model.walking import modules_of
 from grpokit.records import MicroBatch
 from grpokit_checkpointing import autocast
 from grpokit_loss import (
@@ -25,8 +25,10 @@ from grpokit_loss import (
     loss_from_logits,
     token_logprobs,
 )
-from grpokit_models import Patches
+from grpokit_models import Patches, patch
 from grpokit_packing import FusedLayers, packed_attention
+
+_CASTS_INPUT = "cast_input_dtype_enabled"  # PEFT's own helper for this switch walks the model twice, by name.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -47,7 +49,8 @@ class Policy:
     @contextmanager
     def active(self) -> Iterator[None]:
         """Hold this around forward and backward both, because checkpointed layers run again in the backward pass."""
-        if any(module.training for module in self.model.modules()):
+        modules = modules_of(self.model)
+        if any(module.training for module in modules):
             self.model.eval()  # Dropout would make the scored policy differ from the one that was sampled.
         with ExitStack() as stack:
             stack.enter_context(self.kernels.active())
@@ -57,7 +60,9 @@ class Policy:
                 stack.enter_context(self.fused_layers.active(accumulate=True))
             if self.autocast_dtype is not None and hasattr(self.model, "peft_config"):
                 # PEFT widens each adapter's input to fp32, only for autocast to narrow it again and save that copy.
-                stack.enter_context(disable_input_dtype_casting(self.model))
+                for module in modules:
+                    if _CASTS_INPUT in vars(module):
+                        patch(stack, vars(module), _CASTS_INPUT, False)
             yield
 
     def loss(self, micro: MicroBatch) -> tuple[LossOutput, Tensor | None]:

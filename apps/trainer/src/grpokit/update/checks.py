@@ -2,11 +2,11 @@
 
 import logging
 import math
-from collections.abc import Sequence
 
 import torch
 
 from grpokit.distributed.tensors import is_sharded, whole
+from grpokit.model.walking import parameters_with_gradient
 
 logger = logging.getLogger("grpokit")
 
@@ -28,17 +28,22 @@ def check_optimizer(optimizer: torch.optim.Optimizer, model: torch.nn.Module) ->
 class FiniteGradients:
     """Drops a gradient that is not finite, which makes the optimizer leave weights and state alone."""
 
-    def __init__(self, parameters: Sequence[torch.nn.Parameter]) -> None:
-        self._parameters = parameters
+    def __init__(self, model: torch.nn.Module) -> None:
+        self._model = model
+        self._parameters: list[torch.nn.Parameter] = []  # those of the latest gradient
         self._in_a_row = 0
         self.all_zero = False  # of the latest gradient
+        self._norm: torch.Tensor | None = None  # of the latest gradient, if it is finite and not scaled
 
     def check(self, step: int, scaler: torch.amp.GradScaler | None) -> bool:
         """Whether the step goes ahead."""
+        self._parameters = parameters_with_gradient(self._model)
         gradients = [parameter.grad for parameter in self._parameters if parameter.grad is not None]
         norm_type = math.inf if scaler else 2
-        norm = float(whole(torch.nn.utils.get_total_norm(gradients, norm_type)))
+        total = whole(torch.nn.utils.get_total_norm(gradients, norm_type))
+        norm = float(total)
         self.all_zero = norm == 0
+        self._norm = total if scaler is None and math.isfinite(norm) else None
         if math.isfinite(norm):
             self._in_a_row = 0
             return True
@@ -55,3 +60,13 @@ class FiniteGradients:
             )
         logger.warning("Step %d is skipped: its gradient is NaN or infinite.", step)
         return False
+
+    def clip(self, most: float) -> torch.Tensor | None:
+        """Clip the gradient that was just checked and return its norm, or return None if that is not known."""
+        norm, self._norm = self._norm, None
+        if norm is None or not float(most / (norm + 1e-6)) < 1:  # torch's own factor
+            return norm
+        if any(map(is_sharded, self._parameters)):
+            return None
+        torch.nn.utils.clip_grads_with_norm_(self._parameters, most, norm)
+        return norm
