@@ -1,3 +1,4 @@
+import gc
 from dataclasses import replace
 
 import pytest
@@ -136,6 +137,20 @@ def test_the_plan_works_its_way_back_up_and_a_resumed_run_follows_it(make_traine
     resumed, resumed_budgets = run(tmp_path / "run" / "checkpoint-3", output_dir=str(tmp_path / "again"))
     assert resumed_budgets == {step: budgets[step] for step in range(3, 7)}
     assert torch.equal(resumed, weights)
+
+
+@pytest.mark.parametrize("by_the_program", [False, True])
+def test_old_objects_are_frozen_only_while_training(make_trainer, by_the_program):
+    def reward(completion_ids):
+        counts.append(gc.get_freeze_count())
+        return [float(len(ids)) for ids in completion_ids]
+
+    counts, trainer = [], make_trainer(reward=reward)
+    if not by_the_program:
+        gc.unfreeze()  # The tests freeze them.
+    trainer.train()
+    assert counts[0] > 100_000
+    assert (gc.get_freeze_count() > 100_000) == by_the_program
 
 
 def test_when_no_plan_fits_the_error_says_what_to_change(make_trainer, monkeypatch):

@@ -13,6 +13,7 @@ from transformers import Trainer, TrainerCallback, TrainerControl, TrainerState,
 from grpokit.checkpoint.stopping import Stopper
 from grpokit.config import GRPOConfig
 from grpokit.distributed.ranks import Ranks
+from grpokit.memory.collector import frozen_objects
 from grpokit.model.places import Model
 from grpokit.records import Span
 from grpokit.update.updater import Updater
@@ -30,12 +31,13 @@ class Hooks(TrainerCallback):
         self._updater = updater
         self._stopper = stopper
         self._until_train_begin = ExitStack()
+        self._until_train_end = ExitStack()
         self._optimizer_span = ExitStack()
 
     @contextmanager
     def training(self, args: GRPOConfig) -> Iterator[None]:
         """Hide our switches while `Trainer.train` sets up. They are back before a tracker or checkpoint reads them."""
-        with self._until_train_begin, self._optimizer_span:
+        with self._until_train_begin, self._until_train_end, self._optimizer_span:
             for name in _OUR_SWITCHES:
                 self._until_train_begin.callback(setattr, args, name, getattr(args, name))
                 setattr(args, name, False)
@@ -45,6 +47,7 @@ class Hooks(TrainerCallback):
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
     ) -> None:
         self._until_train_begin.close()
+        self._until_train_end.enter_context(frozen_objects())  # The Trainer has just collected the garbage.
         # accelerate wraps the forward in an autocast that caches casts, and widens all logits to fp32.
         self._accelerator.unwrap_model(kwargs["model"], keep_fp32_wrapper=False)
 
