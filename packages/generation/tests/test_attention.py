@@ -80,13 +80,13 @@ class Case:
         return output, torch.stack(self.fill(texts, torch.float64).data)
 
 
-@pytest.fixture(params=[1, 132], ids=["whole", "split"])
+@pytest.fixture(params=[1, 52], ids=["whole", "split"])
 def sms(request, monkeypatch):
     """With one SM no row is split."""
     from grpokit_generation.kernels import gpu, spans
 
     monkeypatch.setattr(spans, "gpu_of", lambda _: gpu.Gpu(request.param, 0))
-    monkeypatch.setattr(spans, "WAVES", 0.2)  # The interpreter takes long even over programs without work.
+    monkeypatch.setattr(spans, "_PROGRAMS_AN_SM", 1)  # The interpreter takes long even over programs without work.
 
 
 SHAPES = pytest.mark.parametrize(

@@ -84,16 +84,13 @@ def test_a_cpu_does_not_draft_by_default():
 
 
 @pytest.mark.gpu
-def test_a_gpu_drafts_by_default_where_text_repeats():
-    model = build(device="cuda")
-    for temperature, pays in ((0.05, True), (100.0, False)):
-        config = SamplingConfig(max_new_tokens=300, temperature=temperature)
-        sampler = Sampler(model, config)
-        groups = sampler.sample(PROMPTS[:2], 4, seeds=SEEDS[:2])
-        assert (sampler.stats.tokens_per_pass > 1.1) == pays, sampler.stats
-        assert token_ids(groups) == token_ids(
-            Sampler(model, config, draft_tokens=0).sample(PROMPTS[:2], 4, seeds=SEEDS[:2])
-        )
+@pytest.mark.parametrize(("options", "pays"), [({"top_k": 1}, True), ({"temperature": 100.0}, False)])
+def test_a_gpu_drafts_by_default_where_rows_repeat_their_siblings(options, pays):
+    sampler = Sampler(build(device="cuda"), SamplingConfig(max_new_tokens=200, **options), max_rows=2)
+    groups = sampler.sample(PROMPTS[:1], 6, seeds=[0])
+    assert (sampler.stats.tokens_per_pass > 1.3) == pays, sampler.stats
+    sampler.draft_tokens = 0
+    assert token_ids(groups) == token_ids(sampler.sample(PROMPTS[:1], 6, seeds=[0]))
 
 
 def test_too_many_drafts_are_refused():

@@ -31,19 +31,19 @@ class StepCost(NamedTuple):
 
 
 def step_cost(model: Any, engine: Engine) -> StepCost | None:
-    """Fitted to an H100. Other cards are taken to have a third of its bandwidth and a sixth of its arithmetic."""
+    """Fitted to an H100. Other cards are taken to have the bandwidth and the arithmetic of a desktop card."""
     if engine.graphs is None or engine.graphs.obstacle:
         return None
     is_hopper = torch.cuda.get_device_properties(engine.device).shared_memory_per_block_optin > 200_000
-    bytes_per_us, flops_per_us = (2.7e6, 9e8) if is_hopper else (0.9e6, 1.2e8)
+    bytes_per_us, flops_per_us = (2.7e6, 1.2e9) if is_hopper else (0.9e6, 1.2e8)
     layers = len(engine.cache.data)
     weights = sum(weight.numel() for weight in model.parameters())
     return StepCost(
         fixed=layers * (18 if engine.decoder.fused else 80) + weights * engine.cache.dtype.itemsize / bytes_per_us,
-        per_token=0.02 * layers + 2 * weights / flops_per_us,
+        per_token=0.01 * layers + 2 * weights / flops_per_us,
         per_cached_token=sum(pool.shape.token_bytes for pool in engine.cache.pools if not pool.shape.window)
         / bytes_per_us,
-        wide=10 + 1.5 * layers,
+        wide=15 + 2.5 * layers,
     )
 
 

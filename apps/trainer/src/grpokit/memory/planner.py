@@ -144,7 +144,7 @@ class Planner:
 
     def rollout_attempts(self, longest_prompt: int) -> Iterator[Attempt]:
         """Each attempt gives the sampler a smaller cache than the last."""
-        least = (longest_prompt + self._args.max_completion_length) * self._sampler.cache_bytes_per_token
+        least = self._sampler.cache_bytes_for(longest_prompt)
         while True:
             size = self._cache_bytes(least)
             self._sampler.max_cache_bytes = size

@@ -43,8 +43,8 @@ from grpokit_generation.steps import Step
 
 _TYPES = {torch.float32: tl.float32, torch.float16: tl.float16, torch.bfloat16: tl.bfloat16}
 _FRESH_KEYS = tl.constexpr(16)
-TILE_BYTES = 2**14  # of keys; it keeps the pipeline inside the 99 KiB of shared memory that the smallest GPUs give
-WARPS, STAGES, MAXREG, MERGE, MAX_KEYS = 4, 5, None, True, 64
+_TILE_BYTES = 2**14  # of keys; it keeps the pipeline inside the 99 KiB of shared memory that the smallest GPUs give
+_STAGES = 5  # Triton gives half of them to the page table, which leaves two tiles in flight.
 
 
 @triton.jit
@@ -166,11 +166,17 @@ def _attend(
 
     query, key = tl.zeros([LINES, BLOCK_DIM], DTYPE), tl.zeros([BLOCK_DIM], DTYPE)
     value = key
+    # Triton issues the first loads ahead of the loop, so with the wait inside it they overlap the kernel before. Many
+    # queries would not fit the registers then.
+    WAITS_INSIDE: tl.constexpr = not WIDE or LINES * BLOCK_DIM <= 2048
+    if not WAITS_INSIDE:
+        wait_for_inputs(PDL)
+        parts = load_heads(queries, dims[None, :], in_tile, part_stride, DIM, PARTS)
+        query = rotated(parts, query_turn, eps, DIM, PARTS, NORMED).to(DTYPE)
     peak, mixed = tl.full([LINES], -1e30, tl.float32), tl.zeros([LINES, BLOCK_DIM], tl.float32)
     totals = tl.zeros([LINES, KEYS], tl.float32)  # summed after the loop, which spares it a barrier
     for block in range(begin, tl.maximum(end, begin + 1), KEYS):
-        # Triton issues the first loads ahead of the loop, so with the wait in here they overlap the kernel before.
-        if block == begin:
+        if WAITS_INSIDE and block == begin:
             wait_for_inputs(PDL)
             loaded = load_heads(queries, dims[None, :], in_tile, part_stride, DIM, PARTS)
             if not WIDE:
@@ -180,10 +186,7 @@ def _attend(
             query = rotated(loaded, query_turn, eps, DIM, PARTS, NORMED).to(DTYPE)
         indices = block + tl.arange(0, KEYS)
         held = (indices >= oldest) & (indices < end)
-        if KEYS > PAGE:
-            tile = _locate(pages, tl.minimum(indices, fresh), DIM)[:, None] + dims[None, :]
-        else:
-            tile = _locate(pages, block, DIM) + tl.arange(0, KEYS)[:, None] * DIM + dims[None, :]
+        tile = _locate(pages, block, DIM) + tl.arange(0, KEYS)[:, None] * DIM + dims[None, :]
         keys = tl.load(tile, held[:, None] & in_dim[None, :], 0.0)
         values = tl.load(tile + PAGE * DIM, held[:, None] & in_dim[None, :], 0.0)
         visible = held[None, :]
@@ -244,9 +247,8 @@ class StepAttention:
             pool.table.shape[1], layer.number, min(layer.window or NO_WINDOW, NO_WINDOW), layer.scale,
             DTYPE=_TYPES[dtype], SOFTCAP=float(layer.softcap or 0), GROUP=group, DIM=dim, PARTS=summed,
             MAX_QUERIES=queries, LINES=max(16, triton.next_power_of_2(group * queries)), BLOCK_DIM=block_dim,
-            KEYS=min(MAX_KEYS, max(16, TILE_BYTES // (block_dim * dtype.itemsize))),
-            num_warps=WARPS, num_stages=STAGES, maxnreg=MAXREG, **pdl_options(output.device), enable_fp_fusion=True,
+            KEYS=min(PAGE.value, max(16, _TILE_BYTES // (block_dim * dtype.itemsize))),
+            num_warps=4, num_stages=_STAGES, **pdl_options(output.device), enable_fp_fusion=True,
         )  # fmt: skip
-        if MERGE:
-            merge(parts, spans.splits, self._step.offsets, output)
+        merge(parts, spans.splits, self._step.offsets, output)
         return output

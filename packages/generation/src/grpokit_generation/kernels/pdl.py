@@ -32,6 +32,14 @@ def wait_for_inputs(PDL: tl.constexpr):
 
 
 @triton.jit
+def let_next_start(PDL: tl.constexpr):
+    """For a program that takes next to no resources."""
+    if PDL:
+        code: tl.constexpr = "griddepcontrol.launch_dependents; mov.u32 $0, 0;"
+        tl.inline_asm_elementwise(code, "=r", [], tl.int32, is_pure=False, pack=1)
+
+
+@triton.jit
 def prefetch(pointer, count, stride, size):
     """Ask the L2 cache for `count` pieces of `size` bytes, `stride` bytes apart. All are multiples of 16 bytes.
 

@@ -85,16 +85,12 @@ def _store(targets, total, members, rows, first, size):
     tl.store(targets + outputs, total, (members < rows) & (outputs < size))
 
 
-TUNE = dict(own=256, gated=128)
-
-
 @triton.jit(do_not_specialize=["rows", "rank", "rank2", "rank3"])
 def _project(
     x_ptr, out_ptr, rows, depth, span, width,
     weight_ptr, size, bias_ptr, down_ptr, up_ptr, rank, scale,
     weight2_ptr, size2, bias2_ptr, down2_ptr, up2_ptr, rank2, scale2,
     weight3_ptr, size3, bias3_ptr, down3_ptr, up3_ptr, rank3, scale3,
-    own_ahead,
     GATED: tl.constexpr, RANK: tl.constexpr, ROWS: tl.constexpr, OUTPUTS: tl.constexpr, MORE: tl.constexpr,
     BIASED: tl.constexpr, INPUTS: tl.constexpr, TRANSPOSED: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
@@ -115,10 +111,10 @@ def _project(
     if PDL:
         itemsize: tl.constexpr = x_ptr.dtype.element_ty.primitive_bitwidth // 8
         count, corner = (
-            tl.where((top == 0) & (own_ahead > 0), tl.minimum(OUTPUTS + MORE, size - first), 0),
+            tl.where(top == 0, tl.minimum(OUTPUTS + MORE, size - first), 0),
             first.to(tl.int64) * depth + begin,
         )
-        ahead = tl.minimum(own_ahead, end - begin) * itemsize
+        ahead = tl.minimum(_PREFETCHED, end - begin) * itemsize
         prefetch(weight_ptr + corner, count, depth * itemsize, ahead)
         if GATED:
             prefetch(weight2_ptr + corner, count, depth * itemsize, ahead)
@@ -227,7 +223,6 @@ def _launch(x: Tensor, linears: Sequence[Linear], gated: bool) -> Tensor:
     operands = [operand for linear in three_linears for operand in _operands(linear)]
     _project[grid](
         x, out, rows, depth, span, sum(sizes), *operands,
-        TUNE["gated" if gated else "own"],
         GATED=gated, RANK=rank, ROWS=tiles.rows, OUTPUTS=tiles.outputs, MORE=tiles.more_outputs, INPUTS=tiles.inputs,
         BIASED=linears[0].bias is not None, TRANSPOSED=tiles.transposed,
         num_stages=tiles.stages, num_warps=tiles.warps, **pdl_options(x.device), enable_fp_fusion=True,

@@ -37,11 +37,12 @@ NO_WINDOW = 2**30
 WIDE_QUERIES = 1 + MAX_DRAFT.value
 _MAX_SPLITS = tl.constexpr(32)
 _BLOCK = tl.constexpr(256)
-# Costs, in the time that one program takes to read a page.
-START_COST, MERGE_COST = 2.0, 1.0
-RESIDENT = 2  # programs on an SM
-SATURATING = 1.0  # programs an SM that use all the memory bandwidth
-WAVES = 2
+# Costs, in the time that one program takes for a page. They and the next two are fitted to an H100.
+_START_COST = tl.constexpr(2.0)
+_MERGE_COST = tl.constexpr(1.0)
+_RESIDENT = tl.constexpr(2)  # programs on an SM
+_SATURATING = tl.constexpr(1.5)  # programs an SM that use all the memory's bandwidth
+_PROGRAMS_AN_SM = 6  # in the grid, unless the step has more tokens
 
 
 class Spans(NamedTuple):
@@ -50,24 +51,25 @@ class Spans(NamedTuple):
 
 
 @triton.jit
-def _best_length(pages, present, kv_heads, capacity, resident, saturating, start_cost, merge_cost):
+def _best_length(pages, present, kv_heads, capacity, sms):
     """Pages a span, such that the last program ends soonest. Each candidate cuts the longest row evenly."""
+    resident, saturating = _RESIDENT * sms, _SATURATING * sms.to(tl.float32)
     cuts = 1 + tl.arange(0, _MAX_SPLITS)
     lengths = tl.cdiv(tl.maximum(tl.max(pages, 0), 1), cuts)
     spans = tl.sum(tl.where(present[None, :], tl.cdiv(tl.maximum(pages, 1)[None, :], lengths[:, None]), 0), 1)
     programs = spans * kv_heads
-    longest = lengths + start_cost
-    reading = (tl.sum(pages, 0) * kv_heads + programs * start_cost) / saturating
+    longest = lengths + _START_COST
+    reading = (tl.sum(pages, 0) * kv_heads + programs * _START_COST) / saturating
     last_wave = (programs + resident - 1) % resident + 1
     costs = tl.maximum(reading + longest * tl.maximum(1 - last_wave / saturating, 0), longest)
-    costs = tl.where(spans <= capacity, costs + tl.where(cuts > 1, merge_cost, 0), float("inf"))
+    costs = tl.where(spans <= capacity, costs + tl.where(cuts > 1, _MERGE_COST, 0), float("inf"))
     return tl.sum(tl.where(cuts == 1 + tl.argmin(costs, 0), lengths, 0), 0)
 
 
-@triton.jit(do_not_specialize=["size", "window", "kv_heads", "capacity", "resident"])
+@triton.jit(do_not_specialize=["size", "window", "kv_heads", "capacity", "sms"])
 def _divide(
     slots_ptr, offsets_ptr, widths_ptr, numbers_ptr, size, records_ptr, spans_ptr, splits_ptr,
-    window, kv_heads, capacity, resident, saturating, start_cost, merge_cost,
+    window, kv_heads, capacity, sms,
     MAX_QUERIES: tl.constexpr, TOKENS: tl.constexpr,
 ):  # fmt: skip
     tokens = tl.arange(0, TOKENS)
@@ -82,7 +84,7 @@ def _divide(
     first_page = tl.maximum(own - shared, own + numbers - window + 1) // PAGE
     pages = tl.where(present, tl.maximum(tl.cdiv(fresh, PAGE) - first_page, 0), 0)
 
-    length = _best_length(pages, present, kv_heads, capacity, resident, saturating, start_cost, merge_cost)
+    length = _best_length(pages, present, kv_heads, capacity, sms)
     splits = tl.where(present, tl.cdiv(tl.maximum(pages, 1), length), 0)
     each = tl.cdiv(pages, tl.maximum(splits, 1))
     firsts, queries = tl.cumsum(splits, 0) - splits, tl.minimum(widths - offsets, MAX_QUERIES)
@@ -110,7 +112,7 @@ def _divide(
 def divide(pool: Pool, table: RowTable, step: Step) -> Spans:
     size, device = len(step.slots), step.slots.device
     sms = gpu_of(device).sms
-    capacity = max(size, int(WAVES * RESIDENT * sms) // pool.kv_heads)
+    capacity = max(size, _PROGRAMS_AN_SM * sms // pool.kv_heads)
     spans = Spans(
         torch.empty(capacity, SPAN.value, dtype=torch.int32, device=device),
         torch.empty(size, 3, dtype=torch.int32, device=device),
@@ -118,8 +120,7 @@ def divide(pool: Pool, table: RowTable, step: Step) -> Spans:
     block = max(128, triton.next_power_of_2(size))
     _divide[(1,)](
         step.slots, step.offsets, step.widths, step.numbers, size, table.records, *spans,
-        min(pool.shape.window or NO_WINDOW, NO_WINDOW), pool.kv_heads, capacity, RESIDENT * sms, SATURATING * sms,
-        START_COST, MERGE_COST,
+        min(pool.shape.window or NO_WINDOW, NO_WINDOW), pool.kv_heads, capacity, sms,
         MAX_QUERIES=WIDE_QUERIES if step.wide else 1, TOKENS=block, num_warps=min(16, block // 32),
         enable_fp_fusion=True,
     )  # fmt: skip
