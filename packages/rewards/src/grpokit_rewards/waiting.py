@@ -12,6 +12,7 @@ from typing import TypeVar
 T = TypeVar("T")
 
 _REPEAT = 0.5  # seconds until code that has swallowed an interruption gets another
+_STARTING = threading.Lock()
 
 
 def gather(awaitables: Sequence[Awaitable[T]]) -> list[T]:
@@ -33,8 +34,13 @@ def gather(awaitables: Sequence[Awaitable[T]]) -> list[T]:
         future.cancel()  # After Ctrl-C, the functions would otherwise go on in the background.
 
 
-@functools.cache
 def _event_loop() -> asyncio.AbstractEventLoop:
+    with _STARTING:  # The cache alone would let each of several first callers start a loop.
+        return _started_loop()
+
+
+@functools.cache
+def _started_loop() -> asyncio.AbstractEventLoop:
     """One lasting loop on a thread of its own: clients stay bound to it, and a notebook's own loop is no obstacle."""
     loop = asyncio.new_event_loop()
     threading.Thread(target=loop.run_forever, name="grpokit-async", daemon=True).start()
