@@ -1,7 +1,6 @@
 """A chat model that can spell any text, and a way to dictate what it samples."""
 
 import json
-from itertools import chain
 
 import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
@@ -65,16 +64,19 @@ def dictate(monkeypatch, tokenizer, scripts):
 
     Returns the draws by row and position, which a row that is sampled again repeats.
     """
-    streams, drawn = {}, {}
+    streams, ends, drawn = {}, {}, {}
 
     def draw(scores, keys, counts):
         places = list(zip(keys.tolist(), counts.tolist(), strict=True))
         for key, count in places:
             if key not in streams:
-                streams[key] = chain.from_iterable(encode_turns(tokenizer, scripts[len(streams) % len(scripts)]))
-            if (key, count) not in drawn:
-                drawn[key, count] = next(streams[key], tokenizer.eos_token_id)
-        return torch.tensor([drawn[place] for place in places])
+                streams[key] = iter(encode_turns(tokenizer, scripts[len(streams) % len(scripts)]))
+            # The engine may draw just past a turn's end, and after drafts. A new turn starts behind a tool's result.
+            if count > ends.get(key, -1) and (key, count - 1) not in places:
+                turn = next(streams[key], [tokenizer.eos_token_id])
+                drawn.update({(key, place): token for place, token in enumerate(turn, count)})
+                ends[key] = count + len(turn)
+        return torch.tensor([drawn.get(place, tokenizer.eos_token_id) for place in places])
 
     monkeypatch.setattr("grpokit_generation.steps.draw", draw)
     return drawn

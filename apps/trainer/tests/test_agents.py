@@ -6,72 +6,9 @@ import functools
 
 import pytest
 import torch
-from scripted import END, SETTINGS, TEMPLATE, byte_tokenizer, call, dictate, model_for
+from agent_parts import CHAT, Counter, add, builder, echo, results  # noqa: F401
+from scripted import END, TEMPLATE, byte_tokenizer, call
 from tiny import Recorder, logprobs, update_error
-
-from grpokit import GRPOConfig, GRPOTrainer
-from grpokit_generation.decoder import Decoder
-
-CHAT = [{"role": "user", "content": "go"}]
-
-
-def add(a: int, b: int) -> int:
-    """Add.
-
-    Args:
-        a: One number.
-        b: Another.
-    """
-    return a + b
-
-
-def echo(text: str) -> str:
-    """Repeat.
-
-    Args:
-        text: What.
-    """
-    return text
-
-
-class Counter:
-    def reset(self, **row):
-        self.row, self.total = row, 0
-        self.resets = getattr(self, "resets", 0) + 1
-        return row.get("hint")
-
-    def bump(self, by: int) -> int:
-        """Count up.
-
-        Args:
-            by: How far.
-        """
-        self.total += by
-        return self.total
-
-    def get_reward(self):
-        return self.total
-
-
-@pytest.fixture
-def build(tmp_path, monkeypatch):
-    def make(scripts=(["a"], ["b"]), rows=({"prompt": CHAT},), tokenizer=None, **settings):
-        tokenizer = tokenizer or byte_tokenizer()
-        agent = {name: settings.pop(name) for name in ("tools", "environment_factory") if name in settings}
-        sizes = {"num_generations": len(scripts), "per_device_train_batch_size": len(scripts)}
-        defaults = {**SETTINGS, **sizes, "max_completion_length": 250}
-        reward = settings.pop("reward", Recorder())
-        args = GRPOConfig(str(tmp_path), **defaults | settings)
-        trainer = GRPOTrainer(model_for(tokenizer), reward, args, rows and list(rows), None, tokenizer, **agent)
-        trainer.drawn, trainer.seen = dictate(monkeypatch, tokenizer, scripts), reward and reward.calls
-        return trainer
-
-    return make
-
-
-def results(trainer):
-    completions = trainer.seen[-1]["completions"]
-    return [[message["content"] for message in messages if message["role"] == "tool"] for messages in completions]
 
 
 def test_the_update_is_the_plain_one_on_the_sampled_ids_without_tool_tokens(build, tmp_path):
@@ -217,32 +154,6 @@ def test_an_environment_without_tools_takes_any_template(build):
     trainer.train()
     assert trainer.state.log_history[0]["reward"] == 1.5
     assert "tools/call_frequency" not in trainer.state.log_history[0]
-
-
-@pytest.mark.parametrize("rounding_differs", [False, True])
-def test_running_out_of_memory_runs_no_tool_and_no_reset_twice(build, monkeypatch, caplog, rounding_differs):
-    scripts = [[call("bump", by=2), call("bump", by=3), "a"], ["b"]]
-    trainer, extend, passes = build(scripts, environment_factory=Counter), Decoder.extend, []
-
-    def fail_once(self, extensions):
-        passes.append(extensions)
-        if len(passes) == 2:
-            if rounding_differs:
-                for place in [place for place in trainer.drawn if place[1] == 0]:
-                    trainer.drawn[place] += 1
-            raise torch.OutOfMemoryError
-        return extend(self, extensions)
-
-    monkeypatch.setattr(Decoder, "extend", fail_once)
-    trainer.train()
-    seen, tokenizer = trainer.seen[0], trainer.processing_class
-    assert [(one.total, one.resets) for one in seen["environments"]] == [(5, 1), (0, 1)]
-    whole = f"{scripts[0][0]}{END}\nt:2{END}\na:{scripts[0][1]}{END}"
-    texts = [whole if rounding_differs else f"{whole}\nt:5{END}\na:a{END}", "b" + END]
-    assert [tokenizer.decode(ids) for ids in seen["completion_ids"]] == texts
-    assert results(trainer) == [["2"] if rounding_differs else ["2", "5"], []]
-    assert ("is cut off" in caplog.text) == rounding_differs
-    assert trainer.state.log_history[0]["completions/clipped_ratio"] == rounding_differs / 2
 
 
 def undocumented(a: int): ...

@@ -143,6 +143,15 @@ def test_a_whole_rollout_through_the_kernels(monkeypatch):
 def test_kernels_compile_for_ampere_and_hopper(run_compiler):
     printed = run_compiler(Path(__file__).with_name("compile_kernels.py"))
     sampling = "_find_thresholds", "_weigh_chunks", "_draw", "_locate", "_append", "_draft"
-    for kernel in ("_attend", "_divide", "_merge", "_project", "_add_and_normalise", "_finish_heads", "_tabulate", *sampling):
+    for kernel in (
+        "_attend",
+        "_divide",
+        "_merge",
+        "_project",
+        "_add_and_normalise",
+        "_finish_heads",
+        "_tabulate",
+        *sampling,
+    ):
         assert f"{kernel} sm_86" in printed
         assert f"{kernel} sm_90" in printed

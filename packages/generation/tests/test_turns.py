@@ -195,7 +195,7 @@ def test_errors_end_a_call_that_waits_for_futures(cache):
     failed.set_exception(KeyError("no such tool"))
     with pytest.raises(KeyError, match="no such tool"):
         sampler.sample(PROMPTS, 2, seeds=SEEDS, on_turn=lambda *_: failed)
-    with pytest.raises(TypeError, match="Return a concurrent.futures.Future"):
+    with pytest.raises(TypeError, match=r"Return a concurrent\.futures\.Future"):
         sampler.sample(PROMPTS, 2, seeds=SEEDS, on_turn=lambda *_: [1])
     with pytest.raises(ValueError, match="only one"):
         sampler.sample(PROMPTS, 2, seeds=SEEDS, on_turn=lambda *_: failed, respond=responder())

@@ -1,6 +1,7 @@
 """Build the algorithm's stages for a model, from the settings and the fast paths that the model allows."""
 
 from collections.abc import Callable
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -14,7 +15,7 @@ from grpokit.distributed.partition import pieces_per_group
 from grpokit.distributed.ranks import Ranks, ranks_of
 from grpokit.memory.footprint import measure_footprint
 from grpokit.memory.planner import Planner
-from grpokit.model.fast_paths import FastPaths
+from grpokit.model.fast_paths import FastPaths, new_sampler
 from grpokit.model.places import Model
 from grpokit.model.policy import Policy
 from grpokit.model.reference import Reference
@@ -36,6 +37,8 @@ from grpokit_generation import Sampler
 from grpokit_loss import Head, Objective, check_liger
 from grpokit_models import length_dependent_rope
 
+_NEEDS_ENGINE = "it needs the rollout engine"
+
 
 @dataclass(frozen=True, kw_only=True)
 class Builder:
@@ -51,25 +54,31 @@ class Builder:
         """The probes see the whole model, and FSDP shards it afterwards."""
         model, args, ranks = self.model, self.args, ranks_of(self.args)
         start_alike(model, ranks)
-        stops = stop_token_ids(model, self.reader.tokenizer)
+        tokenizer = self.reader.tokenizer
+        stops = stop_token_ids(model, tokenizer)
         sampling = settings.sampling(args, stops)
         policy = _policy(model, self.plugins.objective, sampling.temperature, self.paths, args)
         with policy.kernels.active():
-            engine = self.paths.sampler(sampling, replaced=self.plugins.rollout_func is not None)
+            engine = self.paths.sampler(sampling, tokenizer, replaced=self.plugins.rollout_func is not None)
         entropy = EntropyTerms(args)
         batcher = _batcher(policy, entropy, self.plugins, args)
         planner = self._planner(policy, batcher, engine)
         if trains:
             planner.check_fit()
 
-        source = eval_source = self._source(engine, planner, args)
+        lockstep = False
+        if self.plugins.agent and self.plugins.agent.has_tools:
+            reason = _why_lockstep(policy, batcher, args)
+            self.paths.reasons["Decoding during tool calls"] = reason or (engine.fallback_reason and _NEEDS_ENGINE)
+            lockstep = reason is not None
+        source = eval_source = self._source(engine, planner, args, lockstep)
         eval_engine = engine
         if eval_args := settings.for_evaluation(args):
             with policy.kernels.active():
-                eval_engine = Sampler(model, settings.sampling(eval_args, stops), autocast_dtype=policy.autocast_dtype)
-            eval_source = self._source(eval_engine, planner.sampling_with(eval_engine, eval_args), eval_args)
+                eval_engine = new_sampler(model, settings.sampling(eval_args, stops), tokenizer, args)
+            eval_source = self._source(eval_engine, planner.sampling_with(eval_engine, eval_args), eval_args, lockstep)
         if args.reward_workers:
-            self.paths.reasons["Scoring during the rollout"] = _why_scoring_waits(source, engine, args)
+            self.paths.reasons["Scoring during the rollout"] = _why_scoring_waits(self.plugins, engine, args)
 
         weights = _weights(model, ranks, args, optimizer)
         sampler = GroupSampler(
@@ -108,24 +117,29 @@ class Builder:
         foreign = self.plugins.rollout_func is not None
         return Planner(self.model, engine, footprint, self.args, rows_per_pass, shards, foreign)
 
-    def _source(self, engine: Sampler, planner: Planner, args: GRPOConfig) -> RankSource:
+    def _source(self, engine: Sampler, planner: Planner, args: GRPOConfig, lockstep: bool) -> RankSource:
         engine.on_step = self.stop_if_asked
         ranks = ranks_of(args)
         if self.plugins.agent:
-            return WholeGroups(self.plugins.agent.source(engine, planner, self.reader, args, self.span), ranks)
+            return WholeGroups(
+                self.plugins.agent.source(engine, planner, self.reader, args, self.span, lockstep), ranks
+            )
         if self.plugins.rollout_func:
             custom = CustomRollouts(
                 func=self.plugins.rollout_func,
                 model=self.model,
                 autocast_dtype=settings.autocast_dtype(args),
+                tokenizer=self.reader.tokenizer,
                 stop_token_ids={*engine.config.stop_token_ids, self.reader.tokenizer.pad_token_id},
+                stop_strings=engine.config.stop_strings,
             )
             return WholeGroups(custom, ranks)
         return SingleTurn(engine, planner, ranks)
 
     def _scorer(self) -> Scorer:
+        around_rewards = self.plugins.agent.around_rewards if self.plugins.agent else nullcontext
         return Scorer(
-            judge=Judge(self.plugins.rewards, self.reader.tokenizer, self.span),
+            judge=Judge(self.plugins.rewards, self.reader.tokenizer, self.span, around_rewards),
             rule=self.plugins.advantages,
             ranks=ranks_of(self.args),
             device=self.model.device,
@@ -162,9 +176,26 @@ def _policy(model: Model, objective: Objective, temperature: float, paths: FastP
     )
 
 
-def _why_scoring_waits(source: RankSource, sampler: Sampler, args: GRPOConfig) -> str | None:
-    if not isinstance(source, SingleTurn) or sampler.fallback_reason:
-        return "it needs single turns on the engine"
+def _why_lockstep(policy: Policy, batcher: Batcher, args: GRPOConfig) -> str | None:
+    """Outside lockstep rounds, the tools' timing decides which rows share a batch, and so how they are rounded."""
+    if args.tool_workers == 0:
+        return "tool_workers is 0"
+    if args.full_determinism:
+        return "full_determinism is on"
+    if policy.model.device.type != "cpu":
+        return None
+    if batcher.reads_sampler:
+        return "the loss may read the sampler's log-probs, and a run on a CPU repeats exactly"
+    if (policy.autocast_dtype or policy.model.dtype).itemsize < 4:
+        return "16-bit rounding would change tokens, and a run on a CPU repeats exactly"
+    return None
+
+
+def _why_scoring_waits(plugins: Plugins, sampler: Sampler, args: GRPOConfig) -> str | None:
+    if plugins.rollout_func or sampler.fallback_reason:
+        return _NEEDS_ENGINE
+    if plugins.agent:
+        return "tool_workers is 0" if args.tool_workers == 0 else None
     groups = (args.generation_batch_size or 0) // args.num_generations
     if pieces_per_group(groups, args.num_generations, args.world_size) > 1:
         return "groups are cut across ranks"

@@ -110,7 +110,7 @@ class GRPOTrainer(Overrides):
         checks.check_overrides(type(self))
         model = str(model) if isinstance(model, Path) else model
         args = checks.config_for(model, args)
-        agent = load_agent(tools, environment_factory)
+        agent = load_agent(tools, environment_factory, args)
         checks.check_arguments(args, model, peft_config, agent, rollout_func, compute_metrics)
         checks.settle_best_metric(args, eval_dataset)
         self._plugins = plugins = Plugins(

@@ -1,7 +1,7 @@
 """How many drafts a step verifies.
 
-The choice reads only this rollout's tokens and a model of a step's cost, never a clock or an earlier rollout. It decides
-the batches, and so the rounding, which a resumed run must repeat.
+The choice reads only this rollout's tokens and a model of a step's cost, never a clock or an earlier rollout. It
+decides the batches, and so the rounding, which a resumed run must repeat.
 """
 
 from collections.abc import Sequence

@@ -1,7 +1,6 @@
 """Where a turn ends: at a stop token, or at the token that completes a stop string."""
 
 from collections.abc import Sequence
-from os.path import commonprefix
 from typing import Any
 
 from grpokit_generation.config import SamplingConfig
@@ -64,7 +63,7 @@ class Stops:
         if _PART_OF_A_CHARACTER in opening:
             return self._decode(tokens)
         text = self._decode(before + tokens)
-        return text[len(commonprefix([opening, text])) :]
+        return text.removeprefix(opening) if text.startswith(opening) else self._decode(tokens)
 
     def _decode(self, tokens: list[int]) -> str:
         return self._tokenizer.decode(tokens, skip_special_tokens=False, clean_up_tokenization_spaces=False)

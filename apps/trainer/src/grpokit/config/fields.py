@@ -139,6 +139,12 @@ class TrainerFields:
     max_tool_calling_iterations: Annotated[int | None, at_least(0)] = option(
         None, "The most rounds of tool calls in a completion."
     )
+    tool_workers: Annotated[int | None, at_least(0)] = option(
+        None, "The most sync tool calls at once; 0 runs them in turn on the main thread. Default: one per episode."
+    )
+    draft_tokens: Annotated[int | None, Bound("a whole number from 0 to 3", 0, 3, whole=True)] = option(
+        None, "Tokens that exact speculation drafts for a row in each pass; 0 is off. Default: where it pays."
+    )
     cache_implementation: str | None = option(
         None, "Unset or 'static' selects grpokit's engine; any other cache of transformers selects `generate`."
     )

@@ -161,8 +161,9 @@ def announce(args: Fields, has_tools: bool) -> None:
     if args.log_completions and "trackio" in (args.report_to or ()):
         notes.append("log_completions sends no table to trackio. Find it in the folder `completions` of output_dir.")
     unused = _unused_settings(args)
-    if args.max_tool_calling_iterations is not None and not has_tools:
-        unused.append("max_tool_calling_iterations (there are no tools)")
+    for name in ("max_tool_calling_iterations", "tool_workers"):
+        if getattr(args, name) is not None and not has_tools:
+            unused.append(f"{name} (there are no tools)")
     if unused:
         notes.append(f"These settings have no effect: {'; '.join(unused)}.")
     if notes:

@@ -8,7 +8,9 @@ from collections.abc import Iterable, Sequence
 
 import numpy as np
 
+from grpokit.metrics.averages import Averages
 from grpokit.records import Metrics, ScoredGroup
+from grpokit_generation import Sampler
 
 logger = logging.getLogger("grpokit")
 
@@ -50,6 +52,13 @@ def rollout_metrics(groups: Sequence[ScoredGroup], reward_names: Sequence[str]) 
         metrics[f"completions/max_{name}"] = max(values)
     metrics["completions/clipped_ratio"] = 1 - len(terminated) / len(lengths)
     return metrics
+
+
+def add_sampler_metrics(sampler: Sampler, metrics: Averages) -> None:
+    """Of the sampler's last call. `generate` neither speculates nor pre-empts."""
+    if sampler.fallback_reason is None:
+        metrics.add("sampling/tokens_per_pass", sampler.stats.tokens_per_pass, sampler.stats.steps)
+        metrics.add("sampling/preemptions", sampler.stats.preemptions)
 
 
 def token_count(groups: Sequence[ScoredGroup]) -> int:

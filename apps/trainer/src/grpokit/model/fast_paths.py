@@ -3,7 +3,7 @@
 import logging
 from dataclasses import replace
 
-import torch
+from transformers import PreTrainedTokenizerBase
 
 from grpokit.config import GRPOConfig, settings
 from grpokit.model.places import Model
@@ -23,12 +23,11 @@ class FastPaths:
         self._model, self._args = model, args
         self.reasons: dict[str, str | None] = {}  # None for a path that is on
 
-    def sampler(self, sampling: SamplingConfig, replaced: bool) -> Sampler:
+    def sampler(self, sampling: SamplingConfig, tokenizer: PreTrainedTokenizerBase, replaced: bool) -> Sampler:
         """`replaced` says that a rollout_func samples instead."""
-        dtype = settings.autocast_dtype(self._args)
-        sampler = Sampler(self._model, sampling, autocast_dtype=dtype)
+        sampler = new_sampler(self._model, sampling, tokenizer, self._args)
         if reason := sampler.fallback_reason:
-            _try_generate(self._model, sampling, dtype)
+            _try_generate(self._model, sampling, tokenizer, self._args)
         if reason and sampling.cache_implementation in (None, "static") and not replaced:
             logger.warning("Rollouts go through transformers' generate, which is slower: %s", reason)
         if replaced:
@@ -92,11 +91,18 @@ class FastPaths:
         return None if layers.unsupported_reason else layers
 
 
-def _try_generate(model: Model, sampling: SamplingConfig, dtype: torch.dtype | None) -> None:
+def new_sampler(
+    model: Model, sampling: SamplingConfig, tokenizer: PreTrainedTokenizerBase, args: GRPOConfig
+) -> Sampler:
+    dtype = settings.autocast_dtype(args)
+    return Sampler(model, sampling, tokenizer=tokenizer, autocast_dtype=dtype, draft_tokens=args.draft_tokens)
+
+
+def _try_generate(model: Model, sampling: SamplingConfig, tokenizer: PreTrainedTokenizerBase, args: GRPOConfig) -> None:
     """transformers checks some of its options only when it generates."""
     if sampling.generation_kwargs or sampling.cache_implementation not in (None, "static"):
         try:
-            Sampler(model, replace(sampling, max_new_tokens=2), autocast_dtype=dtype).sample([[1, 1]], 1, seeds=[0])
+            new_sampler(model, replace(sampling, max_new_tokens=2), tokenizer, args).sample([[1, 1]], 1, seeds=[0])
         except (ImportError, RuntimeError, TypeError, ValueError) as error:
             raise ValueError(
                 f"transformers cannot generate with cache_implementation={sampling.cache_implementation!r} and "

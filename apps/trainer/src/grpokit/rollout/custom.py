@@ -9,10 +9,12 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+from transformers import PreTrainedTokenizerBase
 
 from grpokit.metrics.averages import Averages
 from grpokit.model.places import Model
 from grpokit.records import Group, Member, Messages, Prompt
+from grpokit.rollout.sources import GroupQueue
 from grpokit_checkpointing import autocast
 from grpokit_generation import Completion
 
@@ -29,9 +31,13 @@ class CustomRollouts:
     func: Callable[[list[str | Messages]], object]  # of the prompts, each repeated once per completion
     model: Model
     autocast_dtype: torch.dtype | None
+    tokenizer: PreTrainedTokenizerBase
     stop_token_ids: Collection[int]
+    stop_strings: Sequence[str]
 
-    def __call__(self, prompts: Sequence[Prompt], group_size: int, metrics: Averages) -> list[Group]:
+    def __call__(
+        self, prompts: Sequence[Prompt], group_size: int, metrics: Averages, queue: GroupQueue | None
+    ) -> list[Group]:
         contents = [prompt.content for prompt in prompts for _ in range(group_size)]
         self.model.eval()
         with autocast(self.model.device, self.autocast_dtype):
@@ -50,9 +56,19 @@ class CustomRollouts:
         if logprobs is None:
             logprobs = [None] * len(token_ids)
         sampler_logprobs = tuple(math.nan if value is None else float(value) for value in logprobs)
-        completion = Completion(token_ids, sampler_logprobs, finished=token_ids[-1] in self.stop_token_ids)
+        completion = Completion(token_ids, sampler_logprobs, finished=self._is_finished(token_ids))
         written = tuple(map(bool, mask)) if mask else None
         return Member(content, prompt_ids, completion, written, arguments=row)
+
+    def _is_finished(self, token_ids: tuple[int, ...]) -> bool:
+        """Whether the last token is a stop token or completes a stop string."""
+        if token_ids[-1] in self.stop_token_ids:
+            return True
+        if not self.stop_strings:
+            return False
+        decode = functools.partial(self.tokenizer.decode, clean_up_tokenization_spaces=False)
+        text, before = str(decode(list(token_ids))), str(decode(list(token_ids[:-1])))
+        return any(text.rfind(string) > before.rfind(string) for string in self.stop_strings)
 
     def _ids(self, values: object, name: str) -> tuple[int, ...]:
         vocabulary = self.model.get_input_embeddings().weight.shape[0]

@@ -8,6 +8,7 @@ from grpokit.distributed.partition import pieces_per_group, shard_of
 from grpokit.distributed.ranks import Ranks
 from grpokit.memory.planner import Planner
 from grpokit.metrics.averages import Averages
+from grpokit.metrics.rollout import add_sampler_metrics
 from grpokit.records import Group, Member, Prompt
 from grpokit_generation import Completion, Sampler
 
@@ -18,8 +19,10 @@ class GroupQueue(Protocol):
 
 
 class Source(Protocol):
-    def __call__(self, prompts: Sequence[Prompt], group_size: int, metrics: Averages) -> list[Group]:
-        """A group for each prompt."""
+    def __call__(
+        self, prompts: Sequence[Prompt], group_size: int, metrics: Averages, queue: GroupQueue | None
+    ) -> list[Group]:
+        """A group for each prompt. Those that end early may also go to `queue`."""
 
 
 class RankSource(Protocol):
@@ -49,6 +52,8 @@ class SingleTurn:
             completions = [completion for theirs in gathered for piece in theirs for completion in piece]
             groups = [completions[first : first + group_size] for first in range(0, len(completions), group_size)]
             sampled = list(shard_of(groups, rank, ranks))
+        if own:
+            add_sampler_metrics(self.engine, metrics)
         return list(map(_group, shard_of(prompts, rank, ranks), sampled))
 
     def _decode(
@@ -83,7 +88,7 @@ class WholeGroups:
         own = shard_of(prompts, self.ranks.index, self.ranks.size)
         if not own:
             return []
-        return self.source(own, group_size, metrics)
+        return self.source(own, group_size, metrics, queue)
 
 
 def _group(prompt: Prompt, completions: Sequence[Completion]) -> Group:

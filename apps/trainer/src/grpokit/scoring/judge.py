@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -18,6 +19,7 @@ class Judge:
     rewards: Rewards
     tokenizer: PreTrainedTokenizerBase
     span: Span
+    around_rewards: Callable[[], AbstractContextManager[None]] = nullcontext
 
     def judge(
         self, groups: Sequence[Group], state: TrainerState, log_metric: Callable[[str, float], None]
@@ -41,7 +43,9 @@ class Judge:
         arguments = {**self._arguments(groups), **hooks}
         texts = tuple(arguments["completions"])
         labels = [f"a completion of dataset row {group.prompt.index}" for group in groups for _ in group.members]
-        by_function = self.rewards.score(arguments, on_request=self._raw_texts(groups), span=self.span, labels=labels)
+        raw_texts = self._raw_texts(groups)
+        with self.around_rewards():
+            by_function = self.rewards.score(arguments, on_request=raw_texts, span=self.span, labels=labels)
         scores = tuple(zip(*by_function, strict=True))
         return [
             JudgedGroup(

@@ -67,7 +67,7 @@ def load_heads(starts, dims, inside, stride, DIM: tl.constexpr, PARTS: tl.conste
 
     Nothing is computed here, so that a kernel's loads can all be in flight at once.
     """
-    loaded = (tl.load(starts + dims, inside, 0.0),)
+    loaded = (tl.load(starts + dims, inside, 0.0),)  # type: tuple
     for part in tl.static_range(PARTS):
         if part:
             loaded += (tl.load(starts + part * stride + dims, inside, 0.0),)

@@ -1,6 +1,10 @@
 """Rollouts in which the model calls tools or acts in an environment."""
 
+import copy
 from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
+
+from transformers import PreTrainedTokenizerBase
 
 from grpokit.config import GRPOConfig
 from grpokit.data.prompts import DatasetRows, PromptReader, check_dataset, prompt_contents
@@ -15,20 +19,23 @@ from grpokit.rollout.agents.environments import (
     Name,
     tools_of,
 )
+from grpokit.rollout.agents.episode import Rules
 from grpokit.rollout.agents.episodes import Episodes
 from grpokit.rollout.agents.reader import AgentReader, check_is_chat
+from grpokit.rollout.agents.thread_checks import Place, ThreadChecks
 from grpokit.rollout.agents.tools import Schema, Tool, describe
-from grpokit.rollout.sources import Source
 from grpokit_generation import Sampler
 
 
 class Agent:
     """What `tools` and `environment_factory` change in a trainer: its rewards, rows, prompts and rollouts."""
 
-    def __init__(self, tools: Sequence[Tool], environment_factory: EnvironmentFactory | None) -> None:
+    def __init__(self, tools: Sequence[Tool], environment_factory: EnvironmentFactory | None, args: GRPOConfig) -> None:
         if not isinstance(tools, list | tuple):
             raise TypeError(f"tools is a {type(tools).__name__}. Pass a list of functions.")
         self._tools = tools
+        self._threaded = args.tool_workers != 0
+        self._checks = ThreadChecks(trusted=args.tool_workers is not None)
         self._environments: Environments | None = None
         self._schemas: dict[Name, list[Schema]] = {}  # of the tools that each environment's completions are offered
         self.reward_funcs: list[EnvironmentReward] = []
@@ -36,11 +43,21 @@ class Agent:
         if environment_factory is None:
             self._schemas[None] = describe(tools)
             return
-        self._environments = Environments(environment_factory)
+        self._environments = Environments(environment_factory, self._checks if self._threaded else None, args.device)
         for name, sample in self._environments.samples.items():
             self._schemas[name] = describe([*tools, *tools_of(sample)])
         self.reward_funcs = self._environments.reward_funcs()
         self.reward_arguments = ["environments"]
+
+    @property
+    def has_tools(self) -> bool:
+        return any(self._schemas.values())
+
+    def around_rewards(self) -> AbstractContextManager[None]:
+        """Reward functions get the environments, and do not run on their threads."""
+        if self._environments and self._threaded:
+            return self._checks.around("A reward function", Place.OUTSIDE)
+        return nullcontext()
 
     def default_rows(self, args: GRPOConfig) -> DatasetRows | None:
         """One rollout's worth of empty prompts, for an environment that makes up its own tasks."""
@@ -64,24 +81,40 @@ class Agent:
     def reader(self, plain: PromptReader) -> PromptReader:
         if "tools" in plain.template_kwargs:
             raise ValueError("chat_template_kwargs holds 'tools', which the trainer sets itself. Remove that key.")
-        template = ToolTemplate(plain.tokenizer, plain.template_kwargs) if any(self._schemas.values()) else None
+        template = ToolTemplate(_unshared(plain.tokenizer), plain.template_kwargs) if self.has_tools else None
         return AgentReader(**vars(plain), schemas=self._schemas, environments=self._environments, template=template)
 
-    def source(self, sampler: Sampler, planner: Planner, reader: PromptReader, args: GRPOConfig, span: Span) -> Source:
+    def source(
+        self, sampler: Sampler, planner: Planner, reader: PromptReader, args: GRPOConfig, span: Span, lockstep: bool
+    ) -> Episodes:
         assert isinstance(reader, AgentReader)
+        config, rules = sampler.config, None
+        if reader.template:
+            chat = ToolChat(reader.template, config.stop_token_ids, config.stop_strings)
+            rules = Rules(chat, args.max_tool_calling_iterations, config.max_new_tokens)
         return Episodes(
             sampler=sampler,
             planner=planner,
             reader=reader,
-            chat=ToolChat(reader.template, sampler.config.stop_token_ids) if reader.template else None,
+            rules=rules,
             tools=self._tools,
             environments=self._environments,
-            max_rounds=args.max_tool_calling_iterations,
+            workers=args.tool_workers,
+            lockstep=lockstep,
+            checks=self._checks,
+            device=args.device,
             span=span,
         )
 
 
-def load_agent(tools: Sequence[Tool] | None, environment_factory: EnvironmentFactory | None) -> Agent | None:
+def _unshared(tokenizer: PreTrainedTokenizerBase) -> PreTrainedTokenizerBase:
+    """A fast tokenizer keeps each call's truncation and padding, so a tool that uses it could cut another's result."""
+    return copy.deepcopy(tokenizer) if tokenizer.is_fast else tokenizer
+
+
+def load_agent(
+    tools: Sequence[Tool] | None, environment_factory: EnvironmentFactory | None, args: GRPOConfig
+) -> Agent | None:
     if not tools and environment_factory is None:
         return None
-    return Agent(tools or [], environment_factory)
+    return Agent(tools or [], environment_factory, args)

@@ -66,20 +66,27 @@ class ToolTemplate:
 class ToolChat:
     """Parses the model's turns, and encodes the results of its calls."""
 
-    def __init__(self, template: ToolTemplate, stop_token_ids: Collection[int]) -> None:
+    def __init__(
+        self, template: ToolTemplate, stop_token_ids: Collection[int], stop_strings: Sequence[str] = ()
+    ) -> None:
         self._template = template
+        self._stop_token_ids = frozenset(stop_token_ids)
+        self._stop_strings = stop_strings
         self._tokenizer = template.tokenizer
         added = self._tokenizer.added_tokens_decoder
         self._special = _any_of([token.content for token in added.values() if token.special])
         self._stop_ids = {added[token_id].content: token_id for token_id in stop_token_ids if token_id in added}
         self._stop = _any_of(self._stop_ids)
         between = _after_probe(template.exchange([PROBE], [_PROBE_RESULT])).partition(_RESULT)[0]
-        if not self._stop.search(between):
+        stop = self._stop.search(between)
+        if not stop:
             raise ValueError(
                 f"The model would not stop after a tool call: the chat template puts {between!r} between a call and "
                 "its result, which holds no stop token. Add the token that ends a call to "
                 "model.generation_config.eos_token_id."
             )
+        self._call_end = between[: stop.start()]  # from a call's last value up to the stop token
+        self._turn_end = stop[0]
         response_template = getattr(self._tokenizer, "response_template", None) or {}
         self._has_parser = "tool_calls" in response_template.get("fields", ())
         self._syntax = self._learn_syntax()
@@ -111,6 +118,18 @@ class ToolChat:
             message["reasoning_content"] = self._special.sub("", reasoning)
         return _with_calls(message, calls), calls
 
+    def closing_tokens(self, ids: Sequence[int]) -> list[int]:
+        """The rest of the template's end of a call and of the turn, if a stop string has ended this finished turn."""
+        if not self._stop_strings or ids[-1] in self._stop_token_ids:
+            return []
+        text = str(self._tokenizer.decode(list(ids), clean_up_tokenization_spaces=False))
+        rest = ""
+        for string in self._stop_strings:
+            if string in text and string in self._call_end:
+                overhang = text.rpartition(string)[2]
+                rest = self._call_end.rpartition(string)[2].removeprefix(overhang)
+        return self._tokens_after_stop(self._turn_end + rest + self._turn_end)
+
     def result_tokens(self, results: Messages) -> list[int]:
         """The tokens between the stop token of a turn and the model's next turn.
 
@@ -126,10 +145,13 @@ class ToolChat:
             text = self._template.exchange(calls[-1:], results)
         # A tool may echo half a surrogate pair from the model's JSON, which tokenizers refuse.
         after = _after_probe(text).encode(errors="replace").decode()
-        stop = self._stop.search(after)
+        return self._tokens_after_stop(after)
+
+    def _tokens_after_stop(self, text: str) -> list[int]:
+        stop = self._stop.search(text)
         assert stop is not None
         # Encoded without the stop token in front, the text would count as the start of a sequence.
-        ids = self._tokenizer.encode(after[stop.start() :], add_special_tokens=False)
+        ids = self._tokenizer.encode(text[stop.start() :], add_special_tokens=False)
         return ids[ids.index(self._stop_ids[stop[0]]) + 1 :]
 
     def _learn_syntax(self) -> CallSyntax | None:

@@ -4,11 +4,18 @@ import copy
 import inspect
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, Protocol
+from functools import partial
+from typing import Any, Protocol, TypeVar
+
+import torch
 
 from grpokit.records import Messages, Prompt
+from grpokit.rollout.agents.thread_checks import Place, ThreadChecks
+from grpokit.rollout.agents.threads import Worker
 from grpokit.rollout.agents.tools import Tool, as_content, as_text
 from grpokit.rollout.agents.waiting import await_all
+
+T = TypeVar("T")
 
 _COLUMN = "environment"
 _NOT_TOOLS = ("reset", "get_reward")
@@ -26,9 +33,16 @@ Name = str | None  # a key in a dict of factories, or None for a single factory
 
 
 class Environments:
-    """A pool of instances for each factory."""
+    """A pool of instances for each factory.
 
-    def __init__(self, factory: EnvironmentFactory) -> None:
+    Given `checks`, each instance is made and called on one thread of its own, as what it holds may be bound to that.
+    Only tools run side by side. The other calls take turns, so their draws from a global generator keep their order.
+    """
+
+    def __init__(self, factory: EnvironmentFactory, checks: ThreadChecks | None, device: torch.device) -> None:
+        self._checks = checks
+        self._device = device
+        self._workers: dict[int, Worker | None] = {}  # by the instance's `id`
         self.chosen_by_row = isinstance(factory, Mapping)
         self._factories: dict[Name, Factory] = {}
         if isinstance(factory, Mapping):
@@ -58,7 +72,7 @@ class Environments:
     def reward_funcs(self) -> list["EnvironmentReward"]:
         """One for each class that has `get_reward`."""
         classes = dict.fromkeys(type(sample) for sample in self.samples.values())
-        return [EnvironmentReward(cls) for cls in classes if callable(getattr(cls, "get_reward", None))]
+        return [EnvironmentReward(cls, self) for cls in classes if callable(getattr(cls, "get_reward", None))]
 
     def start(self, prompts: Sequence[Prompt]) -> list[tuple[Environment, Messages]]:
         """Reset an instance for each prompt. Returns each with its prompt's messages, the observation appended."""
@@ -74,6 +88,18 @@ class Environments:
             for instance, prompt, observation in zip(instances, prompts, await_all(resets), strict=True)
         ]
 
+    def worker_of(self, instance: Environment) -> Worker | None:
+        return self._workers[id(instance)]
+
+    def call(self, instance: Environment, method: str, /, **arguments: object) -> object:
+        name = f"{type(instance).__name__}.{method}"
+        return self._run(self.worker_of(instance), name, partial(getattr(instance, method), **arguments))
+
+    def _run(self, worker: Worker | None, name: str, func: Callable[[], T]) -> T:
+        if worker is None or self._checks is None:
+            return func()
+        return worker.submit(partial(self._checks.call, name, Place.OWN_THREAD, func)).result()
+
     def _reset(self, instance: Environment, prompt: Prompt) -> object:
         row = dict(prompt.columns)
         if prompt.content:
@@ -87,7 +113,7 @@ class Environments:
                 f"{type(instance).__name__}.reset is called with the row's columns {list(row)}: {error}. "
                 "Name its parameters after columns, and add **kwargs for the rest."
             ) from None
-        return instance.reset(**copy.deepcopy(row))  # A group's members must not share what they may change.
+        return self.call(instance, "reset", **copy.deepcopy(row))  # Members must not share what they may change.
 
     def _instance(self, name: Name, index: int) -> Environment:
         pool = self._pools[name]
@@ -96,29 +122,34 @@ class Environments:
         return pool[index]
 
     def _make(self, name: Name) -> Environment:
-        instance = self._factories[name]()
+        worker = Worker(self._device) if self._checks else None
+        label = "environment_factory" if name is None else f"environment_factory[{name!r}]"
+        instance = self._run(worker, label, self._factories[name])
         if not callable(getattr(instance, "reset", None)):
             raise ValueError(
                 f"The environment {type(instance).__name__} has no reset method. Add `def reset(self, **row)`."
             )
-        if any(instance is other for pool in self._pools.values() for other in pool):
+        if id(instance) in self._workers:
             raise ValueError(
                 f"environment_factory returned the same {type(instance).__name__} twice, so completions would "
                 "share its state. Make a new one at each call."
             )
+        self._workers[id(instance)] = worker
         return instance
 
 
 class EnvironmentReward:
     """The `get_reward` of one class of environments, as a reward function of that class's name."""
 
-    def __init__(self, cls: type[Any]) -> None:
+    def __init__(self, cls: type[Any], pool: Environments) -> None:
         self._class = cls
+        self._pool = pool
         self.__name__ = cls.__name__
 
     def __call__(self, environments: Sequence[Any]) -> list[object]:
         # Not `isinstance`: a subclass has a reward function of its own.
-        return await_all([one.get_reward() if type(one) is self._class else None for one in environments])
+        scores = [self._pool.call(one, "get_reward") if type(one) is self._class else None for one in environments]
+        return await_all(scores)
 
 
 def tools_of(instance: Environment) -> list[Tool]:

@@ -1,13 +1,15 @@
 """Describe tools to the model, and run the calls that it makes."""
 
+import asyncio
 import copy
 import inspect
 from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
+from contextlib import nullcontext
 from typing import Any, NamedTuple
 
 from transformers.utils.chat_template_utils import DocstringParsingException, TypeHintParsingException, get_json_schema
 
-from grpokit.rollout.agents.waiting import await_all
+from grpokit.rollout.agents.thread_checks import WrongThreadError
 
 Tool = Callable[..., object]
 Schema = dict[str, Any]  # a JSON schema
@@ -51,23 +53,49 @@ def describe(tools: Iterable[Tool]) -> list[Schema]:
     return list(schemas.values())
 
 
-def run_calls(calls: Sequence[tuple[Call, Mapping[str, Tool]]]) -> list[Outcome]:
-    """Run each call on its own set of tools. Sync tools run in turn, then async ones concurrently."""
-    return await_all([_start(call, tools) for call, tools in calls])
+def _invoke(tool: Tool, arguments: Mapping[str, object]) -> object:
+    return tool(**arguments)
 
 
-def _start(call: Call, tools: Mapping[str, Tool]) -> Outcome | Awaitable[Outcome]:
+def start_call(
+    call: Call, tools: Mapping[str, Tool], invoke: Callable[[Tool, Mapping[str, object]], object] = _invoke
+) -> Outcome | Awaitable[object]:
+    """The outcome of a sync tool, or what an async one returns."""
     if call.name not in tools:
         return _failure(f"Tool {call.name} not found.")
     if not isinstance(call.arguments, dict):
         return _failure(f"The arguments of {call.name} are malformed. Give each as a name with a value.")
     try:
-        result = tools[call.name](**copy.deepcopy(call.arguments))  # Rewards read the arguments afterwards.
+        result = invoke(tools[call.name], copy.deepcopy(call.arguments))  # Rewards read the arguments afterwards.
         if inspect.isawaitable(result):
-            return _finish(result)
+            return result
         return _success(result)
+    except WrongThreadError:
+        raise
     except Exception as error:
         return _failure(error)
+
+
+def finish_calls(
+    started: Sequence[Outcome | Awaitable[object]], in_turn: Sequence[bool]
+) -> list[Outcome] | Awaitable[list[Outcome]]:
+    """The outcomes of a turn's calls. Async ones run together, but those marked `in_turn` one after another."""
+    outcomes = [one for one in started if isinstance(one, Outcome)]
+    if len(outcomes) == len(started):
+        return outcomes
+    return _finish_all(started, in_turn)
+
+
+async def _finish_all(started: Sequence[Outcome | Awaitable[object]], in_turn: Sequence[bool]) -> list[Outcome]:
+    lock = asyncio.Lock()  # It is fair, so the calls keep their order.
+
+    async def finish(one: Outcome | Awaitable[object], waits: bool) -> Outcome:
+        if isinstance(one, Outcome):
+            return one
+        async with lock if waits else nullcontext():
+            return await _finish(one)
+
+    return await asyncio.gather(*map(finish, started, in_turn))
 
 
 async def _finish(result: Awaitable[object]) -> Outcome:
