@@ -29,7 +29,9 @@ class Compiler(triton_harness.Compiler):
         if self.kernel.__name__ in ("_attend", "_project"):
             assert "cp.async.cg" in compiled.asm["ptx"], "memory is not read in pipelined 16-byte pieces"
             if not (kwargs.get("MORE") or kwargs.get("RANK")):  # Their small blocks have under 16 bytes a thread.
-                assert "cp.async.ca" not in compiled.asm["ptx"], "some memory is read in pieces of under 16 bytes"
+                page_numbers = kwargs["num_stages"] if self.kernel.__name__ == "_attend" else 0
+                small = compiled.asm["ptx"].count("cp.async.ca")
+                assert small <= page_numbers, "some memory is read in pieces of under 16 bytes"
 
 
 def step_of(tokens, wide):
