@@ -63,7 +63,7 @@ def test_the_fused_step_adds_adapters(sampler_for, targets):
 
 @pytest.mark.slow
 def test_the_fused_step_takes_many_tokens_through_cublas(sampler_for, monkeypatch):
-    model = randomised(build("qwen2", DEVICE, num_hidden_layers=1, num_attention_heads=2, num_key_value_heads=1))
+    model = randomised(build("qwen2", DEVICE, num_attention_heads=2, num_key_value_heads=1))
     model = with_lora(model, target_modules=["k_proj", "up_proj", "down_proj"])
     monkeypatch.setattr("grpokit_generation.kernels.projection.MAX_ROWS", 0)
     sampler = sampler_for(model)
