@@ -237,6 +237,42 @@ def test_a_number_of_workers_trusts_a_tool_until_it_raises_about_its_thread(buil
         build(acting(2), tools=[tool(with_a_handler)], tool_workers=1, overwrite_output_dir=True).train()
 
 
+COMPLAINTS = [
+    "ValueError: signal only works in main thread of the main interpreter",
+    "ProgrammingError: SQLite objects created in a thread can only be used in that same thread. "
+    "The object was created in thread id 1 and this is thread id 2.",
+]
+
+
+@pytest.mark.parametrize("complaint", COMPLAINTS)
+@pytest.mark.parametrize("raises", [False, True])
+def test_a_tool_may_quote_another_programs_complaint_about_threads(build, complaint, raises):
+    def act():
+        if raises:
+            raise RuntimeError(f"The sandbox printed {complaint}")
+        return complaint
+
+    trainer = build(acting(2), tools=[tool(act)], max_completion_length=400)
+    trainer.train()
+    assert all(complaint in result for [result] in results(trainer))
+
+
+@pytest.mark.parametrize("kind", ["signal", "database"])
+def test_a_tool_that_reports_its_own_complaint_stops_the_run_after_its_first_calls_too(build, kind):
+    bound = BOUND[kind]()
+
+    def act():
+        try:
+            return trainer.state.global_step and bound()
+        except Exception as error:
+            return {"failure": str(error)}
+
+    trainer = build([[call("act"), call("act"), "a"]] * 10, tools=[tool(act)], max_steps=2)
+    with pytest.raises(RuntimeError, match=r"The tool 'act' .* Set tool_workers=0"):
+        trainer.train()
+    assert len(trainer.seen) == 1
+
+
 def test_a_child_process_may_use_signals(build):
     def act():
         child = multiprocessing.get_context("fork").Process(target=with_a_handler)

@@ -24,11 +24,10 @@ logger = logging.getLogger("grpokit")
 
 T = TypeVar("T")
 
-_WRONG_THREAD = re.compile(
-    r"\w+ only works in main thread"
-    r"|SQLite objects created in a thread can only be used in that same thread"
-    r"|There is no current event loop in thread 'grpokit-tool'"
-)
+_NEEDS_MAIN = "only works in main thread"
+_NO_LOOP = "There is no current event loop in thread 'grpokit-tool'"
+_FOREIGN_DATABASE = "SQLite objects created in a thread can only be used in that same thread"
+_WRONG_THREAD = re.compile(rf"\w+ {_NEEDS_MAIN}|{_NO_LOOP}|{_FOREIGN_DATABASE}")
 _WATCHED_CALLS = 16  # of each function
 _WATCHED_EVENTS = 100_000  # of a call, which bounds the delay at a few hundredths of a second
 _SIGNAL_FUNCTIONS = ("signal", "alarm", "setitimer")
@@ -53,6 +52,7 @@ class ThreadChecks:
     def __init__(self, trusted: bool) -> None:
         self._trusted = trusted
         self._passed: Counter[str] = Counter()
+        self._suspects: set[str] = set()  # functions that are watched for good
         self._warned = False
 
     def call(self, name: str, place: Place, func: Callable[[], T]) -> T:
@@ -63,14 +63,14 @@ class ThreadChecks:
             raise self._error(name, str(stop)) from None
         if not self._trusted and isinstance(result, str | dict | list | tuple):
             with suppress(ValueError):  # from printing a huge integer
-                if found := _WRONG_THREAD.search(str(result)):
-                    raise self._error(name, f"reports {found[0]!r}")
+                self._check_text(name, str(result))
         return result
 
     @contextmanager
     def around(self, name: str, place: Place) -> Iterator[None]:
         watch = _Watch(place)
-        watches = not self._trusted and self._passed[name] < _WATCHED_CALLS and sys.getprofile() is None
+        in_doubt = self._passed[name] < _WATCHED_CALLS or name in self._suspects
+        watches = in_doubt and not self._trusted and sys.getprofile() is None
         try:
             if watches:
                 sys.setprofile(watch.see)
@@ -98,6 +98,15 @@ class ThreadChecks:
                 "A global random generator was used while tools ran on threads, in no fixed order, so this run cannot "
                 "be repeated or resumed exactly. Give each environment its own generator, or set tool_workers=0."
             )
+
+    def _check_text(self, name: str, text: str) -> None:
+        """A result may quote a web page or a sandbox, so only a complaint that names this thread is proof."""
+        if _NO_LOOP in text:
+            raise self._error(name, f"reports {_NO_LOOP!r}")
+        if f"this is thread id {threading.get_ident()}." in text:
+            raise self._error(name, f"reports {_FOREIGN_DATABASE!r}")
+        if _NEEDS_MAIN in text:
+            self._suspects.add(name)
 
     def _error(self, name: str, cause: str) -> WrongThreadError:
         message = (
@@ -170,9 +179,9 @@ def _is_foreign_database(owner: object) -> bool:
 
 
 def _thread_error(error: BaseException | None) -> str | None:
-    """The words that blame the thread, in this error or in one that it was raised while handling."""
+    """The words that blame the thread, at the start of this error or of one that it was raised while handling."""
     while error is not None:
-        if found := _WRONG_THREAD.search(str(error)):
+        if found := _WRONG_THREAD.match(str(error)):
             return found[0]
         error = error.__context__
     return None
