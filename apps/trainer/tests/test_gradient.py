@@ -8,6 +8,7 @@ from peft import LoraConfig, get_peft_model
 from tiny import FAMILIES, PROMPTS, Recorder, flat, make_model, own_mlp_runs, sgd_step, update_error
 from transformers import Qwen2ForCausalLM, TrainerCallback
 
+from grpokit import GRPOTrainer
 from grpokit.model.probes import proven_layer_kernels
 from grpokit_packing import layers
 
@@ -258,3 +259,17 @@ def test_only_a_gradient_above_max_grad_norm_is_clipped(make_trainer, share):
     clipped, norm_before_clipping = step(share * norm)
     assert norm == norm_before_clipping == pytest.approx(float(gradient.norm()), rel=1e-4)
     assert (clipped - min(share, 1) * gradient).norm() <= 1e-4 * norm
+
+
+def test_a_gradient_that_a_subclass_changes_is_clipped_by_its_new_norm(make_trainer):
+    class Regularised(GRPOTrainer):
+        def training_step(self, model, *arguments):
+            loss = super().training_step(model, *arguments)
+            (10 * model.lm_head.weight.square().sum()).backward()
+            return loss
+
+    trainer = make_trainer(max_grad_norm=0.5)
+    trainer.__class__ = Regularised
+    start = flat(trainer.model)
+    trainer.train()
+    assert (start - flat(trainer.model)).norm() / trainer.args.learning_rate == pytest.approx(0.5, rel=1e-4)

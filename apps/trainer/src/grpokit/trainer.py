@@ -200,6 +200,8 @@ class GRPOTrainer(Overrides):
             self._run.progress = report.progress
         self._paths.check_graphs(self.algorithm.sampler.engine)
         finite = self._gradients.check(self.state.global_step + 1, self.accelerator.scaler)
+        if getattr(self.training_step, "__func__", None) is not GRPOTrainer.training_step:
+            self._gradients.forget_norm()  # An override may go on to change the gradient.
         self.observers.add_step(report, self.state, self.optimizer, skipped=not finite, zero=self._gradients.all_zero)
         return torch.tensor(report.loss, device=self.args.device)
 

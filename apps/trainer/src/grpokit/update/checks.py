@@ -61,6 +61,9 @@ class FiniteGradients:
         logger.warning("Step %d is skipped: its gradient is NaN or infinite.", step)
         return False
 
+    def forget_norm(self) -> None:
+        self._norm = None
+
     def clip(self, most: float) -> torch.Tensor | None:
         """Clip the gradient that was just checked and return its norm, or return None if that is not known."""
         norm, self._norm = self._norm, None
