@@ -113,6 +113,15 @@ def test_a_limit_that_stays_is_met_ever_more_rarely_and_an_old_error_is_forgotte
     assert trust == Trust()
 
 
+def test_several_errors_in_one_step_count_as_one():
+    trust = Trust()
+    for _ in range(5):
+        trust = trust.after_error()[0]
+    for _ in range(5 * 8):
+        trust = trust.after_step()
+    assert trust.share == 1
+
+
 def test_the_plan_works_its_way_back_up_and_a_resumed_run_follows_it(make_trainer, monkeypatch, tmp_path):
     def run(checkpoint=None, **settings):
         trainer, budgets = make_trainer(**tight, **settings), {}

@@ -1,6 +1,6 @@
 """How much of the usable memory a stage may plan for. It falls when memory runs out, and works its way back up."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 _FACTOR = 0.6  # of each back-off
 _MOST_BACK_OFFS = 27  # They leave a millionth.
@@ -15,6 +15,7 @@ class Trust:
     back_offs: int = 0
     wait: int = 0  # optimizer steps before a back-off is undone
     steps: int = 0  # since `back_offs` last changed
+    just_failed: bool = False  # in the step that is under way
 
     @property
     def share(self) -> float:
@@ -22,8 +23,8 @@ class Trust:
 
     def after_error(self) -> list["Trust"]:
         """Each lower trust in turn. Every repeat lengthens the wait, so a limit that stays is met ever more rarely."""
-        wait = max(_FIRST_WAIT, _LONGER * self.wait)
-        return [Trust(count, wait) for count in range(self.back_offs + 1, _MOST_BACK_OFFS + 1)]
+        wait = self.wait if self.just_failed else max(_FIRST_WAIT, _LONGER * self.wait)
+        return [Trust(count, wait, just_failed=True) for count in range(self.back_offs + 1, _MOST_BACK_OFFS + 1)]
 
     def after_step(self) -> "Trust":
         steps = self.steps + 1
@@ -31,4 +32,4 @@ class Trust:
             return Trust(self.back_offs - 1, self.wait)
         if not self.back_offs and (not self.wait or steps >= _FORGOTTEN):
             return Trust()
-        return replace(self, steps=steps)
+        return Trust(self.back_offs, self.wait, steps)
