@@ -122,30 +122,21 @@ def test_several_errors_in_one_step_count_as_one():
     assert trust.share == 1
 
 
-def test_the_plan_works_its_way_back_up_and_a_resumed_run_follows_it(make_trainer, monkeypatch, tmp_path):
-    def run(checkpoint=None, **settings):
-        trainer, budgets = make_trainer(**tight, **settings), {}
-
-        def failing_once(self, rows, token_budget):
-            if trainer.state.global_step == 1 and not failures:
-                failures.append(token_budget)
-                raise torch.OutOfMemoryError("no room")
-            budgets[trainer.state.global_step] = token_budget
-            return step_batch(self, rows, token_budget)
-
-        monkeypatch.setattr(Batcher, "step_batch", failing_once)
-        trainer.train(checkpoint)
-        return flat(trainer.model), budgets
+def test_the_plan_works_its_way_back_up(make_trainer, monkeypatch):
+    def failing_once(self, rows, token_budget):
+        if trainer.state.global_step == 1 and not failures:
+            failures.append(token_budget)
+            raise torch.OutOfMemoryError("no room")
+        budgets[trainer.state.global_step] = token_budget
+        return step_batch(self, rows, token_budget)
 
     tight = {"per_device_train_batch_size": 96, "max_steps": 7, "max_memory_gib": 0.0025, "use_cpu": True}
-    tight |= {"gradient_checkpointing": False, "num_generations": 12}
+    trainer = make_trainer(**tight, gradient_checkpointing=False, num_generations=12)
+    step_batch, failures, budgets = Batcher.step_batch, [], {}
     monkeypatch.setattr("grpokit.memory.trust._FIRST_WAIT", 4)
-    step_batch, failures = Batcher.step_batch, []
-    weights, budgets = run(save_strategy="steps", save_steps=3)
+    monkeypatch.setattr(Batcher, "step_batch", failing_once)
+    trainer.train()
     assert [step for step, budget in budgets.items() if budget < budgets[0]] == [1, 2, 3, 4]
-    resumed, resumed_budgets = run(tmp_path / "run" / "checkpoint-3", output_dir=str(tmp_path / "again"))
-    assert resumed_budgets == {step: budgets[step] for step in range(3, 7)}
-    assert torch.equal(resumed, weights)
 
 
 @pytest.mark.parametrize("by_the_program", [False, True])

@@ -5,14 +5,12 @@ No choice made here changes a completion or a gradient.
 
 import copy
 import gc
-import json
 import logging
 import os
 import sys
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import asdict, dataclass
-from pathlib import Path
+from dataclasses import dataclass
 
 import psutil
 import torch
@@ -178,24 +176,6 @@ class Planner:
 
     def after_step(self) -> None:
         self._trust.update({stage: trust.after_step() for stage, trust in self._trust.items()})
-
-    def save(self, folder: Path) -> None:
-        """A plan decides the rounding, so on the CPU, where resuming is exact, a rank's back-off is part of the run."""
-        if not self._on_gpu and any(trust != Trust() for trust in self._trust.values()):
-            self._file(folder).write_text(json.dumps({stage: asdict(trust) for stage, trust in self._trust.items()}))
-
-    def load(self, folder: Path) -> None:
-        if self._on_gpu:
-            return
-        file = self._file(folder)
-        try:
-            saved = json.loads(file.read_text()) if file.exists() else {}
-            self._trust.update({stage: Trust(**saved.get(stage, {})) for stage in self._trust})
-        except (ValueError, TypeError, AttributeError) as error:
-            raise ValueError(f"{file} is damaged ({error!r}). Delete it to resume with the full plan.") from error
-
-    def _file(self, folder: Path) -> Path:
-        return folder / f"grpokit_memory_{self._args.process_index}.json"
 
     def _cache_bytes(self, least: int) -> int:
         if asked := self._args.max_cache_gib:

@@ -88,14 +88,12 @@ class Updater:
 
     def save_state(self, folder: Path, step: int) -> None:
         """Every rank takes part."""
-        self.planner.save(folder)
         if self.reference:
             self.reference.save(folder, step, writes=self.ranks.is_main)
         if self.ranks.is_main:
             self.entropy.save(folder)
 
     def load_state(self, folder: Path, step: int, stored_names: Mapping[str, str]) -> None:
-        self.planner.load(folder)
         self.entropy.load(folder)
         if self.reference:
             self.reference.load(folder, step, stored_names)
