@@ -346,3 +346,24 @@ def test_a_stop_waits_for_no_tool_and_leaves_no_thread(build, new_threads, tmp_p
     release.set()
     assert not new_threads()
     assert late == ["hang"]
+
+
+def test_an_environment_that_a_stop_left_hanging_holds_up_no_later_rollout(build):
+    release, hung = threading.Event(), []
+
+    class Hanging(Counter):
+        def act(self) -> str:
+            """Hang once."""
+            if not hung:
+                hung.append(self)
+                os.kill(os.getpid(), signal.SIGINT)
+                release.wait(WAIT)
+            return "fine"
+
+    trainer = build([[call("act"), "a"], ["b"]], environment_factory=Hanging)
+    with pytest.raises(KeyboardInterrupt):
+        trainer.train()
+    trainer.train()
+    release.set()
+    assert results(trainer) == [["fine"], []]
+    assert hung[0] not in trainer.seen[0]["environments"]

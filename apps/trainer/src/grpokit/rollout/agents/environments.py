@@ -119,6 +119,9 @@ class Environments:
         pool = self._pools[name]
         if index == len(pool):
             pool.append(self._make(name))
+        elif (worker := self.worker_of(pool[index])) and worker.is_busy:  # with a call that a stop has left behind
+            abandoned, pool[index] = pool[index], self._make(name)
+            del self._workers[id(abandoned)]
         return pool[index]
 
     def _make(self, name: Name) -> Environment:

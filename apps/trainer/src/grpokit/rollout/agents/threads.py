@@ -7,7 +7,7 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from functools import partial
 from queue import SimpleQueue
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
 
@@ -31,10 +31,16 @@ class Worker:
             raise
         self._end = weakref.finalize(self, self._jobs.put, None)
         self._end.atexit = False
+        self._latest: Future[Any] | None = None
+
+    @property
+    def is_busy(self) -> bool:
+        return self._latest is not None and not self._latest.done()
 
     def submit(self, job: Callable[[], T]) -> Future[T]:
         """The job sees the caller's context variables."""
         future: Future[T] = Future()
+        self._latest = future
         self._jobs.put(partial(contextvars.copy_context().run, _settle, future, job))
         return future
 
