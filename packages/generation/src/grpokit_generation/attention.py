@@ -52,8 +52,9 @@ class StepAttention:
         self._live = (step.widths > 0).nonzero()[:, 0]
         if not len(self._live):
             return
-        self._slots, offsets, widths, self._numbers = (vector[self._live] for vector in step[:4])
+        self._slots, offsets, widths, self._numbers = torch.stack(step[:4]).index_select(1, self._live)
         self._shared = table[Field.SHARED][self._slots].long()
+        self._own_columns = (self._shared + PAGE - 1) // PAGE
         firsts = offsets == 0
         self._by_row = _Grid(widths[firsts])
         groups = table[Field.GROUP][self._slots[firsts]]
@@ -73,7 +74,8 @@ class StepAttention:
         new = self._places(pool, slice(None), self._numbers[:, None])
         # What a row lacks reads a written place: others may hold NaN, which a weight of zero does not remove.
         written = new[:, :, :1]
-        shared_places = self._places(pool, prompts, shared * has_shared[prompts]).where(has_shared[prompts], written)
+        in_prompt = has_shared[prompts]
+        shared_places = self._places(pool, prompts, shared * in_prompt).where(in_prompt, written)
         own_places = self._places(pool, rows, own * has_own).where(has_own, written)
         distances = queries[:, :, None] - torch.cat([shared.expand(len(rows), -1), own], 1)[:, None]
         hidden = (distances < 0) | ~torch.cat([has_shared[rows], has_own], 1)[:, None]
@@ -81,7 +83,7 @@ class StepAttention:
 
     def _places(self, pool: Pool, tokens: Tensor | slice, numbers: Tensor) -> Tensor:
         """Of keys with these numbers, in the rows of these tokens."""
-        columns = numbers // PAGE - (-self._shared[tokens, None] // PAGE)
+        columns = numbers // PAGE + self._own_columns[tokens, None]
         return pool.places(pool.table[self._slots[tokens, None], columns], numbers)
 
     def _per_prompt(self, left: Tensor, right: Tensor) -> Tensor:
@@ -96,14 +98,15 @@ class StepAttention:
         if not len(self._live):
             return output
         reads, vectors = self._reads[self._cache.pool_of[layer.number]], self._cache.vectors(layer.number)
-        new = torch.cat([key, value], 1)[self._live, :, 0].transpose(0, 1)
-        vectors.index_copy_(0, reads.new.flatten(), new.flatten(0, 1).to(dtype))
+        new = torch.cat([key, value], 1).index_select(0, self._live).transpose(0, 1)
+        vectors.index_copy_(0, reads.new.flatten(), new.flatten(0, 2).to(dtype))
         shared_key, shared_value = _read(vectors, reads.shared)
         own_key, own_value = _read(vectors, reads.own)
 
         # Trained keys can be large enough that their scores overflow float16 and lose their differences in bfloat16.
         wide = torch.promote_types(dtype, torch.float32)
-        by_head = query[self._live, :, 0].to(dtype).to(wide).unflatten(1, (kv_heads, -1)).transpose(0, 1)
+        live = query.index_select(0, self._live).to(dtype).to(wide)
+        by_head = live.reshape(len(live), kv_heads, -1, live.shape[-1]).transpose(0, 1)
         queries = self._by_row.spread(by_head)  # [K, R, W, H / K, D]
         lines, flat = queries.shape[2:4], queries.flatten(2, 3)
         with torch.autocast(query.device.type, enabled=False):
@@ -124,13 +127,19 @@ class _Grid:
     """Runs of neighbours along dimension 1, as lines of equal length. A short run repeats its last member."""
 
     def __init__(self, sizes: Tensor) -> None:
+        lengths = sizes.tolist()
         self.firsts = sizes.cumsum(0) - sizes
-        columns = torch.arange(int(sizes.max()), device=sizes.device)
-        self.padded = self.firsts[:, None] + columns.minimum(sizes[:, None] - 1)
-        self._real = (columns < sizes[:, None]).flatten().nonzero()[:, 0]
+        self._ragged = min(lengths) < max(lengths)
+        columns = torch.arange(max(lengths), device=sizes.device)
+        self.padded = self.firsts[:, None] + columns
+        if self._ragged:
+            self.padded = self.padded.minimum((self.firsts + sizes - 1)[:, None])
+            self._real = (columns < sizes[:, None]).flatten().nonzero()[:, 0]
 
     def spread(self, tensor: Tensor) -> Tensor:
-        return tensor.index_select(1, self.padded.flatten()).unflatten(1, self.padded.shape)
+        members = tensor.index_select(1, self.padded.flatten()) if self._ragged else tensor
+        return members.unflatten(1, self.padded.shape)
 
     def gather(self, tensor: Tensor) -> Tensor:
-        return tensor.flatten(1, 2).index_select(1, self._real)
+        members = tensor.flatten(1, 2)
+        return members.index_select(1, self._real) if self._ragged else members

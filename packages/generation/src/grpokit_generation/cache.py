@@ -26,12 +26,12 @@ class Pool:
         self.layers = layers
         self.shape = PoolShape(attention.window, len(layers) * 2 * self.kv_heads * self.head_dim * dtype.itemsize)
         self.table = torch.zeros(SLOTS, _TABLE_COLUMNS, dtype=torch.int32, device=device)  # [slot, column] -> page
+        self._planes = PAGE * torch.arange(2 * self.kv_heads, device=device).view(-1, 2).T.contiguous()
 
     def places(self, pages: Tensor, indices: Tensor) -> Tensor:
         """Where tokens lie among a layer's vectors, from their pages and their indices in the row: [2, K, ...]."""
-        planes = torch.arange(2 * self.kv_heads, device=pages.device).view(-1, 2).T
         starts = pages.long() * (2 * self.kv_heads * PAGE) + indices % PAGE
-        return planes.reshape(2, -1, *[1] * pages.ndim) * PAGE + starts
+        return self._planes.view(2, -1, *[1] * pages.ndim) + starts
 
 
 class Cache:

@@ -58,12 +58,16 @@ def advance(table: RowTable, step: Step, logits: Tensor) -> None:
     if drawing.any():
         slots, numbers, depths = step.slots[drawing], step.numbers[drawing], depths[drawing]
         tokens, logprobs = _draw(table, slots, numbers, depths, logits if drawing.all() else logits[drawing])
-        hits = table.text[slots, CONTEXT + numbers] == tokens
-        table.text[slots, CONTEXT + numbers] = tokens.int()  # Those that are not appended stay as guesses.
-        going = torch.ones_like(table.keys, dtype=torch.bool)
-        for depth in range(int(depths.max()) + 1):
-            kept = (depths == depth) & going[slots]
-            going[slots[kept]] = _append(table, slots[kept], tokens[kept], logprobs[kept], hits[kept])
+        places = slots, CONTEXT + numbers
+        hits = table.text[places] == tokens
+        table.text[places] = tokens.int()  # Those that are not appended stay as guesses.
+        if depths.any():
+            going = torch.ones_like(table.keys, dtype=torch.bool)
+            for depth in range(int(depths.max()) + 1):
+                kept = (depths == depth) & going[slots]
+                going[slots[kept]] = _append(table, slots[kept], tokens[kept], logprobs[kept], hits[kept])
+        else:
+            _append(table, slots, tokens, logprobs, hits)
     firsts = live & (step.offsets == 0)
     slots, ends = step.slots[firsts], (step.numbers + step.widths)[firsts].int()
     table[Field.GUESSED][slots] = ends
@@ -88,12 +92,14 @@ def _append(table: RowTable, slots: Tensor, tokens: Tensor, logprobs: Tensor, hi
     counts = table[Field.COUNT][slots]
     tried = table[Field.DRAFTED][slots] == counts
     done = table.is_stop[tokens] | (counts + 1 == table.config.max_new_tokens)
-    table.records[slots, Field.TOKENS + counts % RECENT] = tokens.int()
-    table.records[slots, Field.LOGPROBS + counts % RECENT] = logprobs.view(torch.int32)
+    recent = counts % RECENT
+    table.records[slots, Field.TOKENS + recent] = tokens.int()
+    table.records[slots, Field.LOGPROBS + recent] = logprobs.view(torch.int32)
     if table.seen is not None:
         table.seen[slots, tokens] = True
-    table[Field.COUNT][slots] += 1
+    table[Field.COUNT][slots] = counts + 1
     table[Field.DONE][slots] = done.int()
-    table[Field.TRIES][slots] += tried
-    table[Field.HITS][slots] += tried & hits
+    if tried.any():
+        table[Field.TRIES][slots] += tried
+        table[Field.HITS][slots] += tried & hits
     return hits & ~done
