@@ -27,9 +27,16 @@ def test_a_generous_length_cap_takes_no_memory():
 def test_sliding_layers_keep_their_window():
     model = build("mistral", DEVICE, **SMALL, sliding_window=70)
     sliding = Sampler(model, SamplingConfig(max_new_tokens=600))
-    assert sliding.cache_bytes_for(131) == 70 * sliding.cache_bytes_per_token
     assert_logprobs(model, PROMPTS[:1], sliding.sample(PROMPTS[:1], 1, seeds=[0]))
     assert sliding.stats.peak_cache_bytes <= 6 * 64 * sliding.cache_bytes_per_token  # of 13 pages in all
+
+
+def test_the_least_cap_holds_for_sliding_layers():
+    sliding = Sampler(build("mistral", DEVICE, **SMALL, sliding_window=70), SamplingConfig(max_new_tokens=400))
+    sliding.max_cache_bytes = sliding.cache_bytes_for(131)
+    assert sliding.max_cache_bytes < (131 + 400) * sliding.cache_bytes_per_token
+    sliding.sample(PROMPTS[:1], 1, seeds=[0])
+    assert sliding.stats.peak_cache_bytes <= sliding.max_cache_bytes
 
 
 @pytest.mark.parametrize(("family", "layers"), [("qwen3", {}), ("ministral", MIXED)])

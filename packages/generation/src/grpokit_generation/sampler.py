@@ -14,6 +14,7 @@ from grpokit_generation.draws import row_key
 from grpokit_generation.engine import Engine
 from grpokit_generation.fallback import Batching, sample_with_generate
 from grpokit_generation.model_state import sampling_mode
+from grpokit_generation.pages import PAGE
 from grpokit_generation.probe import proven_engine, safe_batching
 from grpokit_generation.requests import RolloutStats, roll_out
 from grpokit_generation.rows import MAX_ROWS
@@ -106,8 +107,11 @@ class Sampler:
         tokens = prompt_tokens + self._config.max_new_tokens
         if self._engine is None:
             return tokens * self.cache_bytes_per_token
-        shapes = [pool.shape for pool in self._engine.cache.pools]
-        return sum(min(tokens, shape.window or tokens) * shape.token_bytes for shape in shapes)
+        least = 0
+        for pool in self._engine.cache.pools:
+            pages = pool.shape.row_pages(prompt_tokens - 1, self._config.max_new_tokens)
+            least += min(tokens, PAGE * pages) * pool.shape.token_bytes
+        return least
 
     def sample(
         self,
