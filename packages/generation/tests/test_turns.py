@@ -6,6 +6,7 @@ from dataclasses import replace
 import pytest
 import torch
 from tiny_models import DEVICE, PROMPTS, SEEDS, VOCAB, build, plain_logits, with_lora
+from torch.utils.flop_counter import FlopCounterMode
 
 from grpokit_generation import Sampler, SamplingConfig, engine, prefill, requests
 
@@ -239,3 +240,18 @@ def test_graphs_go_on_from_appended_tokens(family, max_rows):
     assert_plain_logprobs(model, PROMPTS, groups)
     assert outline(sampler.sample(PROMPTS, 3, seeds=SEEDS)) == outline(single)
     assert outline(groups) == outline(sample(model.cpu(), config))
+
+
+def test_plain_torch_takes_in_many_results_at_the_cost_of_each_alone():
+    config = SamplingConfig(max_new_tokens=43, stop_token_ids=range(VOCAB))
+    sampler = Sampler(build(num_hidden_layers=1), config)
+
+    def respond(rows):
+        return {key: [7] * 40 for key, row in rows.items() if len(row.token_ids) == 1}
+
+    def attention_flops(rows):
+        with FlopCounterMode(display=False) as counter:
+            sampler.sample(PROMPTS[:1], rows, seeds=[0], respond=respond)
+        return counter.get_flop_counts()["Global"][torch.ops.aten.bmm]
+
+    assert attention_flops(64) < 1.1 * 64 * attention_flops(1)

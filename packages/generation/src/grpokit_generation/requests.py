@@ -48,6 +48,27 @@ class _Queued(NamedTuple):
     report: Report
 
 
+def _widths_beside(rows: Sequence[Request], behind: Sequence[Request]) -> dict[Request, int]:
+    """Every row takes a token, and those that are behind share what is left of the step."""
+    size = bucket_for(max(_CHEAP_TOKENS, len(rows) + MAX_WIDTH))
+    if sum(min(request.backlog, MAX_WIDTH) for request in behind) > 2 * BUCKETS[-1]:
+        size = BUCKETS[-1]
+    spare = size - len(rows)
+    widths = dict.fromkeys(rows, 1)
+    for request in behind:
+        widths[request] = min(request.backlog, MAX_WIDTH, 1 + spare)
+        spare -= widths[request] - 1
+    return widths
+
+
+def _like_widths(behind: Sequence[Request]) -> dict[Request, int]:
+    """Plain torch pads each row to the widest, so a step takes only those that are furthest behind."""
+    widths = {request: min(request.backlog, MAX_WIDTH) for request in behind}
+    furthest = sorted(behind, key=lambda request: -widths[request])
+    chosen = set(furthest[: BUCKETS[-1] // widths[furthest[0]]])
+    return {request: width for request, width in widths.items() if request in chosen}
+
+
 class RequestLoop:
     def __init__(self, engine: Engine, scheduler: Scheduler, policy: DraftPolicy) -> None:
         self._engine = engine
@@ -115,15 +136,7 @@ class RequestLoop:
         if not rows:
             return _Burst({}, 0, 0)
         if behind := [request for request in rows if request.backlog > 1]:
-            size = bucket_for(max(_CHEAP_TOKENS, len(rows) + MAX_WIDTH))
-            if sum(min(request.backlog, MAX_WIDTH) for request in behind) > 2 * BUCKETS[-1]:
-                size = BUCKETS[-1]
-            spare = size - len(rows)
-            # In plain torch a narrow row would be padded to the widest.
-            widths = dict.fromkeys(rows if self._engine.has_kernels else behind, 1)
-            for request in behind:
-                widths[request] = min(request.backlog, MAX_WIDTH, 1 + spare)
-                spare -= widths[request] - 1
+            widths = _widths_beside(rows, behind) if self._engine.has_kernels else _like_widths(behind)
             return _Burst(widths, 1, 0)
         cached = sum(request.least_fed + len(request.prefix.tokens) for request in rows)
         drafts = self._policy.drafts_for([request.slot for request in rows], cached)
