@@ -2,10 +2,11 @@
 
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import replace
+from unittest.mock import Mock
 
 import pytest
 import torch
-from tiny_models import DEVICE, PROMPTS, SEEDS, VOCAB, build, plain_logits, with_lora
+from tiny_models import DEVICE, PROMPTS, SEEDS, VOCAB, build, plain_logits, token_ids, with_lora
 from torch.utils.flop_counter import FlopCounterMode
 
 from grpokit_generation import Sampler, SamplingConfig, engine, prefill, requests
@@ -255,3 +256,21 @@ def test_plain_torch_takes_in_many_results_at_the_cost_of_each_alone():
         return counter.get_flop_counts()["Global"][torch.ops.aten.bmm]
 
     assert attention_flops(64) < 1.1 * 64 * attention_flops(1)
+
+
+def test_rows_that_wait_for_a_response_give_their_memory_to_those_that_could_decode(monkeypatch):
+    monkeypatch.setattr("grpokit_generation.turns._PATIENCE", 0.001)
+    sampler = Sampler(build(device=DEVICE), replace(CONFIG, max_new_tokens=4))
+    expected = token_ids(sampler.sample(PROMPTS, 2, seeds=SEEDS))
+    futures = []
+
+    def answer_all_together(key, row):
+        futures.append(Future())
+        if len(futures) == 2 * len(PROMPTS):
+            for future in futures:
+                future.set_result(None)
+        return futures[-1]
+
+    sampler.max_cache_bytes = sampler.cache_bytes_for(max(map(len, PROMPTS)))
+    sampler.on_step = Mock(side_effect=[*range(200), AssertionError("no row decodes")])
+    assert token_ids(sampler.sample(PROMPTS, 2, seeds=SEEDS, on_turn=answer_all_together)) == expected

@@ -192,7 +192,10 @@ def roll_out(engine: Engine, scheduler: Scheduler, policy: DraftPolicy, turns: T
             turns.end_turn(request.key)
         idle = loop.is_idle and not (ended and scheduler.waiting)  # The next step may admit others.
         crowded = bool(scheduler.waiting) and 3 * len(turns.paused) >= len(scheduler.running)
-        for key, goes_on in turns.take_responses(idle=idle, crowded=crowded).items():
+        responses = turns.take_responses(idle=idle, crowded=crowded)
+        if idle and scheduler.waiting and not responses:  # Slow tools' rows hold the memory that others wait for.
+            scheduler.preempt()
+        for key, goes_on in responses.items():
             if goes_on:
                 loop.resume(requests[key])
             else:
