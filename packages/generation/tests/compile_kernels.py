@@ -87,14 +87,15 @@ if __name__ == "__main__":
     for module, names in KERNELS.items():
         for name in names:
             setattr(module, name, Compiler(getattr(module, name)))
-    spans.gpu_of = projection.gpu_of = lambda _: GPUS[Compiler.capability]
+    attention.gpu_of = spans.gpu_of = projection.gpu_of = lambda _: GPUS[Compiler.capability]
     for Compiler.capability in GPUS:
         fused_layer(8)
         fused_layer(128)
         fused_layer(128, rank=16)
         fused_layer(640, dtype=torch.float32)
         attend(torch.bfloat16, torch.bfloat16, 12, 2, 128, None, False)
-        attend(torch.bfloat16, torch.bfloat16, 32, 2, 128, None, True)
+        attend(torch.bfloat16, torch.bfloat16, 32, 2, 256, None, True)
+        attend(torch.float32, torch.float32, 24, 2, 128, None, True)
         attend(torch.bfloat16, torch.float32, 8, 4, 256, 50.0, True)
         attend(torch.float32, torch.float32, 4, 2, 24, None, False)
         sample(torch.bfloat16, False)

@@ -4,6 +4,7 @@ import copy
 import gc
 import subprocess
 import sys
+from concurrent.futures import Future
 from pathlib import Path
 
 import pytest
@@ -16,6 +17,7 @@ from tiny_models import (
     assert_logprobs,
     build,
     logprob_errors,
+    plain_logits,
     token_ids,
     with_lora,
 )
@@ -119,6 +121,23 @@ def test_graphs_serve_rows_of_any_length_until_the_page_table_is_too_narrow(monk
         assert_logprobs(model, prompts, sample(sampler, prompts, 2))
         captures.append(sampler.captures)
     assert captures == [1, 1, 2, 2]
+
+
+def test_nothing_is_captured_once_the_callers_threads_may_run():
+    model = build(device="cuda")
+    sampler, captures = graphed(model, SamplingConfig(max_new_tokens=150, stop_token_ids=range(VOCAB))), set()
+
+    def on_turn(key, row):
+        captures.add(sampler.captures)
+        future = Future()
+        future.set_result([5] * 130 if len(row.token_ids) == 1 else None)
+        return future
+
+    groups = sampler.sample(PROMPTS, 4, seeds=SEEDS, on_turn=on_turn)
+    assert (captures, sampler.no_graphs_reason) == ({sampler.captures}, None)
+    for prompt, [row, *_] in zip(PROMPTS, groups, strict=True):
+        expected = plain_logits(model, prompt, row.token_ids)[-1].log_softmax(-1)[row.token_ids[-1]]
+        assert abs(row.sampler_logprobs[-1] - expected) < 2e-4
 
 
 def test_more_rows_than_the_kernels_matmuls_serve():

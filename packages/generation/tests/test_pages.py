@@ -4,9 +4,12 @@ from dataclasses import replace
 
 import pytest
 import torch
+from tables import row
 from tiny_models import DEVICE, VOCAB, assert_logprobs, build, token_ids
 
 from grpokit_generation import Sampler, SamplingConfig, sampler
+from grpokit_generation.pages import Pages, PoolShape
+from grpokit_generation.scheduler import Prefix, Request, Scheduler
 
 GENERATOR = torch.Generator().manual_seed(0)
 PROMPTS = [torch.randint(VOCAB, (length,), generator=GENERATOR).tolist() for length in (131, 65, 1)]
@@ -70,6 +73,20 @@ def test_a_row_that_loses_its_pages_between_turns_goes_on(monkeypatch):
     tight.max_cache_bytes = tight.cache_bytes_for(131)
     assert token_ids(tight.sample(PROMPTS, 3, seeds=SEEDS, respond=respond)) == expected
     assert tight.stats.preemptions
+
+
+def test_rows_come_in_as_paused_ones_end():
+    """Few rows run at any time, so their number alone would never show that memory has become free."""
+    scheduler = Scheduler(Pages([PoolShape(None, 1)], 8 * 64, [1], 99), 99, 64)
+    scheduler.waiting += [Request(Prefix(number, []), 0, row(0, [1]).transcript) for number in range(20)]
+    runs, *paused = scheduler.admit()[0]
+    assert scheduler.reserve(dict.fromkeys([runs, *paused], 1))
+    for request in paused:
+        scheduler.pause(request)
+    assert scheduler.admit()[0] == []
+    for request in paused[:3]:
+        scheduler.retire(request)
+    assert len(scheduler.admit()[0]) == 3
 
 
 def test_a_row_that_the_device_cannot_hold_is_refused_with_the_sizes(monkeypatch):

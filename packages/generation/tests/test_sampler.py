@@ -154,7 +154,7 @@ def test_an_engine_that_gives_up_later_hands_over_to_generate(monkeypatch):
     sampler = Sampler(build(), SamplingConfig(max_new_tokens=6))
     expected = token_ids(sample(sampler))
 
-    def fail(*args):
+    def fail(*args, **options):
         raise Unsupported("no graph")
 
     monkeypatch.setattr(Engine, "prepare", fail)

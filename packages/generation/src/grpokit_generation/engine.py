@@ -11,9 +11,9 @@ from grpokit_generation import attention, drafts, steps
 from grpokit_generation.cache import Cache
 from grpokit_generation.config import MAX_DRAFT, SamplingConfig
 from grpokit_generation.decoder import Decoder
-from grpokit_generation.graphs import BUCKETS, Shape, StepGraphs, bucket_for
+from grpokit_generation.graphs import BUCKETS, CHEAP_TOKENS, Shape, StepGraphs, bucket_for
 from grpokit_generation.interface import Backend
-from grpokit_generation.pages import Pages, pages_for
+from grpokit_generation.pages import MAX_WIDTH, Pages, pages_for
 from grpokit_generation.rows import RECENT, RowTable
 from grpokit_generation.scheduler import Prefix, Scheduler
 from grpokit_generation.steps import Step, lay_out
@@ -82,6 +82,7 @@ class Engine:
         self.burst, self.lag = (_BURST, 1) if self.has_kernels else (1, 0)
         self._layouts = torch.empty(3 * BUCKETS[-1], dtype=torch.int64, device=self.device)
         self._rows: Sequence[tuple[int, int]] | None = None  # that the layout holds
+        self._captures_late = True
 
     @property
     def no_graphs_reason(self) -> str | None:
@@ -106,11 +107,19 @@ class Engine:
                 self.graphs.keep_for((columns, fingerprint))
             yield Scheduler(Pages(shapes, budget, one_row, max_rows), max_rows, max_new_tokens)
 
-    def prepare(self, rows: int) -> None:
-        """Be ready to decode up to this many rows. The largest comes first, so that the others fit in its memory."""
+    def prepare(self, rows: int, *, beside_threads: bool = False) -> None:
+        """Be ready to decode up to this many rows. The largest comes first, so that the others fit in its memory.
+
+        Wide steps are captured when first needed, unless the caller's threads will run by then: one that waits for the
+        device would break the capture. The rare step that is wider still then runs without a graph.
+        """
+        widest = bucket_for(max(CHEAP_TOKENS, rows + MAX_WIDTH)) if beside_threads else 0
         for bucket in reversed(BUCKETS):
+            if bucket <= widest:
+                self._prepare(Shape(bucket, wide=True))
             if bucket <= bucket_for(rows):
                 self._prepare(Shape(bucket, wide=False))
+        self._captures_late = not beside_threads
 
     def prefill(self, prefixes: Sequence[Prefix]) -> None:
         for batch in _prefill_batches(prefixes):
@@ -120,12 +129,13 @@ class Engine:
         """Queue steps for rows, each a slot and a width. `try_drafts` lets narrow steps count how drafts would do."""
         tokens = sum(width for _, width in rows)
         shape = Shape(bucket_for(tokens) if self.has_kernels else tokens, wide=tokens > len(rows))
-        self._prepare(shape)
+        if self._captures_late:
+            self._prepare(shape)
         if rows != self._rows:
             self._lay_out(rows, shape)
         if try_drafts and not shape.wide:
             self.operations.draft(self.table, self._layout(shape))
-        run = self.graphs.replay if self.graphs and self.graphs.obstacle is None else self._step
+        run = self.graphs.replay if self.graphs and self.graphs.holds(shape) else self._step
         for _ in range(steps):
             run(shape)
 

@@ -14,6 +14,7 @@ from grpokit_generation.support import Unsupported
 
 # With many tokens a step is bound by arithmetic, so padding costs in full.
 BUCKETS = (8, 16, 32, 64, 128, 192, *range(256, MAX_ROWS + 1, 32), MAX_ROWS + MAX_WIDTH)
+CHEAP_TOKENS = 256  # Up to here, a step takes little longer for having more tokens.
 
 
 class Shape(NamedTuple):
@@ -65,6 +66,9 @@ class StepGraphs:
         if fingerprint != self._fingerprint:
             self._drop()
             self._fingerprint = fingerprint
+
+    def holds(self, shape: Shape) -> bool:
+        return shape in self._graphs
 
     def is_ready(self, shape: Shape) -> bool:
         return shape in self._graphs or shape in self._tried

@@ -7,14 +7,12 @@ from typing import NamedTuple
 
 from grpokit_generation.completion import Transcript
 from grpokit_generation.engine import Engine
-from grpokit_generation.graphs import BUCKETS, bucket_for
+from grpokit_generation.graphs import BUCKETS, CHEAP_TOKENS, bucket_for
 from grpokit_generation.pages import MAX_WIDTH
 from grpokit_generation.rows import Field, Progress, Report, Row
 from grpokit_generation.scheduler import Prefix, Request, Scheduler
 from grpokit_generation.speculation import DraftPolicy
 from grpokit_generation.turns import Turns
-
-_CHEAP_TOKENS = 256  # Up to here, a step takes little longer for having more tokens.
 
 
 @dataclass(frozen=True, slots=True)
@@ -50,7 +48,7 @@ class _Queued(NamedTuple):
 
 def _widths_beside(rows: Sequence[Request], behind: Sequence[Request]) -> dict[Request, int]:
     """Every row takes a token, and those that are behind share what is left of the step."""
-    size = bucket_for(max(_CHEAP_TOKENS, len(rows) + MAX_WIDTH))
+    size = bucket_for(max(CHEAP_TOKENS, len(rows) + MAX_WIDTH))
     if sum(min(request.backlog, MAX_WIDTH) for request in behind) > 2 * BUCKETS[-1]:
         size = BUCKETS[-1]
     spare = size - len(rows)

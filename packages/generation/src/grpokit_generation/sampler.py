@@ -180,7 +180,7 @@ class Sampler:
         policy = DraftPolicy(self.draft_tokens, step_cost(self._inner, engine))
         try:
             with engine.rollout(longest, self._config.max_new_tokens, max_rows, budget) as scheduler:
-                engine.prepare(max_rows)
+                engine.prepare(max_rows, beside_threads=turns.may_start_threads)
                 self.stats = roll_out(engine, scheduler, policy, turns)
         except Unsupported as error:
             if turns.has_asked:  # Starting over would repeat what the caller has done.

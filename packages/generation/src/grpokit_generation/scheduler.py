@@ -4,6 +4,7 @@ A prompt's last token is not shared. Each member is fed it as its own token 0, s
 turn and is recomputed after a pre-emption in one way: by feeding it the tokens that the cache lacks.
 """
 
+import operator
 from collections import deque
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -68,7 +69,7 @@ class Scheduler:
         self._max_new_tokens = max_new_tokens
         # Oldest first, so that an ended row's tokens stay for its siblings' drafts.
         self._free_slots = dict.fromkeys(range(MAX_ROWS))
-        self._refill_at = 0.0
+        self._refill_at = [0.0, 0.0]
         self._entries: list[list[tuple[int, int, int]]] = [[] for _ in pages.shapes]
 
     @property
@@ -81,7 +82,7 @@ class Scheduler:
         while self._resumed and len(self.running) + len(admitted) < self._max_rows:
             admitted.append(self._resumed.popleft())
         prefixes: list[Prefix] = []
-        refills = self.waiting and len(self.running) <= self._refill_at
+        refills = self.waiting and any(map(operator.le, self._load(), self._refill_at))
         if refills:
             newcomers = self._newcomers([*self.running, *admitted])
             prefixes = self._store(newcomers)
@@ -89,7 +90,7 @@ class Scheduler:
         for request in admitted:
             self._start(request)
         if refills:
-            self._refill_at = _REFILL_AT * len(self.running)
+            self._refill_at = [_REFILL_AT * count for count in self._load()]
         return admitted, prefixes
 
     def reserve(self, growth: Mapping[Request, int]) -> bool:
@@ -159,6 +160,10 @@ class Scheduler:
         if self.waiting and self.waiting[0].prefix is request.prefix:
             self._keep(request.prefix)
         self._evict(request)
+
+    def _load(self) -> tuple[int, int]:
+        """How many requests hold a place in the batch, and how many hold pages."""
+        return len(self.running), len(self.running) + len(self._paused) + len(self._resumed)
 
     def _newcomers(self, batch: list[Request]) -> list[Request]:
         """The first of the waiting requests for which there is a place and memory."""

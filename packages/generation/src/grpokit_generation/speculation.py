@@ -12,10 +12,9 @@ import torch
 
 from grpokit_generation.config import MAX_DRAFT
 from grpokit_generation.engine import Engine
-from grpokit_generation.graphs import BUCKETS, bucket_for
+from grpokit_generation.graphs import BUCKETS, CHEAP_TOKENS, bucket_for
 from grpokit_generation.rows import MAX_ROWS
 
-_MOST_TOKENS = 256  # in a step with drafts
 _LEAST_GAIN = 1.03
 _MEMORY = 0.97  # What is left of a try's weight after each report.
 _PRIOR_TRIES = 16  # A row's own rate counts once it has had about this many.
@@ -83,7 +82,7 @@ class DraftPolicy:
             total = shared / _tokens_per_pass(slowest, drafts) + own / _tokens_per_pass(mean, drafts)
             return total * (_LEAST_GAIN if drafts else 1)
 
-        most = max(0, min(MAX_DRAFT, _MOST_TOKENS // len(slots) - 1))
+        most = max(0, min(MAX_DRAFT, CHEAP_TOKENS // len(slots) - 1))
         times = [time_a_token(self._cost, drafts) for drafts in range(most + 1)]
         return times.index(min(times))
 

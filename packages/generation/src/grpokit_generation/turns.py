@@ -37,6 +37,7 @@ class Turns:
         self.groups = groups
         self.paused: dict[Key, Completion] = {}  # Rows whose turn has ended, and whose response is not taken yet.
         self.has_asked = False
+        self.may_start_threads = bool(callbacks.on_turn or callbacks.on_group)
         self._callbacks = callbacks
         self._in_turns = bool(callbacks.respond or callbacks.on_turn)
         self._vocab_size = vocab_size

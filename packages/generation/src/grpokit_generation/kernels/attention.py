@@ -17,6 +17,7 @@ from torch import Tensor
 
 from grpokit_generation.attention import AttentionLayer
 from grpokit_generation.cache import Cache, Pool
+from grpokit_generation.kernels.gpu import Gpu, gpu_of
 from grpokit_generation.kernels.heads import RawHeads, load_heads, load_rotation, rotated
 from grpokit_generation.kernels.merge import PART_EXTRA, merge
 from grpokit_generation.kernels.pdl import pdl_options, wait_for_inputs
@@ -43,7 +44,7 @@ from grpokit_generation.steps import Step
 
 _TYPES = {torch.float32: tl.float32, torch.float16: tl.float16, torch.bfloat16: tl.bfloat16}
 _FRESH_KEYS = tl.constexpr(16)
-_TILE_BYTES = 2**14  # of keys; it keeps the pipeline inside the 99 KiB of shared memory that the smallest GPUs give
+_TILE_BYTES = 2**14  # of keys
 _STAGES = 5  # Triton gives half of them to the page table, which leaves two tiles in flight.
 
 
@@ -210,6 +211,14 @@ def _attend(
     _write(out_ptr, parts_ptr, first, count, splits, peak, total, mixed, GROUP, DIM, MAX_QUERIES)
 
 
+def _keys_a_tile(lines: int, dim: int, itemsize: int, gpu: Gpu) -> int:
+    """Shared memory holds two tiles of keys and two of values, the queries and their weights."""
+    keys = min(PAGE.value, max(16, _TILE_BYTES // (dim * itemsize)))
+    while keys > 16 and itemsize * (4 * keys * dim + lines * (dim + keys)) + 1024 > gpu.shared_bytes:
+        keys //= 2
+    return keys
+
+
 class StepAttention:
     """Stores each token's key and value, and attends to its row up to it. Padding touches no page, and gets zeros."""
 
@@ -239,6 +248,7 @@ class StepAttention:
             self._outputs[pool, count] = heads[0].new_zeros((size, 1, count, dim), dtype=dtype)
         output = self._outputs[pool, count]
         queries = WIDE_QUERIES if self._step.wide else 1
+        lines = max(16, triton.next_power_of_2(group * queries))
         block_dim = max(16, triton.next_power_of_2(dim))
         parts = output.new_empty((len(spans.table), queries, count, dim + PART_EXTRA.value), dtype=torch.float32)
         _attend[pool.kv_heads, len(spans.table)](
@@ -246,8 +256,8 @@ class StepAttention:
             size * heads[0].stride(0), output, parts, spans.table, self._cache.addresses, pool.table,
             pool.table.shape[1], layer.number, min(layer.window or NO_WINDOW, NO_WINDOW), layer.scale,
             DTYPE=_TYPES[dtype], SOFTCAP=float(layer.softcap or 0), GROUP=group, DIM=dim, PARTS=summed,
-            MAX_QUERIES=queries, LINES=max(16, triton.next_power_of_2(group * queries)), BLOCK_DIM=block_dim,
-            KEYS=min(PAGE.value, max(16, _TILE_BYTES // (block_dim * dtype.itemsize))),
+            MAX_QUERIES=queries, LINES=lines, BLOCK_DIM=block_dim,
+            KEYS=_keys_a_tile(lines, block_dim, dtype.itemsize, gpu_of(output.device)),
             num_warps=4, num_stages=_STAGES, **pdl_options(output.device), enable_fp_fusion=True,
         )  # fmt: skip
         merge(parts, spans.splits, self._step.offsets, output)
