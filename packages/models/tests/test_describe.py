@@ -45,14 +45,20 @@ def observed_attention(model):
     return seen
 
 
+def attention_of(spec):
+    return [layer.mixer for layer in spec.layers if isinstance(layer.mixer, Attention)]
+
+
 @pytest.mark.parametrize("name", FAMILIES)
 def test_a_family_is_made_of_the_parts_that_it_names(name):
     model, family = tiny_model(name), FAMILIES[name]
     spec = describe(model.config)
-    mixers = [layer.mixer for layer in spec.layers]
+    mixers = attention_of(spec)
+    assert {type(layer.mixer) for layer in spec.layers} == {Attention, family.recurrent or Attention}
     assert mixers == observed_attention(model)
     assert any(mixer.window for mixer in mixers) == family.sliding_window
-    assert cached_values_per_token(model.config) == sum(2 * mixer.kv_heads * mixer.head_dim for mixer in mixers)
+    if not family.recurrent:
+        assert cached_values_per_token(model.config) == sum(2 * mixer.kv_heads * mixer.head_dim for mixer in mixers)
     assert {type(layer.mlp) for layer in spec.layers} == {family.mlp}
     assert spec.reason_against_shared_prompts() is None
     if family.mlp is GatedMLP:
@@ -65,13 +71,13 @@ def test_a_family_is_made_of_the_parts_that_it_names(name):
 @pytest.mark.parametrize("name", [name for name, family in FAMILIES.items() if not family.sliding_window])
 def test_a_window_that_the_family_ignores_is_not_described(name):
     model = tiny_model(name, sliding_window=3)
-    assert [layer.mixer for layer in describe(model.config).layers] == observed_attention(model)
+    assert attention_of(describe(model.config)) == observed_attention(model)
 
 
 def test_layers_are_described_one_by_one():
     config = tiny_config("qwen3_moe", num_hidden_layers=4, decoder_sparse_step=2, mlp_only_layers=[3])
     assert [layer.mlp for layer in describe(config).layers] == [OtherMLP(), Experts(4), OtherMLP(), OtherMLP()]
-    hybrid = describe(tiny_config("lfm2", layer_types=["conv", "full_attention"]))
+    hybrid = describe(tiny_config("lfm2_moe", layer_types=["conv", "full_attention"]))
     assert [layer.mixer for layer in hybrid.layers] == [UnknownMixer("conv"), UnknownMixer(None)]
 
 
@@ -86,7 +92,7 @@ def test_a_wrapper_has_its_language_models_layers_and_a_head_of_its_own():
     ("name", "settings", "reason"),
     [
         ("bloom", {}, "'bloom' architecture"),
-        ("lfm2", {"layer_types": ["conv", "full_attention"]}, "layers of type conv"),
+        ("lfm2_moe", {"layer_types": ["conv", "full_attention"]}, "layers of type conv"),
         ("llama", {"is_causal": False}, "bidirectional"),
         ("llama", {"rope_parameters": DYNAMIC}, "'dynamic' rotary"),
         ("llava", {"model_type": "stablelm"}, "'stablelm' architecture"),

@@ -1,6 +1,7 @@
 """What a transformers language model is made of, and the tools with which fast paths read, patch and probe it."""
 
 from grpokit_models.adapters import reason_against_adapters
+from grpokit_models.delta_rule import UNIT_EPS, gated_delta_rule
 from grpokit_models.describe import describe, length_dependent_rope
 from grpokit_models.errors import UnsupportedError
 from grpokit_models.head import read_head
@@ -8,17 +9,21 @@ from grpokit_models.layer_weights import AttentionWeights, LayerWeights, MLPWeig
 from grpokit_models.linear import Linear, Lora, is_eight_bit, read_linear, read_lora
 from grpokit_models.patching import Patches, attention_implementation, eval_mode, patch, unwrap
 from grpokit_models.probe import Reference, exact_attention, logit_errors, probe_tokens, rounding_of, run_probe
+from grpokit_models.recurrent import RECURRENCE_ARGUMENT, Recurrence, reason_against_recurrent_layers, recurrent_layers
 from grpokit_models.registry import FAMILIES, WRAPPERS
 from grpokit_models.sizes import cached_values_per_token
 from grpokit_models.spec import (
     Attention,
     Block,
+    DeltaRule,
     Experts,
     GatedMLP,
     Layer,
     LinearHead,
     ModelSpec,
     OtherMLP,
+    Recurrent,
+    ShortConv,
     UnknownHead,
     UnknownMixer,
 )
@@ -29,10 +34,13 @@ from grpokit_models.triton_trial import reason_against_triton
 
 __all__ = [
     "FAMILIES",
+    "RECURRENCE_ARGUMENT",
+    "UNIT_EPS",
     "WRAPPERS",
     "Attention",
     "AttentionWeights",
     "Block",
+    "DeltaRule",
     "Experts",
     "GatedMLP",
     "Layer",
@@ -44,7 +52,10 @@ __all__ = [
     "ModelSpec",
     "OtherMLP",
     "Patches",
+    "Recurrence",
+    "Recurrent",
     "Reference",
+    "ShortConv",
     "UnknownHead",
     "UnknownMixer",
     "UnsupportedError",
@@ -53,6 +64,7 @@ __all__ = [
     "describe",
     "eval_mode",
     "exact_attention",
+    "gated_delta_rule",
     "is_eight_bit",
     "is_hooked",
     "is_stock_code",
@@ -67,7 +79,9 @@ __all__ = [
     "read_linear",
     "read_lora",
     "reason_against_adapters",
+    "reason_against_recurrent_layers",
     "reason_against_triton",
+    "recurrent_layers",
     "rounding_of",
     "run_probe",
     "tiny_config",

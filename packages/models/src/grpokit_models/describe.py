@@ -10,12 +10,14 @@ from grpokit_models.spec import (
     MLP,
     Attention,
     Block,
+    DeltaRule,
     Experts,
     GatedMLP,
     Layer,
     Mixer,
     ModelSpec,
     OtherMLP,
+    ShortConv,
     UnknownMixer,
 )
 
@@ -67,14 +69,26 @@ def _layer(family: Family | None, index: int, config: "PreTrainedConfig", layer_
 
 
 def _mixer(family: Family | None, config: "PreTrainedConfig", layer_type: str | None) -> Mixer:
+    recurrent = family.recurrent if family else None
+    if recurrent is ShortConv and layer_type == "conv":
+        return ShortConv(config.hidden_size, config.conv_L_cache)
+    if recurrent is DeltaRule and layer_type == "linear_attention" and config.hidden_act in ("silu", "swish"):
+        return _delta_rule(config)
     if layer_type not in _ATTENTION_LAYERS:
         return UnknownMixer(layer_type)
-    if family is None or family.mixer is not Attention:
+    if family is None:
         return UnknownMixer(None)
     slides = family.sliding_window and layer_type != "full_attention"
     window = config.sliding_window if slides else None
     softcap = config.attn_logit_softcapping if family.attention_softcap else None
     return Attention(*key_shape(config), window, softcap)
+
+
+def _delta_rule(config: "PreTrainedConfig") -> DeltaRule:
+    key_heads, value_heads = config.linear_num_key_heads, config.linear_num_value_heads
+    key_dim, value_dim = config.linear_key_head_dim, config.linear_value_head_dim
+    conv = ShortConv(2 * key_heads * key_dim + value_heads * value_dim, config.linear_conv_kernel_dim)
+    return DeltaRule(conv, key_heads, value_heads, key_dim, value_dim)
 
 
 def _mlp(family: Family | None, index: int, config: "PreTrainedConfig") -> MLP:

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from enum import Enum, auto
 from typing import Any
 
-from grpokit_models.spec import MLP, Attention, Block, Mixer, OtherMLP
+from grpokit_models.spec import MLP, Block, OtherMLP, Recurrent
 
 # For tiny configs: a window shorter than a test's prompts, in every layer or in one of two.
 TINY_WINDOW = {"sliding_window": 4}
@@ -27,7 +27,7 @@ class Family:
 
     model_type: str
     title: str
-    mixer: type[Mixer] = Attention
+    recurrent: type[Recurrent] | None = None  # What its layers without attention have.
     mlp: type[MLP] = OtherMLP
     block: Block = Block.OTHER
     # Whether `config.sliding_window` applies: to the layers that `layer_types` names, or to all if there is no list.

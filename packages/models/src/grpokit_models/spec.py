@@ -18,6 +18,25 @@ class Attention:
 
 
 @dataclass(frozen=True, slots=True)
+class ShortConv:
+    """A causal convolution of each channel over `width` tokens, its own included."""
+
+    channels: int
+    width: int
+
+
+@dataclass(frozen=True, slots=True)
+class DeltaRule:
+    """The gated delta rule, after a short convolution of its queries, keys and values."""
+
+    conv: ShortConv
+    key_heads: int
+    value_heads: int
+    key_dim: int
+    value_dim: int
+
+
+@dataclass(frozen=True, slots=True)
 class UnknownMixer:
     """It may mix tokens in any way, so the model must see each row alone and whole."""
 
@@ -43,7 +62,8 @@ class OtherMLP:
     """It acts on each token alone, and always runs as its own module."""
 
 
-Mixer = Attention | UnknownMixer
+Recurrent = ShortConv | DeltaRule  # A state of fixed size carries all that a token sees of those before it.
+Mixer = Attention | Recurrent | UnknownMixer
 MLP = GatedMLP | Experts | OtherMLP
 
 
@@ -90,7 +110,7 @@ class ModelSpec:
 
     def reason_against_shared_prompts(self) -> str | None:
         """Why completions cannot share one pass over their prompt, in a batch with other rows, or None."""
-        others = [layer.mixer for layer in self.layers if not isinstance(layer.mixer, Attention)]
+        others = [layer.mixer for layer in self.layers if isinstance(layer.mixer, UnknownMixer)]
         if not self.causal:
             return "its attention is bidirectional"
         if layer_types := sorted({mixer.layer_type for mixer in others if mixer.layer_type}):

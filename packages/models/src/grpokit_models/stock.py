@@ -6,12 +6,14 @@ from torch import nn
 _STOCK_PACKAGES = ("transformers.", "torch.", "liger_kernel.", "kernels.", "grpokit_packing.")
 
 
-def is_stock_module(module: nn.Module, kind: str) -> bool:
+def is_stock_module(module: nn.Module, kind: str, *, hooks_allowed: bool = False) -> bool:
     """Whether its class has `kind` in its name and runs stock code, with no hook and no patch but Liger's."""
     patch = vars(module).get("forward")
     if patch is not None and not _origin(patch).startswith("liger_kernel."):
         return False
-    return kind in type(module).__name__ and is_stock_code(type(module).forward) and not is_hooked(module)
+    if is_hooked(module) and not hooks_allowed:
+        return False
+    return kind in type(module).__name__ and is_stock_code(type(module).forward)
 
 
 def is_stock_code(function: object) -> bool:

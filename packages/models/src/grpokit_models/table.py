@@ -2,7 +2,7 @@
 
 from grpokit_models.family import Family
 from grpokit_models.registry import FAMILIES, HEADS_ONLY, WRAPPERS
-from grpokit_models.spec import Attention, Block, Experts, GatedMLP
+from grpokit_models.spec import Block, GatedMLP
 
 _COLUMNS = ("Family", "`model_type`", "Rollout engine", "Packing", "Fused step and layers", "Fused head")
 
@@ -20,8 +20,5 @@ def models_table() -> str:
 
 
 def _family_row(family: Family) -> tuple[str, ...]:
-    packing = family.mixer is Attention
-    engine = packing and family.mlp is not Experts
-    fused = packing and family.block is Block.LLAMA and family.mlp is GatedMLP
-    answers = ["yes" if served else "no" for served in (engine, packing, fused)]
-    return family.title, f"`{family.model_type}`", *answers, "yes"
+    fused = family.block is Block.LLAMA and family.mlp is GatedMLP
+    return family.title, f"`{family.model_type}`", "yes", "yes", "yes" if fused else "no", "yes"

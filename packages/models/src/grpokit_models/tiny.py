@@ -26,6 +26,7 @@ _TEXT = {
     "tie_word_embeddings": False,
 }
 _VISION = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1, "image_size": 32}
+_VISION |= {"depth": 1, "num_heads": 1, "out_hidden_size": 32}  # as Qwen names them
 _IMAGE_TOKEN = 33
 
 
