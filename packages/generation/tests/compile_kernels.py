@@ -1,16 +1,30 @@
 """Compile each kernel for sm_86 and sm_90 with the arguments that its launcher passes. No GPU is needed."""
 
+from types import SimpleNamespace
+
 import torch
 from tables import cache_for
 
 import triton_harness
 from grpokit_generation import SamplingConfig
 from grpokit_generation.attention import AttentionLayer
-from grpokit_generation.kernels import attention, drafts, heads, merge, projection, residual, sampling, spans, steps
+from grpokit_generation.cache import Cache
+from grpokit_generation.kernels import (
+    attention,
+    drafts,
+    heads,
+    merge,
+    projection,
+    recurrence,
+    residual,
+    sampling,
+    spans,
+    steps,
+)
 from grpokit_generation.kernels.gpu import Gpu
 from grpokit_generation.rows import RowTable
 from grpokit_generation.steps import Step
-from grpokit_models import Linear, Lora
+from grpokit_models import DeltaRule, Linear, Lora, ShortConv
 
 CPU = torch.device("cpu")
 GPUS = {86: Gpu(82, 99 * 1024), 90: Gpu(132, 227 * 1024)}  # by capability; the first has the least shared memory
@@ -48,6 +62,14 @@ def attend(dtype, query_dtype, heads, kv_heads, dim, softcap, wide):
     launcher(dtype, kv_heads, dim, 8, wide)(AttentionLayer(0, 0.1, None, softcap), query, key, key.to(dtype))
 
 
+def recur(dtype):
+    mixer = DeltaRule(ShortConv(6144, 4), 16, 16, 128, 128)
+    cache = Cache(SimpleNamespace(layers=[SimpleNamespace(mixer=mixer)]), dtype, CPU)
+    step = recurrence.StepRecurrence(cache, RowTable(SamplingConfig(max_new_tokens=1), 8, CPU), step_of(8, False))
+    x = step.convolve(0, torch.zeros(8, 6144, dtype=dtype), torch.zeros(6144, 4, dtype=dtype), None, silu=True)
+    step.delta_rule(0, *x.view(8, 3, 16, 128).unbind(1), torch.zeros(8, 16), torch.zeros(8, 16, dtype=dtype))
+
+
 def sample(dtype, wide, **options):
     table = RowTable(SamplingConfig(max_new_tokens=4, **options), 151936, CPU)
     layout = torch.zeros(3, 8, dtype=torch.int64)
@@ -77,6 +99,7 @@ KERNELS = {
     heads: ["_finish_heads", "_tabulate"],
     merge: ["_merge"],
     projection: ["_project", "_gate"],
+    recurrence: ["_convolve", "_delta_rule"],
     residual: ["_add_and_normalise"],
     sampling: ["_find_thresholds", "_weigh_chunks", "_draw"],
     spans: ["_divide"],
@@ -98,5 +121,6 @@ if __name__ == "__main__":
         attend(torch.float32, torch.float32, 24, 2, 128, None, True)
         attend(torch.bfloat16, torch.float32, 8, 4, 256, 50.0, True)
         attend(torch.float32, torch.float32, 4, 2, 24, None, False)
+        recur(torch.bfloat16)
         sample(torch.bfloat16, False)
         sample(torch.float32, True, top_k=50, top_p=0.9, min_p=0.1, repetition_penalty=1.1)

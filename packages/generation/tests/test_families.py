@@ -1,6 +1,7 @@
 """Both paths against the model's own forward, across architectures and adapters."""
 
 import re
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -14,6 +15,7 @@ from grpokit_generation.steps import Step
 from grpokit_models import FAMILIES, WRAPPERS, Experts, describe
 
 SERVED = [*(name for name, family in FAMILIES.items() if family.mlp is not Experts), *WRAPPERS]
+SERVED.remove("qwen3_5_moe")  # transformers' experts read their counts on the host, except on some GPUs.
 
 GREEDY = SamplingConfig(max_new_tokens=10, top_k=1)
 SAMPLED = SamplingConfig(max_new_tokens=10, temperature=1.3, stop_token_ids=range(88, 97))
@@ -37,8 +39,10 @@ def test_a_decode_step_asks_the_host_for_nothing(family):
     model, meta = build(family, "meta"), torch.device("meta")
     decoder = Decoder(model, Cache(describe(model.config), torch.float32, meta), None)
     step = Step(*torch.zeros(6, 3, dtype=torch.int64, device=meta), wide=False)
+    unmixed = SimpleNamespace(convolve=lambda layer, x, *_, silu: x, delta_rule=lambda layer, q, k, value, *_: value)
     with torch.no_grad(), decoder.installed():
-        assert decoder.decode(step, lambda layer, query, key, value: query.transpose(1, 2)).shape == (3, VOCAB)
+        logits = decoder.decode(step, lambda layer, query, key, value: query.transpose(1, 2), unmixed)
+    assert logits.shape == (3, VOCAB)
 
 
 def test_the_soft_cap_holds_even_where_sdpa_would_drop_it():
@@ -88,12 +92,10 @@ def test_lora_takes_the_engine(options):
         ("opt", {"ffn_dim": 48}, "'opt'"),
         ("mamba", {"state_size": 4}, "layers of type|'mamba'"),
         ("rwkv", {"num_attention_heads": None}, "'rwkv'"),
-        ("lfm2", {"layer_types": ["conv", "full_attention"]}, "conv"),
-        ("mixtral", {"num_local_experts": 2}, "experts"),
-        ("gpt_oss", {"num_local_experts": 2, "num_experts_per_tok": 1, "head_dim": 16}, "experts"),
+        ("lfm2_moe", {"layer_types": ["conv", "full_attention"]}, "conv"),
+        ("gpt_oss", {"num_local_experts": 2, "num_experts_per_tok": 1, "head_dim": 16}, "'gpt_oss'"),
         ("gemma4_text", {}, "layers differ in head_dim"),
         ("gemma4", {}, "layers differ in head_dim"),
-        ("qwen3_5", {}, "linear_attention"),
         ("qwen3_vl", {}, "'qwen3_vl'"),
         ("llava", {"model_type": "stablelm"}, "'stablelm'"),
     ],

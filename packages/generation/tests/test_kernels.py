@@ -142,7 +142,7 @@ def test_a_whole_rollout_through_the_kernels(monkeypatch):
 @pytest.mark.slow
 def test_kernels_compile_for_ampere_and_hopper(run_compiler):
     printed = run_compiler(Path(__file__).with_name("compile_kernels.py"))
-    sampling = "_find_thresholds", "_weigh_chunks", "_draw", "_locate", "_append", "_draft"
+    sampling = "_find_thresholds", "_weigh_chunks", "_draw", "_locate", "_append", "_draft", "_convolve", "_delta_rule"
     for kernel in (
         "_attend",
         "_divide",

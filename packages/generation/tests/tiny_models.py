@@ -19,7 +19,6 @@ _TOKENS = {"image_token_id": 33, "video_token_id": 4}
 _QWEN_TOKENS = {**_TOKENS, "vision_start_token_id": 9, "vision_end_token_id": 2}
 _UNKNOWN_WRAPPERS = {  # the language model's family, the vision tower, and the placeholder tokens
     "gemma4": ("gemma4_text", {**_VISION, "num_key_value_heads": 1}, {**_TOKENS, "audio_token_id": 60}),
-    "qwen3_5": ("qwen3_5_text", _QWEN_VISION, _QWEN_TOKENS),
     "qwen3_vl": ("qwen3_vl_text", {**_QWEN_VISION, "deepstack_visual_indexes": [0]}, _QWEN_TOKENS),
 }
 _UNKNOWN_FAMILIES = {
@@ -36,15 +35,6 @@ _UNKNOWN_FAMILIES = {
         "vocab_size_per_layer_input": VOCAB,
         "final_logit_softcapping": 5.0,
         "use_bidirectional_attention": "vision",
-    },
-    "qwen3_5_text": {
-        "layer_types": ["linear_attention", "full_attention"],
-        "head_dim": 16,
-        "linear_key_head_dim": 8,
-        "linear_value_head_dim": 8,
-        "linear_num_key_heads": 2,
-        "linear_num_value_heads": 2,
-        "rope_parameters": {**_MROPE, "partial_rotary_factor": 1.0},
     },
     "qwen3_vl_text": {"head_dim": 16, "rope_parameters": _MROPE},
 }

@@ -59,7 +59,7 @@ class StepAttention:
         self._by_row = _Grid(widths[firsts])
         groups = table[Field.GROUP][self._slots[firsts]]
         self._by_prompt = _Grid(groups.unique_consecutive(return_counts=True)[1])
-        self._reads = {pool: self._plan(pool) for pool in cache.pools}
+        self._reads = {pool: self._plan(pool) for pool in cache.key_pools}
 
     def _plan(self, pool: Pool) -> _Reads:
         """Keys are numbered like own tokens, so the shared ones count down from -1."""

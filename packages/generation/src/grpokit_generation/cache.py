@@ -1,5 +1,6 @@
-"""Each layer's keys and values, in pages that exist only during a rollout."""
+"""Each layer's keys and values or its recurrent state, in pages that exist only during a rollout."""
 
+import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
@@ -10,7 +11,7 @@ from torch import Tensor
 from grpokit_generation.pages import PAGE, PoolShape
 from grpokit_generation.rows import SLOTS
 from grpokit_generation.transfers import upload
-from grpokit_models import Attention, ModelSpec
+from grpokit_models import Attention, DeltaRule, ModelSpec, Recurrent
 
 GIB = 2**30
 _HOST_BUDGET = 4 * GIB
@@ -18,12 +19,14 @@ _TABLE_COLUMNS = 1024  # Graphs are captured again when a row needs more pages.
 
 
 class Pool:
-    """Layers whose keys have one shape and one window. They use the same pages, each in memory of its own."""
+    """Attention layers of one shape and one window. They use the same pages, each in memory of its own."""
 
     def __init__(self, attention: Attention, layers: list[int], dtype: torch.dtype, device: torch.device) -> None:
         self.kv_heads = attention.kv_heads
         self.head_dim = attention.head_dim
         self.layers = layers
+        self.dtype = dtype
+        self.page_shape = self.kv_heads, 2, PAGE, self.head_dim  # The 2 are keys and values.
         self.shape = PoolShape(attention.window, len(layers) * 2 * self.kv_heads * self.head_dim * dtype.itemsize)
         self.table = torch.zeros(SLOTS, _TABLE_COLUMNS, dtype=torch.int32, device=device)  # [slot, column] -> page
         self._planes = PAGE * torch.arange(2 * self.kv_heads, device=device).view(-1, 2).T.contiguous()
@@ -34,18 +37,43 @@ class Pool:
         return self._planes.view(2, -1, *[1] * pages.ndim) + starts
 
 
+class StatePool:
+    """Recurrent layers of one shape. A page holds the convolution's last inputs, and then each head's matrix."""
+
+    def __init__(self, mixer: Recurrent, layers: list[int], dtype: torch.dtype, device: torch.device) -> None:
+        conv = mixer.conv if isinstance(mixer, DeltaRule) else mixer
+        self.layers = layers
+        self.dtype = torch.promote_types(dtype, torch.float32)
+        self.window_shape = conv.width - 1, conv.channels
+        self.matrix_shape = (
+            (mixer.value_heads, mixer.key_dim, mixer.value_dim) if isinstance(mixer, DeltaRule) else (0,)
+        )
+        self.matrix_start = math.prod(self.window_shape)
+        self.page_shape = (max(1, self.matrix_start + math.prod(self.matrix_shape)),)
+        self.shape = PoolShape(None, 0, len(layers) * self.page_shape[0] * self.dtype.itemsize)
+        self.table = torch.zeros(SLOTS, 2, dtype=torch.int32, device=device)  # The prompt's page, and the row's own.
+
+
 class Cache:
     """Kernels find the memory through `addresses`, so a graph outlives any one allocation."""
 
     def __init__(self, spec: ModelSpec, dtype: torch.dtype, device: torch.device) -> None:
         self.dtype = dtype
         self.device = device
-        kinds: dict[Attention, list[int]] = {}
+        kinds: dict[Attention | Recurrent, list[int]] = {}
         for number, layer in enumerate(spec.layers):
-            assert isinstance(layer.mixer, Attention)
-            kinds.setdefault(replace(layer.mixer, softcap=None), []).append(number)
-        self.pools = [Pool(kind, layers, dtype, device) for kind, layers in kinds.items()]
-        self.pool_of = {number: pool for pool in self.pools for number in pool.layers}
+            assert isinstance(layer.mixer, Attention | Recurrent)
+            kind = replace(layer.mixer, softcap=None) if isinstance(layer.mixer, Attention) else layer.mixer
+            kinds.setdefault(kind, []).append(number)
+        self.pools = [
+            Pool(kind, layers, dtype, device) if isinstance(kind, Attention) else StatePool(kind, layers, dtype, device)
+            for kind, layers in kinds.items()
+        ]
+        self.key_pools = [pool for pool in self.pools if isinstance(pool, Pool)]
+        self.pool_of = {number: pool for pool in self.key_pools for number in pool.layers}
+        self.state_pools = {
+            number: pool for pool in self.pools if isinstance(pool, StatePool) for number in pool.layers
+        }
         self.addresses = torch.zeros(len(spec.layers), dtype=torch.int64, device=device)
         self.data = [self._empty(number, 0) for number in range(len(spec.layers))]
 
@@ -53,12 +81,18 @@ class Cache:
         """A layer's keys and values as rows, which `Pool.places` counts."""
         return self.data[layer].flatten(0, -2)
 
-    def widen_tables(self, columns: int) -> int:
-        """Let a row have this many pages. Returns how many it can have."""
-        for pool in self.pools:
+    def states(self, layer: int) -> tuple[Tensor, Tensor]:
+        """A recurrent layer's windows and matrices, page by page."""
+        pool, data = self.state_pools[layer], self.data[layer]
+        matrices = data[:, pool.matrix_start :][:, : math.prod(pool.matrix_shape)]
+        return data[:, : pool.matrix_start].unflatten(1, pool.window_shape), matrices.unflatten(1, pool.matrix_shape)
+
+    def widen_tables(self, columns: int) -> tuple[int, ...]:
+        """Let a row have this many pages of keys. Returns how many it can have."""
+        for pool in self.key_pools:
             if columns > pool.table.shape[1]:
                 pool.table = pool.table.new_zeros(SLOTS, 2 * columns)
-        return self.pools[0].table.shape[1]
+        return tuple(pool.table.shape[1] for pool in self.key_pools)
 
     def grow(self, sizes: Sequence[int]) -> None:
         """Give each pool this many pages. One layer moves at a time, so that little is held twice."""
@@ -88,9 +122,8 @@ class Cache:
             self.data = [self._empty(number, 0) for number in range(len(self.data))]
 
     def _empty(self, layer: int, pages: int) -> Tensor:
-        """[page, key head, key or value, token, head_dim]"""
-        pool = self.pool_of[layer]
-        return torch.empty(pages, pool.kv_heads, 2, PAGE, pool.head_dim, dtype=self.dtype, device=self.device)
+        pool = self.pool_of.get(layer) or self.state_pools[layer]
+        return torch.empty(pages, *pool.page_shape, dtype=pool.dtype, device=self.device)
 
 
 def free_bytes(device: torch.device) -> int | None:

@@ -14,11 +14,12 @@ from grpokit_generation.fused import FusedStep
 from grpokit_generation.fusing import fusable_weights
 from grpokit_generation.interface import IMPLEMENTATION, AttentionPass, Backend, attend
 from grpokit_generation.prefill import PrefillAttention
+from grpokit_generation.recurrence import SequenceRecurrence
 from grpokit_generation.steps import Step
 from grpokit_generation.support import Unsupported
 from grpokit_generation.transfers import upload
 from grpokit_generation.weights import LowPrecisionWeights, fingerprint, swap_in_lean_lora
-from grpokit_models import attention_implementation, describe, patch
+from grpokit_models import RECURRENCE_ARGUMENT, Recurrence, attention_implementation, describe, patch, recurrent_layers
 
 
 class Decoder:
@@ -43,6 +44,8 @@ class Decoder:
         modules = list(self._model.modules())
         dtype = self._cache.dtype
         with attention_implementation(self._model, IMPLEMENTATION), ExitStack() as stack:
+            if self._cache.state_pools:
+                stack.enter_context(recurrent_layers(self._model))
             for module in modules:
                 if isinstance(module, PreTrainedModel):  # This check reads the tokens on the host.
                     patch(stack, vars(module), "warn_if_padding_and_no_attention_mask", lambda *_: None)
@@ -65,21 +68,23 @@ class Decoder:
             return self.fused
 
     def prefill(self, prompts: Sequence[Sequence[int]], pages: Sequence[Sequence[Sequence[int]]]) -> None:
-        """Store the prompts' keys and values. `pages` holds each one's pages in each pool."""
-        attention = PrefillAttention(self._cache, [len(prompt) for prompt in prompts], pages)
+        """Store the prompts' keys, values and states. `pages` holds each one's pages in each pool."""
+        lengths = [len(prompt) for prompt in prompts]
+        attention = PrefillAttention(self._cache, lengths, pages)
+        recurrence = SequenceRecurrence.of_prompts(self._cache, lengths, pages) if self._cache.state_pools else None
         tokens = upload([token for prompt in prompts for token in prompt], self._cache.device)
         if self._fused_step and self._layers:
             self._fused_step(self._layers, tokens, attention.positions, attention)
         else:
-            self._forward(tokens[None], attention.positions[None], attention)
+            self._forward(tokens[None], attention.positions[None], attention, recurrence)
 
-    def decode(self, step: Step, attention: Backend) -> Tensor:
+    def decode(self, step: Step, attention: Backend, recurrence: Recurrence | None = None) -> Tensor:
         """The logits after each of the step's tokens. CUDA graphs capture this, so it may read nothing on the host."""
         if self._fused_step and self._layers:
             return self._model.lm_head(self._fused_step(self._layers, step.tokens, step.positions, attention))
-        return self._forward(step.tokens[:, None], step.positions[:, None], attention)
+        return self._forward(step.tokens[:, None], step.positions[:, None], attention, recurrence)
 
-    def _forward(self, tokens: Tensor, positions: Tensor, attention: Backend) -> Tensor:
+    def _forward(self, tokens: Tensor, positions: Tensor, attention: Backend, recurrence: Recurrence | None) -> Tensor:
         current = AttentionPass(attention, self._spec)
         output = self._model(
             input_ids=tokens,
@@ -88,8 +93,9 @@ class Decoder:
             logits_to_keep=1,
             return_dict=True,
             grpokit_pass=current,
+            **({RECURRENCE_ARGUMENT: recurrence} if recurrence else {}),
         )
-        if len(current.layers) != len(self._spec.layers):
+        if not current.is_complete:
             raise Unsupported("not every layer of the model uses transformers' attention interface")
         self._layers = current.layers
         return output.logits[:, 0]

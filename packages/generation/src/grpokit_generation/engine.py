@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from grpokit_generation import attention, drafts, steps
+from grpokit_generation import attention, drafts, recurrence, steps
 from grpokit_generation.cache import Cache
 from grpokit_generation.config import MAX_DRAFT, SamplingConfig
 from grpokit_generation.decoder import Decoder
@@ -19,7 +19,7 @@ from grpokit_generation.scheduler import Prefix, Scheduler
 from grpokit_generation.steps import Step, lay_out
 from grpokit_generation.support import reason_against_graphs
 from grpokit_generation.transfers import upload
-from grpokit_models import describe, reason_against_triton
+from grpokit_models import Recurrence, describe, reason_against_triton
 
 PREFILL_TOKENS = 8192
 _BURST = RECENT // (1 + MAX_DRAFT)
@@ -36,17 +36,19 @@ class Operations(NamedTuple):
     draft: Callable[[RowTable, Tensor], None]
     locate: Callable[[RowTable, Tensor, bool], Step]
     attention: Callable[[Cache, RowTable, Step], Backend]
+    recurrence: Callable[[Cache, RowTable, Step], Recurrence]
     advance: Callable[[RowTable, Step, Tensor], None]
 
 
 def operations(with_kernels: bool) -> Operations:
     if not with_kernels:
-        return Operations(drafts.draft, steps.locate, attention.StepAttention, steps.advance)
+        return Operations(drafts.draft, steps.locate, attention.StepAttention, recurrence.StepRecurrence, steps.advance)
     from grpokit_generation.kernels.attention import StepAttention
     from grpokit_generation.kernels.drafts import draft
+    from grpokit_generation.kernels.recurrence import StepRecurrence
     from grpokit_generation.kernels.steps import advance, locate
 
-    return Operations(draft, locate, StepAttention, advance)
+    return Operations(draft, locate, StepAttention, StepRecurrence, advance)
 
 
 def _prefill_batches(prefixes: Sequence[Prefix]) -> Iterator[list[Prefix]]:
@@ -140,7 +142,9 @@ class Engine:
             run(shape)
 
     def logits(self, step: Step) -> Tensor:
-        return self.decoder.decode(step, self.operations.attention(self.cache, self.table, step))
+        state = self.cache, self.table, step
+        recurrence = self.operations.recurrence(*state) if self.cache.state_pools else None
+        return self.decoder.decode(step, self.operations.attention(*state), recurrence)
 
     def _step(self, shape: Shape) -> None:
         """This is what a graph holds."""

@@ -7,11 +7,18 @@ from torch import Tensor, nn
 
 from grpokit_generation.attention import AttentionLayer
 from grpokit_generation.support import Unsupported
-from grpokit_models import Attention, ModelSpec
+from grpokit_models import RECURRENCE_ARGUMENT, Attention, ModelSpec
 
 # transformers builds no mask for an implementation that has no mask function, so the forward never waits for the host.
 IMPLEMENTATION = "grpokit_generation"
-_HARMLESS_ARGUMENTS = {"position_ids", "cache_position", "use_cache", "return_dict", "logits_to_keep"}
+_HARMLESS_ARGUMENTS = {
+    "position_ids",
+    "cache_position",
+    "use_cache",
+    "return_dict",
+    "logits_to_keep",
+    RECURRENCE_ARGUMENT,
+}
 
 Backend = Callable[[AttentionLayer, Tensor, Tensor, Tensor], Tensor]  # (layer, query, key, value) -> output
 
@@ -21,18 +28,22 @@ class AttentionPass:
 
     def __init__(self, backend: Backend, spec: ModelSpec, earlier: Sequence[AttentionLayer] = ()) -> None:
         self._backend = backend
-        self._spec = spec
+        mixers = (layer.mixer for layer in spec.layers)
+        self._described = [(number, mixer) for number, mixer in enumerate(mixers) if isinstance(mixer, Attention)]
         self.layers = list(earlier)  # What each layer so far has asked for.
+
+    @property
+    def is_complete(self) -> bool:
+        return len(self.layers) == len(self._described)
 
     def __call__(self, query: Tensor, key: Tensor, value: Tensor, options: dict[str, Any]) -> Tensor:
         scale = options.pop("scaling", None)
         window = options.pop("sliding_window", None)
         softcap = options.pop("softcap", None)
         _refuse_unknown_options(options)
-        number = len(self.layers)
-        described = self._spec.layers[number].mixer if number < len(self._spec.layers) else None
-        if not isinstance(described, Attention):
+        if self.is_complete:
             raise Unsupported("the model attends more often than its config has attention layers")
+        number, described = self._described[len(self.layers)]
         if key.shape != value.shape or key.shape[1::2] != (described.kv_heads, described.head_dim):
             raise Unsupported("the model's keys and values do not have the shape that its config gives")
         if described.window not in (None, window):  # No probe is long enough to show a window that only a mask holds.

@@ -21,11 +21,20 @@ class PoolShape(NamedTuple):
 
     window: int | None
     token_bytes: int  # of all these layers
+    state_bytes: int = 0  # Recurrent layers have this instead: one page holds their state, after however many tokens.
+
+    @property
+    def page_bytes(self) -> int:
+        return self.state_bytes or PAGE * self.token_bytes
+
+    def columns(self, tokens: int) -> int:
+        """Of a page table, for a prompt or for a row's own tokens."""
+        return min(tokens, 1) if self.state_bytes else pages_for(tokens)
 
     def prompt_pages(self, tokens: int) -> range:
         """Those that a prompt's members can see, as columns of their page table."""
-        end = pages_for(tokens)
-        return range(end - pages_for(min(tokens, self.window or tokens)), end)
+        end = self.columns(tokens)
+        return range(end - self.columns(min(tokens, self.window or tokens)), end)
 
     def first_visible(self, tokens: int) -> int:
         """The first of a row's own pages that anything after these tokens can see."""
@@ -33,7 +42,7 @@ class PoolShape(NamedTuple):
 
     def own_pages(self, tokens: int) -> int:
         """The most that a row holds on its way to this many tokens."""
-        return min(pages_for(tokens), pages_for((self.window or tokens) + MAX_WIDTH) + 1)
+        return min(self.columns(tokens), pages_for((self.window or tokens) + MAX_WIDTH) + 1)
 
     def row_pages(self, prompt_tokens: int, own_tokens: int) -> int:
         return len(self.prompt_pages(prompt_tokens)) + self.own_pages(own_tokens)
@@ -65,7 +74,7 @@ class Pages:
         for pool, (size, least) in enumerate(zip(self.sizes, needed, strict=True)):
             if least == size:
                 continue
-            affordable = max(least, self._one_row[pool]) + spare // (PAGE * self.shapes[pool].token_bytes)
+            affordable = max(least, self._one_row[pool]) + spare // self.shapes[pool].page_bytes
             grown = max(least, min(int(size * _GROWTH), affordable, self._max_rows * self._one_row[pool]))
             self._free[pool] += reversed(range(size, grown))
             self.sizes[pool] = grown
@@ -84,4 +93,4 @@ class Pages:
         return self._budget - self._bytes(list(map(max, sizes, self._one_row)))
 
     def _bytes(self, sizes: Sequence[int]) -> int:
-        return PAGE * sum(size * shape.token_bytes for size, shape in zip(sizes, self.shapes, strict=True))
+        return sum(size * shape.page_bytes for size, shape in zip(sizes, self.shapes, strict=True))

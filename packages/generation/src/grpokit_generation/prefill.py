@@ -79,7 +79,9 @@ class PrefillAttention:
         padded = first[:, None] + np.minimum(np.arange(sizes.max()), sizes[:, None] - 1)
         self._pad = upload(padded.flatten(), cache.device)
         by_pool = zip(cache.pools, zip(*pages, strict=True), strict=True)
-        self._stored = {pool: _stored(pool, lengths, held, cache.device) for pool, held in by_pool}
+        self._stored = {
+            pool: _stored(pool, lengths, held, cache.device) for pool, held in by_pool if isinstance(pool, Pool)
+        }
 
     def _batched(self, packed: Tensor) -> Tensor:
         tokens = packed.transpose(0, 1)

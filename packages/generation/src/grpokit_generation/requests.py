@@ -160,9 +160,12 @@ class RequestLoop:
         slots = [request.slot for request in requests]
         records = report.wait(slots)
         self._policy.observe(slots, [progress.fields[Field.TRIES : Field.HITS + 1] for progress in records])
-        ended = [one for one, progress in zip(requests, records, strict=True) if self._take(one, progress, burst)]
-        for request in ended:
-            self._scheduler.pause(request)
+        ended = []
+        for request, progress in zip(requests, records, strict=True):
+            if self._take(request, progress, burst):
+                stopped = progress.fields[Field.DONE] and progress.fields[Field.FED] == request.fed
+                self._scheduler.pause(request, ran_on=not stopped)
+                ended.append(request)
         return ended
 
     def _take(self, request: Request, progress: Progress, burst: _Burst) -> bool:

@@ -110,7 +110,7 @@ class Sampler:
         least = 0
         for pool in self._engine.cache.pools:
             pages = pool.shape.row_pages(prompt_tokens - 1, self._config.max_new_tokens)
-            least += min(tokens, PAGE * pages) * pool.shape.token_bytes
+            least += min(tokens, PAGE * pages) * pool.shape.token_bytes + pages * pool.shape.state_bytes
         return least
 
     def sample(
@@ -177,7 +177,8 @@ class Sampler:
     def _sample_on(self, engine: Engine, turns: Turns) -> bool:
         """Returns False if the engine has given up."""
         longest, budget, max_rows = self._limits(turns)
-        policy = DraftPolicy(self.draft_tokens, step_cost(self._inner, engine))
+        # A recurrent state cannot forget a wrong draft.
+        policy = DraftPolicy(0 if engine.cache.state_pools else self.draft_tokens, step_cost(self._inner, engine))
         try:
             with engine.rollout(longest, self._config.max_new_tokens, max_rows, budget) as scheduler:
                 engine.prepare(max_rows, beside_threads=turns.may_start_threads)

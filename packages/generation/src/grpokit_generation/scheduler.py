@@ -10,7 +10,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from grpokit_generation.completion import Transcript
-from grpokit_generation.pages import Pages, pages_for
+from grpokit_generation.pages import PAGE, Pages, pages_for
 from grpokit_generation.rows import MAX_ROWS
 
 # A prefill costs as much as several decode steps, so rows are admitted in batches, once this share is left running.
@@ -41,8 +41,8 @@ class Request:
     fed: int = 0  # own tokens that the cache is known to hold
     least_fed: int = 0  # and the bounds on that, once the queued steps have run
     most_fed: int = 0
-    pages: list[deque[int]] = field(default_factory=list)  # in each pool, up to page `end_page` of its own
-    end_page: int = 0
+    pages: list[deque[int]] = field(default_factory=list)  # in each pool
+    reserved: int = 0  # own tokens up to the end of its last page
 
     @property
     def key(self) -> tuple[int, int]:
@@ -95,22 +95,22 @@ class Scheduler:
 
     def reserve(self, growth: Mapping[Request, int]) -> bool:
         """Give each request pages for this many more tokens, or return False and change nothing."""
-        ends = {}
-        for request, tokens in growth.items():
-            end = pages_for(min(request.most_fed + tokens, self._max_new_tokens))
-            if end > request.end_page:
-                ends[request] = end
-        counts = [sum(end - request.end_page for request, end in ends.items())] * len(self.pages.shapes)
+        ends = {request: min(request.most_fed + tokens, self._max_new_tokens) for request, tokens in growth.items()}
+        ends = {request: PAGE * pages_for(end) for request, end in ends.items() if end > request.reserved}
+        counts = [
+            sum(shape.columns(end) - shape.columns(request.reserved) for request, end in ends.items())
+            for shape in self.pages.shapes
+        ]
         if not self.pages.has_room(counts):
             return False
         self.pages.make_free(counts)
         for request, end in ends.items():
-            first = pages_for(len(request.prefix.tokens)) + request.end_page
-            for pool, held in enumerate(request.pages):
-                taken = self.pages.take(pool, end - request.end_page)
+            for pool, (shape, held) in enumerate(zip(self.pages.shapes, request.pages, strict=True)):
+                first = shape.columns(request.reserved)
+                taken = self.pages.take(pool, shape.columns(end) - first)
                 held += taken
-                self._map(pool, request.slot, first, taken)
-            request.end_page = end
+                self._map(pool, request.slot, shape.columns(len(request.prefix.tokens)) + first, taken)
+            request.reserved = end
         return True
 
     def new_entries(self) -> list[list[tuple[int, int, int]]]:
@@ -121,7 +121,7 @@ class Scheduler:
     def release_unseen(self, request: Request) -> None:
         """Free the pages that have left their layers' window."""
         for pool, (shape, held) in enumerate(zip(self.pages.shapes, request.pages, strict=True)):
-            while len(held) > request.end_page - shape.first_visible(request.fed):
+            while len(held) > shape.columns(request.reserved) - shape.first_visible(request.fed):
                 self.pages.release(pool, [held.popleft()])
 
     def preempt(self) -> None:
@@ -142,9 +142,13 @@ class Scheduler:
         self._evict(request)
         self.waiting.appendleft(request)
 
-    def pause(self, request: Request) -> None:
+    def pause(self, request: Request, *, ran_on: bool = False) -> None:
+        """`ran_on` says that the device may have fed it tokens past its turn, which a recurrent state cannot forget."""
         self._stop(request)
         self._paused[request] = None
+        if ran_on and any(shape.state_bytes for shape in self.pages.shapes):
+            self._keep_for_next(request)
+            self._evict(self._paused.popitem()[0])
 
     def resume(self, request: Request) -> None:
         if request in self._paused:
@@ -157,9 +161,12 @@ class Scheduler:
         if request not in self._paused:  # Its pages went while it was paused.
             return
         del self._paused[request]
+        self._keep_for_next(request)
+        self._evict(request)
+
+    def _keep_for_next(self, request: Request) -> None:
         if self.waiting and self.waiting[0].prefix is request.prefix:
             self._keep(request.prefix)
-        self._evict(request)
 
     def _load(self) -> tuple[int, int]:
         """How many requests hold a place in the batch, and how many hold pages."""
@@ -214,10 +221,11 @@ class Scheduler:
         self.running[request] = None
         request.least_fed = request.most_fed = request.fed
         assert request.prefix.pages is not None
-        end = pages_for(len(request.prefix.tokens))
-        for pool, (shared, own) in enumerate(zip(request.prefix.pages, request.pages, strict=True)):
+        pools = zip(self.pages.shapes, request.prefix.pages, request.pages, strict=True)
+        for pool, (shape, shared, own) in enumerate(pools):
+            end = shape.columns(len(request.prefix.tokens))
             self._map(pool, request.slot, end - len(shared), shared)
-            self._map(pool, request.slot, end + request.end_page - len(own), own)
+            self._map(pool, request.slot, end + shape.columns(request.reserved) - len(own), own)
 
     def _stop(self, request: Request) -> None:
         del self.running[request]
@@ -228,7 +236,7 @@ class Scheduler:
         for pool, held in enumerate(request.pages):
             self.pages.release(pool, held)
         request.pages = []
-        request.fed = request.end_page = 0
+        request.fed = request.reserved = 0
         self._drop_reference(request.prefix)
 
     def _keep(self, prefix: Prefix | None) -> None:

@@ -5,7 +5,14 @@ from typing import Any, cast
 from torch import nn
 
 from grpokit_generation.config import SamplingConfig
-from grpokit_models import Experts, ModelSpec, describe, is_eight_bit, reason_against_adapters, unwrap
+from grpokit_models import (
+    ModelSpec,
+    describe,
+    is_eight_bit,
+    reason_against_adapters,
+    reason_against_recurrent_layers,
+    unwrap,
+)
 
 
 class Unsupported(Exception):
@@ -21,6 +28,7 @@ def reason_against_engine(model: nn.Module, config: SamplingConfig) -> str | Non
     try:
         return (
             _against_parts(describe(inner.config))
+            or reason_against_recurrent_layers(inner)
             or reason_against_adapters(model, served=["LORA"])
             or _against_placement(inner)
         )
@@ -39,8 +47,6 @@ def reason_against_graphs(model: nn.Module) -> str | None:
 def _against_parts(spec: ModelSpec) -> str | None:
     if spec.per_layer_settings:
         return f"the model's layers differ in {', '.join(spec.per_layer_settings)}"
-    if any(isinstance(layer.mlp, Experts) for layer in spec.layers):
-        return "the model routes tokens to experts"
     return spec.reason_against_shared_prompts()
 
 

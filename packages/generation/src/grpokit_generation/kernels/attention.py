@@ -225,7 +225,7 @@ class StepAttention:
     def __init__(self, cache: Cache, table: RowTable, step: Step) -> None:
         self._cache = cache
         self._step = step
-        self._spans = {pool: divide(pool, table, step) for pool in cache.pools}
+        self._spans = {pool: divide(pool, table, step) for pool in cache.key_pools}
         self._outputs: dict[tuple[Pool, int], Tensor] = {}  # Each layer overwrites the last one's.
 
     def __call__(self, layer: AttentionLayer, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
