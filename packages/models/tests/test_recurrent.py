@@ -24,10 +24,10 @@ def token_by_token(query, key, value, log_decay, beta, state):
     return torch.stack(outputs), state
 
 
-def test_the_delta_rule_and_its_gradient_match_a_loop_over_tokens():
+@pytest.mark.parametrize("lengths", [[150, 1, 64], [2, 3] * 35 + [40]], ids=["long", "many"])
+def test_the_delta_rule_and_its_gradient_match_a_loop_over_tokens(lengths):
     torch.manual_seed(0)
-    lengths = [150, 1, 64]
-    shapes = [(215, 2, 5), (215, 2, 5), (215, 4, 3), (215, 4), (215, 4), (3, 4, 5, 3)]
+    shapes = [(215, 2, 5), (215, 2, 5), (215, 4, 3), (215, 4), (215, 4), (len(lengths), 4, 5, 3)]
     leaves = [torch.randn(shape, dtype=torch.float64, requires_grad=True) for shape in shapes]
     # The last head forgets so fast that a chunk's decay underflows.
     inputs = [*leaves[:3], -leaves[3].exp() * torch.tensor([1e-3, 0.1, 1, 50]), leaves[4].sigmoid()]
