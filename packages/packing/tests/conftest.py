@@ -31,6 +31,21 @@ def rollout():
     return draw
 
 
+@pytest.fixture
+def assert_same(monkeypatch):
+    """Compare to fp64 precision. Models cast to fp32 for their norms and softmaxes, so those casts are widened."""
+    monkeypatch.setattr(torch, "float32", torch.float64)
+    monkeypatch.setattr(torch, "float", torch.float64)
+    monkeypatch.setattr(torch.Tensor, "float", torch.Tensor.double)
+    return _assert_same
+
+
+def _assert_same(actual, expected):
+    for name, ours, theirs in zip(("log-probs", "gradients"), actual, expected, strict=True):
+        error = (ours - theirs).norm() / theirs.norm()
+        assert error < 1e-12, f"{name} are off by {error:.2e}"
+
+
 def _backward(model, scored):
     """Backpropagate a weighted sum from each forward pass. Return all log-probs and gradients, flattened."""
     model.zero_grad()

@@ -9,21 +9,6 @@ from grpokit_models import FAMILIES, WRAPPERS
 from grpokit_packing import pack, packed_attention, unsupported_reason
 
 
-@pytest.fixture
-def assert_same(monkeypatch):
-    """Compare to fp64 precision. Models cast to fp32 for their norms and softmaxes, so those casts are widened."""
-    monkeypatch.setattr(torch, "float32", torch.float64)
-    monkeypatch.setattr(torch, "float", torch.float64)
-    monkeypatch.setattr(torch.Tensor, "float", torch.Tensor.double)
-    return _assert_same
-
-
-def _assert_same(actual, expected):
-    for name, ours, theirs in zip(("log-probs", "gradients"), actual, expected, strict=True):
-        error = (ours - theirs).norm() / theirs.norm()
-        assert error < 1e-12, f"{name} are off by {error:.2e}"
-
-
 @pytest.mark.parametrize("family", ["llama", "gemma2", "gpt2"])
 def test_the_budget_does_not_change_the_gradient(family, tiny, rollout, packed, unbatched, assert_same):
     model = tiny(family)
@@ -90,9 +75,9 @@ def test_inputs_serve_only_the_model_whose_block_is_open(tiny, rollout):
 
 
 @pytest.mark.parametrize(
-    ("family", "overrides"), [("lfm2", {"layer_types": ["conv", "full_attention"]}), ("mamba", {}), ("rwkv", {})]
+    ("family", "overrides"), [("lfm2_moe", {"layer_types": ["conv", "full_attention"]}), ("mamba", {}), ("rwkv", {})]
 )
-def test_recurrent_layers_refuse_a_pack_inside_the_block_too(family, overrides, tiny, rollout):
+def test_unknown_recurrent_layers_refuse_a_pack_inside_the_block_too(family, overrides, tiny, rollout):
     model = tiny(family, torch.float32, **overrides)
     with pytest.raises(ValueError, match=r"one long text|unpacked"), packed_attention(model):
         model(**pack(*rollout())[0].model_inputs())

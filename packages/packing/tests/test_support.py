@@ -30,7 +30,7 @@ PER_LAYER = {"full_attention": DYNAMIC, "sliding_attention": {"rope_type": "defa
         ("gpt2", {"add_cross_attention": True}, "cross-attention"),
         ("bloom", {}, "'bloom' architecture"),
         ("mamba", {}, "mamba|linear_attention"),
-        ("lfm2", {"layer_types": ["conv", "full_attention"]}, "conv"),
+        ("lfm2_moe", {"layer_types": ["conv", "full_attention"]}, "conv"),
         ("llama4_text", {}, "chunked_attention"),
         ("gpt_oss", {}, "'gpt_oss' architecture"),
         ("gemma4_text", {"use_bidirectional_attention": "vision"}, "'gemma4_text' architecture"),
@@ -48,7 +48,7 @@ def test_the_config_gives_a_reason(family, overrides, reason):
     ("family", "text", "reason"),
     [
         ("gemma4", {}, "'gemma4' architecture"),
-        ("qwen3_5", {}, "linear_attention"),
+        ("qwen3_5", {"hidden_act": "gelu"}, "linear_attention"),
         ("qwen3_vl", {}, "'qwen3_vl' architecture"),
         ("mistral3", {"model_type": "ministral3"}, "'ministral3' architecture"),
     ],

@@ -1,15 +1,28 @@
-"""Plug packed attention into a transformers model."""
+"""Plug packed attention and packed recurrent layers into a transformers model."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from grpokit_models import attention_implementation, unwrap
+from grpokit_models import (
+    RECURRENCE_ARGUMENT,
+    Attention,
+    ModelSpec,
+    Recurrent,
+    attention_implementation,
+    describe,
+    reason_against_recurrent_layers,
+    recurrent_layers,
+    unwrap,
+)
 from grpokit_packing.attention import attend
 from grpokit_packing.layout import Layout
+from grpokit_packing.mask import PackMask
+from grpokit_packing.recurrence import PackedRecurrence
 
 IMPLEMENTATION = "grpokit_packed"
 
@@ -23,12 +36,39 @@ def packed_attention(model: nn.Module) -> Iterator[None]:
     from transformers import AttentionInterface, AttentionMaskInterface
 
     inner = unwrap(model)
-    if not inner._supports_attention_backend:
+    spec = describe(inner.config)
+    recurrent = any(isinstance(layer.mixer, Recurrent) for layer in spec.layers)
+    # transformers does not set this flag on every recurrent family whose attention can be replaced.
+    if not inner._supports_attention_backend and not recurrent:
         raise ValueError(f"{type(inner).__name__} does not let its attention be replaced. Run this model unpacked.")
     AttentionInterface.register(IMPLEMENTATION, _attention)
     AttentionMaskInterface.register(IMPLEMENTATION, _describe_mask)
-    with attention_implementation(inner, IMPLEMENTATION):
+    with ExitStack() as stack:
+        stack.enter_context(attention_implementation(inner, IMPLEMENTATION))
+        if recurrent:
+            _pack_recurrent_layers(stack, inner, spec)
         yield
+
+
+def _pack_recurrent_layers(stack: ExitStack, model: Any, spec: ModelSpec) -> None:
+    if reason := spec.reason_against_shared_prompts() or reason_against_recurrent_layers(model):
+        raise ValueError(f"{type(model).__name__} cannot take packs, as {reason}. Run this model unpacked.")
+    decoder = model.get_decoder()
+    # A recurrent layer that is recomputed outside the block reads its mask, and raises.
+    masks: dict[str, Any] = dict.fromkeys(decoder.config.layer_types, PackMask.of(torch.empty(1, 2, device="cpu")))
+    for layer_type, layer in zip(decoder.config.layer_types, spec.layers, strict=False):
+        if isinstance(layer.mixer, Attention):
+            masks[layer_type] = PackedAttentionMask(layer.mixer.window, causal=True)
+    stack.enter_context(recurrent_layers(model))
+    stack.enter_context(decoder.register_forward_pre_hook(partial(_with_recurrence, masks), with_kwargs=True))
+
+
+def _with_recurrence(masks: dict[str, Any], decoder: Any, args: tuple, kwargs: dict[str, Any]) -> tuple[tuple, dict]:
+    """Ready masks keep the decoder from reading the pack's own, which still stops any other recurrent model."""
+    layout = kwargs.get("packed_layout")
+    if layout is None:
+        raise ValueError("The model got no pack. Inside packed_attention, call model(**pack.model_inputs()).")
+    return args, kwargs | {"attention_mask": masks, RECURRENCE_ARGUMENT: PackedRecurrence(layout, decoder.device)}
 
 
 class PackedAttentionMask:

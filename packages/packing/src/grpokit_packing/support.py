@@ -4,7 +4,7 @@ from typing import Any
 
 from torch import nn
 
-from grpokit_models import describe, reason_against_adapters, unwrap
+from grpokit_models import describe, reason_against_adapters, reason_against_recurrent_layers, unwrap
 from grpokit_packing.probe import probe_packing
 
 
@@ -36,7 +36,7 @@ def _against_parts(model: Any) -> str | None:
             return f"{type(body).__name__} is custom code, not transformers' own"
     if model.get_output_embeddings() is None:
         return f"{type(model).__name__} has no language-model head"
-    return None
+    return reason_against_recurrent_layers(model)
 
 
 def _against_dropout(model: Any) -> str | None:
