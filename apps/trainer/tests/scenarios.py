@@ -79,6 +79,8 @@ SAME = {
     "entropy": lambda: {"top_entropy_quantile": 0.55, "entropy_coef": 0.1, "gradient_checkpointing": True},
     "unpacked": lambda: {"model": make_model("bloom"), "importance_sampling_level": "sequence"},
     "experts": lambda: {"model": make_model("mixtral"), "router_aux_loss_coef": 0.5, "per_device": 2},
+    "delta-rule": lambda: {"model": make_model("qwen3_5_text"), "beta": 0.1, "checkpointed_layers": 1},
+    "short-conv": lambda: {"model": make_model("lfm2"), "peft_config": LoraConfig(**LORA), "token_budget": 24},
     "head-only": lambda: {"model": head_only()},
     "generate": lambda: {"rollout_func": short_and_long, "shuffle_dataset": False, "max_steps": 1},
     "best": lambda: {

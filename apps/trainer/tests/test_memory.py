@@ -57,6 +57,14 @@ def test_the_head_and_the_backward_pass_peak_at_different_times():
     assert footprint.tokens_within(1000 + 8000 + 300 * 210, 10) == 300
 
 
+@pytest.mark.parametrize(
+    ("sequences", "budget"), [((), 100), ((20, 30), 80), ((1,) * 50, 9), ((1, 1, 500), 80), ((40, 45), 84)]
+)
+def test_a_pass_of_the_shortest_sequences_has_room_for_their_states(sequences, budget):
+    footprint = replace(FOOTPRINT, tokens_per_sequence=10, sequences=sequences)
+    assert footprint.tokens_within(1000 + 100 * 1200, 0) == budget
+
+
 def test_the_footprint_is_near_what_autograd_holds(make_trainer):
     model = make_model(num_hidden_layers=4)
     footprint = measure_footprint(make_trainer(model, use_cpu=True).algorithm.updater.policy, shards=1)

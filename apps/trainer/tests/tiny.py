@@ -17,6 +17,10 @@ PROMPTS = ["1 + 2?", "a", "12 + 30 + 4?", "b c d", "77?", "9 + 9 + 9 + 9?", "e f
 
 _ROTARY = {"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2, "num_attention_heads": 2}
 _GQA = {**_ROTARY, "num_key_value_heads": 1, "head_dim": 16}
+_DELTA = {**_GQA, "layer_types": ["linear_attention", "full_attention"], "linear_num_key_heads": 1}
+_DELTA |= {"linear_num_value_heads": 2, "linear_key_head_dim": 8, "linear_value_head_dim": 8}
+_EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "experts_implementation": "eager"}
+_EXPERTS |= {"moe_intermediate_size": 16, "shared_expert_intermediate_size": 16}
 FAMILIES = {
     "qwen2": _GQA,
     "llama": _GQA,
@@ -30,6 +34,8 @@ FAMILIES = {
     "bloom": {"hidden_size": 32, "n_layer": 2, "n_head": 2},
     "mamba": {"hidden_size": 32, "num_hidden_layers": 2, "state_size": 4},
     "lfm2": {**_GQA, "layer_types": ["conv", "full_attention"], "block_auto_adjust_ff_dim": False},
+    "qwen3_5_text": _DELTA,
+    "qwen3_next": _DELTA | _EXPERTS,
     "mixtral": {**_GQA, "num_local_experts": 4, "experts_implementation": "eager"},
 }
 

@@ -1,7 +1,7 @@
 """What a transformers language model is made of, and the tools with which fast paths read, patch and probe it."""
 
 from grpokit_models.adapters import reason_against_adapters
-from grpokit_models.delta_rule import UNIT_EPS, gated_delta_rule
+from grpokit_models.delta_rule import DELTA_CHUNK, UNIT_EPS, gated_delta_rule
 from grpokit_models.describe import describe, length_dependent_rope
 from grpokit_models.errors import UnsupportedError
 from grpokit_models.head import read_head
@@ -9,7 +9,13 @@ from grpokit_models.layer_weights import AttentionWeights, LayerWeights, MLPWeig
 from grpokit_models.linear import Linear, Lora, is_eight_bit, read_linear, read_lora
 from grpokit_models.patching import Patches, attention_implementation, eval_mode, patch, unwrap
 from grpokit_models.probe import Reference, exact_attention, logit_errors, probe_tokens, rounding_of, run_probe
-from grpokit_models.recurrent import RECURRENCE_ARGUMENT, Recurrence, reason_against_recurrent_layers, recurrent_layers
+from grpokit_models.recurrent import (
+    RECURRENCE_ARGUMENT,
+    Recurrence,
+    reason_against_recurrent_layers,
+    recurrent_layers,
+    recurrent_projections,
+)
 from grpokit_models.registry import FAMILIES, WRAPPERS
 from grpokit_models.sizes import cached_values_per_token
 from grpokit_models.spec import (
@@ -33,6 +39,7 @@ from grpokit_models.tiny import tiny_config, tiny_model
 from grpokit_models.triton_trial import reason_against_triton
 
 __all__ = [
+    "DELTA_CHUNK",
     "FAMILIES",
     "RECURRENCE_ARGUMENT",
     "UNIT_EPS",
@@ -82,6 +89,7 @@ __all__ = [
     "reason_against_recurrent_layers",
     "reason_against_triton",
     "recurrent_layers",
+    "recurrent_projections",
     "rounding_of",
     "run_probe",
     "tiny_config",

@@ -53,6 +53,16 @@ def recurrent_layers(model: nn.Module) -> Iterator[None]:
         yield
 
 
+def recurrent_projections(model: nn.Module) -> set[str]:
+    """How the names of the recurrent layers' linear modules end, such as `conv.in_proj`."""
+    return {
+        f"{_MODULES[type(mixer)][0]}.{name}"
+        for _, mixer, module in _recurrent_modules(model)
+        for name, child in module.named_children()
+        if isinstance(child, nn.Linear)
+    }
+
+
 def _recurrent_modules(model: nn.Module) -> Iterator[tuple[int, Recurrent, Any]]:
     inner = unwrap(model)
     for number, layer in enumerate(describe(inner.config).layers):

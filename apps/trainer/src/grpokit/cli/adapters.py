@@ -14,6 +14,7 @@ from grpokit.cli.job import Job
 from grpokit.config import GRPOConfig
 from grpokit.data.files.columns import listing
 from grpokit.errors import UsageError
+from grpokit.model.adapters import with_default_targets
 from grpokit.model.multimodal import auto_class
 from grpokit.model.places import is_adapter, load_config
 
@@ -44,7 +45,7 @@ def check_lora(adapter: LoraConfig, job: Job, args: GRPOConfig) -> None:
     with suppress(Exception), warnings.catch_warnings(action="ignore"), torch.device("meta"):
         layout = auto_class(config).from_config(config, trust_remote_code=False)
         try:
-            get_peft_model(layout, copy.deepcopy(adapter))
+            get_peft_model(layout, with_default_targets(layout, copy.deepcopy(adapter)))
         except (ValueError, re.error) as error:
             refusal = " ".join(str(error).split())
             layers = {name.rpartition(".")[2]: None for name, part in layout.named_modules() if _is_matrix(part)}

@@ -32,7 +32,9 @@ class Job(DataOptions):
     lora_r: int = option(16, "LoRA rank. Default: 16.")
     lora_alpha: int = option(32, "LoRA scale. Default: 32.")
     lora_dropout: float = option(0.05, "Stored with the adapter; dropout is off during GRPO.")
-    lora_target_modules: list[str] | None = option(None, "Modules to adapt, or all-linear. Default: PEFT's choice.")
+    lora_target_modules: list[str] | None = option(
+        None, "Modules to adapt, or all-linear. Default: PEFT's choice, and the projections of recurrent layers."
+    )
     lora_target_parameters: list[str] | None = option(None, "Parameters to adapt, such as fused experts.")
     lora_modules_to_save: list[str] | None = option(None, "Modules to train in full beside the adapter.")
     lora_task_type: str = option("CAUSAL_LM", "PEFT's task type.")

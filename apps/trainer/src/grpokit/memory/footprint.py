@@ -1,5 +1,6 @@
 """How much memory a training step of this model takes, as a function of its plan. All sizes are in bytes."""
 
+import math
 import weakref
 from dataclasses import dataclass
 
@@ -13,11 +14,13 @@ from grpokit.model.places import Model
 from grpokit.model.policy import Policy
 from grpokit.records import Padded
 from grpokit_checkpointing import autocast, checkpointable_layers
-from grpokit_models import reason_against_triton
+from grpokit_models import DELTA_CHUNK, DeltaRule, Recurrent, describe, reason_against_triton, unwrap
 from grpokit_packing import Pack, pack
 
 # While one layer runs backward it holds its activations, recomputed if need be, and about as much again in gradients.
 _WORKING_LAYERS = 2
+# Beside the state that it saves, a working layer holds the last state and the gradients of both.
+_STATE_COPIES = 2
 _HEAD_CHUNK = 4096  # tokens whose logits the fused head holds at once
 _HEAD_LOGITS = 2048 * 160_000  # the most logits in such a chunk; twice as many in a wide model
 # Tokens times a layer's weights that keep one of a GPU's SMs busy for as long as the host takes to launch the layer.
@@ -36,6 +39,9 @@ class Footprint:
     head_fixed: int  # while the head runs
     head_left: int  # what it leaves during the layers' backward pass
     efficient_tokens: int = _FEW_TOKENS  # A smaller pass waits for the host, which costs more than checkpointing.
+    # A recurrent layer holds a state for each prompt and completion, which takes as much as this many tokens.
+    tokens_per_sequence: int = 0
+    sequences: tuple[int, ...] = ()  # the lengths of those in the step, ascending
 
     def per_token(self, checkpointed: int) -> float:
         return max(per_token for _, per_token in self._peaks(checkpointed))
@@ -45,7 +51,15 @@ class Footprint:
         return self.activations_per_token / self.layers
 
     def tokens_within(self, room: float, checkpointed: int) -> int:
-        return min(int((room - fixed) // per_token) for fixed, per_token in self._peaks(checkpointed))
+        """The largest token budget at which any pass fits, even one of all the shortest sequences."""
+        tokens = min(int((room - fixed) // per_token) for fixed, per_token in self._peaks(checkpointed))
+        filled = 0
+        for length in self.sequences:
+            filled += length
+            if filled + self.tokens_per_sequence > tokens:
+                return min(tokens, filled - 1)
+            tokens -= self.tokens_per_sequence
+        return tokens
 
     def _peaks(self, checkpointed: int) -> list[tuple[float, float]]:
         """The fixed and the per-token bytes at the head, and in the last layer's backward pass."""
@@ -59,22 +73,30 @@ class Footprint:
 
 
 def measure_footprint(policy: Policy, shards: int) -> Footprint:
-    """Count what two short forward passes save for backward. Checkpointing must be off."""
+    """Count what a few short forward passes save for backward. Checkpointing must be off."""
     model = policy.model
-    short, long = (_saved_bytes(policy, tokens) for tokens in (16, 32))
-    per_token = max(long - short, 16) / 16
+    mixers = [layer.mixer for layer in describe(unwrap(model).config).layers]
+    chunked = any(isinstance(mixer, DeltaRule) for mixer in mixers)
+    half = DELTA_CHUNK if chunked else 8  # The delta rule's memory grows by whole chunks.
+    short, long = (_saved_bytes(policy, length, [length]) for length in (half, 2 * half))
+    per_token = max((long - short) / (2 * half), 1)
+    tokens_per_sequence = DELTA_CHUNK if chunked else 0  # transformers pads each row to whole chunks.
+    if policy.packed and any(isinstance(mixer, Recurrent) for mixer in mixers):
+        per_sequence = _saved_bytes(policy, half, [half, 2]) - short
+        tokens_per_sequence = math.ceil(_STATE_COPIES * per_sequence / per_token)
     embedding = model.get_input_embeddings().weight
     head_per_token, head_fixed = _head_bytes(policy, embedding)
     return Footprint(
         layers=max(1, len(checkpointable_layers(model))),
         gradients=_gradient_bytes(model, shards),
         activations_per_token=per_token,
-        weight_casts=max(0, int(short - 16 * per_token)),
+        weight_casts=max(0, int(short - 2 * half * per_token)),
         layer_input_per_token=embedding.shape[1] * embedding.element_size(),
         head_per_token=head_per_token,
         head_fixed=head_fixed,
         head_left=embedding.nbytes if embedding.requires_grad else 0,
         efficient_tokens=_efficient_tokens(model),
+        tokens_per_sequence=tokens_per_sequence,
     )
 
 
@@ -136,14 +158,14 @@ def _gradient_bytes(model: torch.nn.Module, shards: int) -> int:
     return gradients // shards + 2 * (outside + _WORKING_LAYERS * max(layers, default=0))
 
 
-def _saved_bytes(policy: Policy, tokens: int) -> int:
+def _saved_bytes(policy: Policy, prompt_length: int, lengths: list[int]) -> int:
     model = policy.model
-    half = (0,) * (tokens // 2)
+    prompt, completions = (0,) * prompt_length, [(0,) * length for length in lengths]
     inputs: Pack | Padded
     if policy.packed:
-        inputs = pack([half], [[half]], token_budget=tokens)[0].to(model.device)
+        inputs = pack([prompt], [completions])[0].to(model.device)
     else:
-        inputs = pad([half], [half]).to(model.device)
+        inputs = pad([prompt] * len(completions), completions).to(model.device)
     seen = weakref.WeakSet(tensor.untyped_storage() for tensor in (*model.parameters(), *model.buffers()))
     total = 0
 

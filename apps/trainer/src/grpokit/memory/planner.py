@@ -10,7 +10,8 @@ import os
 import sys
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from itertools import groupby
 
 import psutil
 import torch
@@ -57,6 +58,13 @@ def choose_plan(footprint: Footprint, room: float, longest_row: int, total: int,
         layers = next(fitting, footprint.layers)
     token_budget = args.token_budget or max(longest_row, min(ample, footprint.tokens_within(room, layers)))
     return Plan(token_budget, layers)
+
+
+def _sequence_lengths(rows: Sequence[Row]) -> tuple[int, ...]:
+    """Of the prompts and completions as a pack feeds them. Padded rows are longer, so no more of them fit a pass."""
+    prompts = [len(prompt) for prompt, _ in groupby(row.prompt_ids for row in rows)]
+    completions = [max(len(row.completion.token_ids) - 1, 0) for row in rows]
+    return tuple(sorted(prompts + completions))
 
 
 class Planner:
@@ -186,7 +194,10 @@ class Planner:
         lengths = [len(row.prompt_ids) + len(row.completion.token_ids) for row in rows]
         least = max(lengths) * (self._rows_per_pass or 1)
         ample = _AMPLE_TOKENS if self._on_gpu else _AMPLE_CPU_TOKENS
-        return choose_plan(self._footprint, self._room("update"), least, sum(lengths), ample, self._args)
+        footprint = self._footprint
+        if footprint.tokens_per_sequence:
+            footprint = replace(footprint, sequences=_sequence_lengths(rows))
+        return choose_plan(footprint, self._room("update"), least, sum(lengths), ample, self._args)
 
     def _backing_off(self, stage: str, cause: str) -> Iterator[None]:
         """Plan for less memory at each turn, until the caller finds its plan changed. Raises if it never does."""

@@ -5,14 +5,15 @@ import logging
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any
 
-from peft import PeftConfig, PeftModel, get_peft_model, get_peft_model_state_dict
+from peft import LoraConfig, PeftConfig, PeftModel, get_peft_model, get_peft_model_state_dict
 from peft.tuners.tuners_utils import BaseTunerLayer
 from peft.utils.other import AuxiliaryTrainingWrapper
 from torch import nn
 
-from grpokit_models import unwrap
+from grpokit_models import recurrent_projections, unwrap
 
 logger = logging.getLogger("grpokit")
 
@@ -28,7 +29,7 @@ def add_adapter(model: Any, config: PeftConfig) -> Any:
     given, names = getattr(config, "target_modules", None), [f".{name}" for name, _ in model.named_modules()]
     absent = {target for target in given or () if not any(name.endswith(f".{target}") for name in names)}
     whole = list(getattr(config, "modules_to_save", None) or ())
-    adapted: Any = get_peft_model(model, config)
+    adapted: Any = get_peft_model(model, with_default_targets(model, config))
     # It turns the older names of fused experts into target_parameters.
     kept = getattr(adapted.active_peft_config, "target_modules", None) or ()
     unknown = [] if isinstance(given, str) else sorted(absent.intersection(kept))
@@ -36,6 +37,15 @@ def add_adapter(model: Any, config: PeftConfig) -> Any:
     if unknown:
         logger.warning("The adapter names %s, and the model has no such module. Check the spelling.", unknown)
     return adapted
+
+
+def with_default_targets(model: Any, config: PeftConfig) -> PeftConfig:
+    """PEFT has no default for recurrent layers, and its usual queries and values would adapt few of the layers."""
+    if not isinstance(config, LoraConfig) or config.target_modules is not None or config.target_parameters:
+        return config
+    if projections := recurrent_projections(model):
+        return replace(config, target_modules=["q_proj", "v_proj", *projections])
+    return config
 
 
 def continue_adapter(model: Any) -> Any:
