@@ -16,6 +16,8 @@ os.environ.setdefault("HYPOTHESIS_STORAGE_DIRECTORY", os.path.abspath(".pytest_c
 if not torch.cuda.is_available():
     # Triton reads this when a kernel is defined, so it must be set before any test module is imported.
     os.environ.setdefault("TRITON_INTERPRET", "1")
+    # transformers 5.17 would call fla on a CPU, in the stock models that tests compare with.
+    sys.modules.setdefault("fla", None)
 
 
 @pytest.hookimpl(wrapper=True)

@@ -35,7 +35,7 @@ from grpokit.update.updater import Updater
 from grpokit_checkpointing import autocast, disable_checkpointing
 from grpokit_generation import Sampler
 from grpokit_loss import Head, Objective, check_liger
-from grpokit_models import length_dependent_rope
+from grpokit_models import Patches, length_dependent_rope, without_failing_fla
 
 _NEEDS_ENGINE = "it needs the rollout engine"
 
@@ -156,10 +156,11 @@ def _policy(model: Model, objective: Objective, temperature: float, paths: FastP
     model.eval()
     disable_checkpointing(model)
     with autocast(model.device, dtype):
-        kernels = paths.layer_kernels()
+        kernels = Patches(without_failing_fla(model).entries + paths.layer_kernels().entries)
         with kernels.active():
             head, packed = paths.head(), paths.can_pack(bool(balancing))
             fused_layers = paths.fused_layers(packed)
+            paths.check_delta_kernels(packed)
     return Policy(
         model=model,
         objective=objective,

@@ -1,7 +1,7 @@
 """What a transformers language model is made of, and the tools with which fast paths read, patch and probe it."""
 
 from grpokit_models.adapters import reason_against_adapters
-from grpokit_models.delta_rule import DELTA_CHUNK, UNIT_EPS, gated_delta_rule
+from grpokit_models.delta_rule import gated_delta_rule, reason_against_delta_kernels
 from grpokit_models.describe import describe, length_dependent_rope
 from grpokit_models.errors import UnsupportedError
 from grpokit_models.head import read_head
@@ -34,8 +34,10 @@ from grpokit_models.spec import (
     UnknownMixer,
 )
 from grpokit_models.stock import is_hooked, is_stock_code, is_stock_module
+from grpokit_models.stock_fla import without_failing_fla
 from grpokit_models.table import models_table
 from grpokit_models.tiny import tiny_config, tiny_model
+from grpokit_models.torch_delta_rule import DELTA_CHUNK, UNIT_EPS
 from grpokit_models.triton_trial import reason_against_triton
 
 __all__ = [
@@ -86,6 +88,7 @@ __all__ = [
     "read_linear",
     "read_lora",
     "reason_against_adapters",
+    "reason_against_delta_kernels",
     "reason_against_recurrent_layers",
     "reason_against_triton",
     "recurrent_layers",
@@ -95,4 +98,5 @@ __all__ = [
     "tiny_config",
     "tiny_model",
     "unwrap",
+    "without_failing_fla",
 ]

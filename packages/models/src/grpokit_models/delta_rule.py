@@ -5,18 +5,28 @@ For each value head, a token with unit key k and value v turns the state S [Dk, 
 Shapes: T tokens, N sequences, K key heads of width Dk, and V value heads of width Dv.
 """
 
-from collections.abc import Iterator, Sequence
-from functools import lru_cache
-from itertools import accumulate, groupby
-from typing import Any, NamedTuple
+import warnings
+from collections.abc import Callable, Sequence
+from functools import cache
+from importlib.util import find_spec
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
+from torch.autograd.graph import saved_tensors_hooks
 
-UNIT_EPS = 1e-6  # under the root, where queries and keys are scaled to unit length
-DELTA_CHUNK = 64  # tokens between two states, here and in transformers' own layers
-_MOST_SEQUENCES = 64  # in one step, which bounds its working memory
+from grpokit_models.torch_delta_rule import torch_delta_rule
+from grpokit_models.triton_trial import reason_against_triton
+
+Heads = tuple[int, int, int, int]  # K, Dk, V, Dv
+Rule = Callable[[Sequence[Tensor], Sequence[int], Tensor], tuple[Tensor, Tensor]]
+
+_TRIAL_LENGTHS = (150, 1, 64, 41)
+_TRIAL_RESULTS = (
+    "output",
+    "last state",
+    *(f"gradient of {name}" for name in ("q", "k", "v", "decay", "beta", "state")),
+)
+_ROUNDING_STEPS = 4  # The kernels round their intermediates to the inputs' type.
 
 
 def gated_delta_rule(
@@ -32,115 +42,76 @@ def gated_delta_rule(
     if states is None:
         states = value.new_zeros(len(lengths), value.shape[1], key.shape[2], value.shape[2])
     states = states.to(torch.promote_types(value.dtype, torch.float32))
-    steps = _schedule(tuple(lengths), value.device)
-    return _Chunked.apply(steps, torch.is_grad_enabled(), states, query, key, value, log_decay, beta)
+    heads = key.shape[1], key.shape[2], value.shape[1], value.shape[2]
+    rule: Rule = torch_delta_rule
+    if all(lengths) and reason_against_delta_kernels(value.device, value.dtype, heads) is None:
+        from grpokit_models.fla_delta_rule import fla_delta_rule
+
+        rule = fla_delta_rule
+    return rule((query, key, value, log_decay, beta), lengths, states)
 
 
-class _Step(NamedTuple):
-    """One chunk of each of n sequences, padded to the longest."""
-
-    sequences: Tensor  # [n]
-    sources: Tensor  # [n, tokens]; padding repeats the sequence's last token
-    targets: Tensor  # [n, tokens]; padding goes to a spare row, T
-    padding: Tensor  # [n, tokens, 1]
-
-    def read(self, inputs: Sequence[Tensor]) -> list[Tensor]:
-        query, key, value, log_decay, beta = (one[self.sources] for one in inputs)
-        # Padding has a decay of 1 and a beta of 0, and so leaves the state alone.
-        return [query, key, value, log_decay.masked_fill_(self.padding, 0), beta.masked_fill_(self.padding, 0)]
+@cache
+def reason_against_delta_kernels(device: torch.device, dtype: torch.dtype, heads: Heads) -> str | None:
+    """Why `gated_delta_rule` runs in plain torch, or None once fla's kernels have matched it in both directions."""
+    if reason := reason_against_triton(device):
+        return reason
+    if dtype not in (torch.bfloat16, torch.float16):
+        return f"the kernels need bfloat16 or float16, and the layers run in {dtype}"
+    if reason := _try_kernels(device, dtype, heads):
+        warnings.warn(f"The gated delta rule runs in plain torch, which is slower: {reason}.", stacklevel=1)
+    return reason
 
 
-@lru_cache(maxsize=4)  # Every layer asks for the same.
-def _schedule(lengths: tuple[int, ...], device: torch.device) -> list[_Step]:
-    ends = list(accumulate(lengths))
-    bounds = torch.tensor([range(len(ends)), ends, lengths], device="cpu")
-    steps = []
-    for batch in _similar_lengths(lengths):
-        columns = bounds[:, batch]
-        if device.type == "cuda":  # From pinned memory, the host does not wait for the copy.
-            columns = columns.pin_memory()
-        sequences, end, length = columns.to(device, non_blocking=True)[..., None]
-        longest = lengths[batch[0]]
-        tokens = end - length + torch.arange(longest, device=device)
-        padding = tokens >= end
-        tables = tokens.minimum(end - 1), tokens.masked_fill(padding, ends[-1]), padding[..., None]
-        for start in range(0, longest, DELTA_CHUNK):
-            alive = sum(lengths[sequence] > start for sequence in batch)
-            chunk = (table[:alive, start : start + DELTA_CHUNK] for table in tables)
-            steps.append(_Step(sequences[:alive, 0], *chunk))
-    return steps
+def _try_kernels(device: torch.device, dtype: torch.dtype, heads: Heads) -> str | None:
+    if find_spec("fla") is None:
+        return "fla-core is not installed"
+    try:
+        from grpokit_models.fla_delta_rule import fla_delta_rule
+
+        errors = trial_errors(fla_delta_rule, device, dtype, heads)
+    except torch.OutOfMemoryError:
+        raise
+    except Exception as error:  # fla and Triton's compiler fail in any way they like.
+        return f"a trial of fla raised {type(error).__name__}: {error!s:.300}"
+    for name, size in errors.items():
+        if not size <= _ROUNDING_STEPS * torch.finfo(dtype).eps:
+            return f"fla's {name} is off by {size:.2g} of its norm"
+    return None
 
 
-def _similar_lengths(lengths: Sequence[int]) -> Iterator[list[int]]:
-    """Batches of sequences, each with its longest first. Padding at most doubles a sequence."""
-    order = sorted(range(len(lengths)), key=lambda sequence: -lengths[sequence])
-    for _, similar in groupby(order, key=lambda sequence: min(lengths[sequence], DELTA_CHUNK // 2).bit_length()):
-        members = list(similar)
-        for first in range(0, len(members), _MOST_SEQUENCES):
-            yield members[first : first + _MOST_SEQUENCES]
+def trial_errors(rule: Rule, device: torch.device, dtype: torch.dtype, heads: Heads) -> dict[str, float]:
+    """The relative error of each result and gradient, against plain torch in float32."""
+    # The first call comes from inside some forward pass, whose modes and hooks must not apply here.
+    own_hooks = saved_tensors_hooks(Tensor.detach, Tensor.detach)
+    with torch.inference_mode(False), torch.enable_grad(), torch.autocast(device.type, enabled=False), own_hooks:
+        tensors = _trial_tensors(device, dtype, heads)
+        actual = _differentiated(rule, tensors)
+        expected = _differentiated(torch_delta_rule, [one.float() for one in tensors])
+    pairs = zip(_TRIAL_RESULTS, actual, expected, strict=True)
+    return {name: float((ours - exact).norm() / exact.norm()) for name, ours, exact in pairs}
 
 
-class _Chunked(torch.autograd.Function):
-    """Saves its inputs and the state before each chunk, where autograd would save about five times as much."""
+def _trial_tensors(device: torch.device, dtype: torch.dtype, heads: Heads) -> list[Tensor]:
+    """The five inputs, the first states, and the gradients of the output and of the last states."""
+    key_heads, key_dim, value_heads, value_dim = heads
+    generator = torch.Generator().manual_seed(0)
+    tokens = sum(_TRIAL_LENGTHS)
 
-    @staticmethod
-    def forward(ctx: Any, steps: list[_Step], saves: bool, states: Tensor, *inputs: Tensor) -> tuple[Tensor, Tensor]:
-        states = states.clone()
-        output = _with_spare_row(inputs[2])
-        befores = []
-        for step in steps:
-            before = states[step.sequences]
-            output[step.targets], states[step.sequences] = _advance(before, *step.read(inputs))
-            if saves:
-                befores.append(before)
-        ctx.steps = steps
-        ctx.save_for_backward(*inputs, *befores)
-        return output[:-1], states
+    def draw(*shape: int) -> Tensor:
+        return torch.randn(shape, generator=generator, dtype=torch.float32, device="cpu").to(device)
 
-    @staticmethod
-    @once_differentiable
-    def backward(ctx: Any, output_grad: Tensor, states_grad: Tensor) -> tuple[Tensor | None, ...]:
-        saved = ctx.saved_tensors
-        inputs, befores = saved[:5], saved[5:]
-        states_grad = states_grad.clone()
-        grads = [_with_spare_row(one) for one in inputs]
-        for step, before in zip(reversed(ctx.steps), reversed(befores), strict=True):
-            leaves = [one.detach().requires_grad_() for one in (before, *step.read(inputs))]
-            upstream = output_grad[step.sources].masked_fill_(step.padding[..., None], 0), states_grad[step.sequences]
-            with torch.enable_grad(), torch.autocast(before.device.type, enabled=False):
-                states_grad[step.sequences], *parts = torch.autograd.grad(_advance(*leaves), leaves, upstream)
-            for grad, part in zip(grads, parts, strict=True):
-                grad[step.targets] = part
-        return None, None, states_grad, *(grad[:-1] for grad in grads)
+    query, key = draw(2, tokens, key_heads, key_dim).to(dtype)
+    value, output_grad = draw(2, tokens, value_heads, value_dim).to(dtype)
+    states, states_grad = draw(2, len(_TRIAL_LENGTHS), value_heads, key_dim, value_dim)
+    rates = torch.logspace(-3, 0, value_heads, device=device)  # Some heads remember across chunks.
+    log_decay = -rates * draw(tokens, value_heads).exp()
+    beta = draw(tokens, value_heads).sigmoid().to(dtype)
+    # Queries are scaled by this, so that both of these gradients weigh alike.
+    return [query, key, value, log_decay, beta, states, output_grad, states_grad * key_dim**-0.5]
 
 
-def _with_spare_row(like: Tensor) -> Tensor:
-    return like.new_empty(len(like) + 1, *like.shape[1:])
-
-
-def _advance(states: Tensor, *inputs: Tensor) -> tuple[Tensor, Tensor]:
-    """The inputs and the output are [n, tokens, heads, ...]."""
-    query, key, value, log_decay, beta = (one.transpose(1, 2).to(states.dtype) for one in inputs)
-    with torch.autocast(states.device.type, enabled=False):
-        group = value.shape[1] // key.shape[1]
-        query, key = (_unit(heads).repeat_interleave(group, 1) for heads in (query, key))
-        output, states = _through_chunk(states, query * key.shape[3] ** -0.5, key, value, log_decay, beta)
-    return output.transpose(1, 2).to(inputs[2].dtype), states
-
-
-def _unit(heads: Tensor) -> Tensor:
-    return heads * (heads.square().sum(-1, keepdim=True) + UNIT_EPS).rsqrt()
-
-
-def _through_chunk(
-    states: Tensor, query: Tensor, key: Tensor, value: Tensor, log_decay: Tensor, beta: Tensor
-) -> tuple[Tensor, Tensor]:
-    """All are [N, V, tokens, ...]. A token's correction depends on the earlier ones: a triangular system."""
-    since_start = log_decay.cumsum(-1)[..., None]
-    between = (since_start - since_start.mT).tril().exp().tril()  # the decay from each token to each later one
-    wanted = beta[..., None] * (value - since_start.exp() * (key @ states))
-    overlaps = beta[..., None] * between * (key @ key.mT)
-    corrections = torch.linalg.solve_triangular(overlaps.tril(-1), wanted, upper=False, unitriangular=True)
-    output = since_start.exp() * (query @ states) + (between * (query @ key.mT)) @ corrections
-    whole = since_start[..., -1:, :]
-    return output, whole.exp() * states + (key * (whole - since_start).exp()).mT @ corrections
+def _differentiated(rule: Rule, tensors: list[Tensor]) -> list[Tensor]:
+    leaves = [one.detach().requires_grad_() for one in tensors[:6]]
+    results = rule(leaves[:5], _TRIAL_LENGTHS, leaves[5])
+    return [one.detach() for one in (*results, *torch.autograd.grad(results, leaves, tensors[6:]))]

@@ -11,6 +11,7 @@ from grpokit_models.describe import describe
 from grpokit_models.linear import is_eight_bit
 from grpokit_models.patching import attention_implementation, eval_mode, unwrap
 from grpokit_models.spec import Attention
+from grpokit_models.stock_fla import without_fla
 
 # Tolerances are in the units of `logit_errors`.
 _NOISE_MARGIN = 3
@@ -24,7 +25,7 @@ _TRAINED_TOKENS = 2000  # The start of a vocabulary is trained text, and its end
 def run_probe(model: nn.Module, check: Callable[[], str | None]) -> str | None:
     """Run `check` in eval mode without gradients. Returns its reason against a fast path, or the error it raised."""
     try:
-        with torch.no_grad(), eval_mode(model):
+        with torch.no_grad(), eval_mode(model), without_fla(model).active():
             return check()
     except torch.OutOfMemoryError:
         raise

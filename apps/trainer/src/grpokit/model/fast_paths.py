@@ -10,7 +10,7 @@ from grpokit.model.places import Model
 from grpokit.model.probes import proven_head, proven_layer_kernels
 from grpokit_generation import Sampler, SamplingConfig
 from grpokit_loss import Head, UnsupportedError
-from grpokit_models import Patches
+from grpokit_models import DeltaRule, Patches, describe, reason_against_delta_kernels, unwrap
 from grpokit_packing import FusedLayers, unsupported_reason
 
 logger = logging.getLogger("grpokit")
@@ -89,6 +89,18 @@ class FastPaths:
         layers = FusedLayers(self._model)
         self.reasons["Fused layers"] = layers.unsupported_reason
         return None if layers.unsupported_reason else layers
+
+    def check_delta_kernels(self, packed: bool) -> None:
+        """Only a model with the gated delta rule lists this path. It warns by itself."""
+        model = unwrap(self._model)
+        dtype = settings.autocast_dtype(self._args) or model.dtype
+        for layer in describe(model.config).layers:
+            if isinstance(rule := layer.mixer, DeltaRule):
+                heads = rule.key_heads, rule.key_dim, rule.value_heads, rule.value_dim
+                reason = "they are part of packing"
+                self.reasons["Delta rule kernels"] = (
+                    reason_against_delta_kernels(model.device, dtype, heads) if packed else reason
+                )
 
 
 def new_sampler(
