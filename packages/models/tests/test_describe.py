@@ -30,8 +30,8 @@ def observed_attention(model):
     """Each layer's attention as the model calls it, with the window that its mask would have."""
     seen = []
 
-    def attend(module, query, key, value, mask, softcap=None, **_):
-        seen.append(Attention(key.shape[1], key.shape[3], mask.window, softcap))
+    def attend(module, query, key, value, mask, softcap=None, s_aux=None, **_):
+        seen.append(Attention(key.shape[1], key.shape[3], mask.window, softcap, s_aux is not None))
         return query.transpose(1, 2), None
 
     class Mask:

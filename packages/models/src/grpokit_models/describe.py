@@ -81,7 +81,7 @@ def _mixer(family: Family | None, config: "PreTrainedConfig", layer_type: str | 
     slides = family.sliding_window and layer_type != "full_attention"
     window = config.sliding_window if slides else None
     softcap = config.attn_logit_softcapping if family.attention_softcap else None
-    return Attention(*key_shape(config), window, softcap)
+    return Attention(*key_shape(config), window, softcap, family.sinks)
 
 
 def _delta_rule(config: "PreTrainedConfig") -> DeltaRule:

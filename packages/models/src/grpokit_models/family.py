@@ -33,6 +33,7 @@ class Family:
     # Whether `config.sliding_window` applies: to the layers that `layer_types` names, or to all if there is no list.
     sliding_window: bool = False
     attention_softcap: bool = False  # Whether `config.attn_logit_softcapping` applies.
+    sinks: bool = False
     logits: Mapping[str, LogitEffect] = field(default_factory=dict)
     tiny: Mapping[str, Any] = field(default_factory=dict)  # Settings that make a tiny model use every part.
 

@@ -45,10 +45,10 @@ def probe_tokens(model: nn.Module, rows: int, length: int) -> Tensor:
 
 
 def exact_attention(model: nn.Module) -> AbstractContextManager[None]:
-    """The attention to compare with. Eager rounds large scores to half precision, but SDPA may drop a soft-cap."""
+    """The attention to compare with. Eager rounds large scores to half precision, but SDPA has no cap or sink."""
     mixers = [layer.mixer for layer in describe(unwrap(model).config).layers]
-    capped = any(isinstance(mixer, Attention) and mixer.softcap for mixer in mixers)
-    return attention_implementation(model, "eager" if capped else "sdpa")
+    beyond_sdpa = any(isinstance(mixer, Attention) and (mixer.softcap or mixer.sinks) for mixer in mixers)
+    return attention_implementation(model, "eager" if beyond_sdpa else "sdpa")
 
 
 @dataclass(frozen=True)

@@ -15,6 +15,7 @@ class Attention:
     head_dim: int
     window: int | None  # A query sees this many keys, its own included.
     softcap: float | None
+    sinks: bool = False  # Whether each head's softmax has one more score, which is learned and has no value.
 
 
 @dataclass(frozen=True, slots=True)
