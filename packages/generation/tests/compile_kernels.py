@@ -12,6 +12,7 @@ from grpokit_generation.cache import Cache
 from grpokit_generation.kernels import (
     attention,
     drafts,
+    gating,
     heads,
     merge,
     projection,
@@ -24,7 +25,7 @@ from grpokit_generation.kernels import (
 from grpokit_generation.kernels.gpu import Gpu
 from grpokit_generation.rows import RowTable
 from grpokit_generation.steps import Step
-from grpokit_models import DeltaRule, Linear, Lora, ShortConv
+from grpokit_models import AttentionWeights, DeltaRule, Linear, Lora, Norm, ShortConv
 
 CPU = torch.device("cpu")
 GPUS = {86: Gpu(82, 99 * 1024), 90: Gpu(132, 227 * 1024)}  # by capability; the first has the least shared memory
@@ -84,21 +85,29 @@ def fused_layer(rows, rank=0, dtype=torch.bfloat16):
 
     x, vector, rotation = torch.zeros(rows, 256, dtype=dtype), torch.zeros(256, dtype=dtype), torch.zeros(1, rows, 64)
     parts = projection.project(x, [linear(256, 256, vector)] * 3)
-    projection.project_gated(x, linear(8960, 256), linear(8960, 256))
+    for activation in ("silu", "gelu_pytorch_tanh"):
+        projection.project_gated(x, linear(8960, 256), linear(8960, 256), activation)
     heads.rotation(torch.arange(rows), torch.zeros(32), 1, dtype)
     raw = heads.RawHeads(parts, rotation, rotation, vector, vector, 1e-6)
-    heads.finish_heads(raw, 4, dtype)
+    norm = Norm(vector, 1e-6, 1.0)
+    heads.finish_heads(parts, AttentionWeights(*[linear(256, 256)] * 4, norm, norm, 64), rotation, rotation, dtype)
+    gating.gate(parts[:, :, None, :256], x[:, None], "sigmoid", dtype, norm)
+    gating.decay_and_strength(parts[:, :, :32], vector[:16], vector[:16])
     for wide in (False, True):
         launcher(dtype, 4, 64, rows, wide).from_parts(AttentionLayer(0, 0.1, None, None), raw)
-    residual.add_and_normalise(x.float(), parts, vector, 1e-6, dtype)
+    stream = residual.Stream(x)
+    stream.read(None, dtype)
+    stream.add(parts, norm, vector[:1])
+    stream.read(norm, dtype)
 
 
 KERNELS = {
     attention: ["_attend"],
     drafts: ["_draft"],
+    gating: ["_gate", "_decay_and_strength"],
     heads: ["_finish_heads", "_tabulate"],
     merge: ["_merge"],
-    projection: ["_project", "_gate"],
+    projection: ["_project"],
     recurrence: ["_convolve", "_delta_rule"],
     residual: ["_add_and_normalise"],
     sampling: ["_find_thresholds", "_weigh_chunks", "_draw"],

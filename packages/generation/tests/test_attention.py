@@ -120,13 +120,16 @@ def test_the_kernel_in_low_precision_is_no_worse_than_torch(dtype):
 @pytest.mark.parametrize(("dim", "normed", "widths"), [(24, True, NARROW), (6, False, NARROW), (32, True, WIDE)])
 def test_the_kernel_finishes_raw_heads_as_the_prefill_does(dim, normed, widths):
     from grpokit_generation.kernels.heads import RawHeads, finish_heads
+    from grpokit_models import AttentionWeights, Linear, Norm
 
     case = Case(6, 2, dim, None, None, widths)
     tokens = len(case.heads)
     cos, sin = case.random(2, 1, tokens, dim).float()
     norms = case.random(2, dim).float() if normed else (None, None)
     raw = RawHeads(case.random(3, tokens, 10 * dim).float() / 3, cos, sin, *norms, 1e-6)
-    case.heads = torch.cat(finish_heads(raw, 2, torch.float32), 1)[0].transpose(0, 1).double()
+    linears = [Linear(torch.empty(heads * dim, 0)) for heads in (6, 2, 2, 0)]
+    weights = AttentionWeights(*linears, *(Norm(weight, 1e-6) for weight in norms), dim)
+    case.heads = torch.cat(finish_heads(raw.parts, weights, cos, sin, torch.float32), 1).double()
     torch.testing.assert_close(case.run(True, torch.float32, raw), case.expected(), atol=2e-5, rtol=0, equal_nan=True)
 
 

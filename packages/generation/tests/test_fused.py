@@ -5,10 +5,11 @@ import functools
 import pytest
 import torch
 from tiny_models import DEVICE, PROMPTS, SEEDS, assert_logprobs, build, with_lora
+from transformers.activations import ACT2FN
 
 from grpokit_generation import Sampler, SamplingConfig, engine
 from grpokit_generation.fusing import fusable_weights
-from grpokit_models import Linear, Lora, describe
+from grpokit_models import FAMILIES, Linear, Lora, describe
 
 pytestmark = pytest.mark.usefixtures("kernels")
 
@@ -40,14 +41,30 @@ def sampler_for(monkeypatch):
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("family", "changes"),
-    [("llama", {"rope_parameters": LLAMA3_ROPE}), ("mistral", {}), ("ministral", {}), ("qwen2", {}), ("qwen3", {})],
+    [
+        ("llama", {"rope_parameters": LLAMA3_ROPE, "attention_bias": True}),
+        ("olmoe", {"clip_qkv": 0.5}),
+        *((name, {}) for name, family in FAMILIES.items() if family.block),
+        *((wrapper, {}) for wrapper in ("qwen3_5", "gemma3", "mistral3")),
+    ],
 )
 def test_the_fused_step_matches_the_models_forward(sampler_for, family, changes):
     model = randomised(build(family, DEVICE, num_attention_heads=2, num_key_value_heads=1, **changes))
     sampler = sampler_for(model)
     groups = sampler.sample(PROMPTS[:2], 2, seeds=SEEDS[:2])
-    assert sampler._engine.decoder.fused
+    assert sampler._engine.decoder.fused or "clip_qkv" in changes
     assert_logprobs(model, PROMPTS[:2], groups)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("hooked", ["model.layers.0", "model.layers.1", "model.layers.2", "model.norm"])
+def test_a_hook_between_fused_layers_sees_and_changes_the_real_hidden_states(sampler_for, hooked):
+    model = randomised(build("gemma3_text", DEVICE, num_hidden_layers=3, layer_types=["sliding_attention"] * 3))
+    model.get_submodule(hooked).register_forward_pre_hook(lambda _, args: (args[0].flip(-1),))
+    sampler = sampler_for(model)
+    groups = sampler.sample(PROMPTS[:1], 1, seeds=SEEDS[:1])
+    assert sampler._engine.decoder.fused
+    assert_logprobs(model, PROMPTS[:1], groups)
 
 
 @pytest.mark.slow
@@ -62,8 +79,9 @@ def test_the_fused_step_adds_adapters(sampler_for, targets):
 
 
 @pytest.mark.slow
-def test_the_fused_step_takes_many_tokens_through_cublas(sampler_for, monkeypatch):
-    model = randomised(build("qwen2", DEVICE, num_attention_heads=2, num_key_value_heads=1))
+@pytest.mark.parametrize("family", ["qwen2", "gemma3_text", "qwen3_5_text"])
+def test_the_fused_step_takes_many_tokens_through_cublas(sampler_for, monkeypatch, family):
+    model = randomised(build(family, DEVICE, num_attention_heads=2, num_key_value_heads=1))
     model = with_lora(model, target_modules=["k_proj", "up_proj", "down_proj"])
     monkeypatch.setattr("grpokit_generation.kernels.projection.MAX_ROWS", 0)
     sampler = sampler_for(model)
@@ -74,7 +92,7 @@ def test_the_fused_step_takes_many_tokens_through_cublas(sampler_for, monkeypatc
 
 def fused_parts(model, dtype=torch.float32):
     layers = fusable_weights(model, describe(model.config), dtype)
-    return [(layer.attention is not None, layer.mlp is not None) for layer in layers]
+    return [layer and (layer.mixer is not None, layer.mlp is not None) for layer in layers]
 
 
 def test_only_an_unaltered_model_is_fused_whole():
@@ -93,7 +111,7 @@ def test_only_an_unaltered_model_is_fused_whole():
 
     assert can_fuse(build(), torch.float32)
     assert not can_fuse(build(), torch.bfloat16)
-    assert not any(can_fuse(model, torch.float32) for model in [*others, turned, build("gemma")])
+    assert not any(can_fuse(model, torch.float32) for model in [*others, turned, build("cohere")])
 
 
 @pytest.mark.parametrize(
@@ -102,10 +120,10 @@ def test_only_an_unaltered_model_is_fused_whole():
         ("model.layers.1.mlp", [(True, True), (True, False)]),
         ("model.layers.0.mlp.down_proj", [(True, False), (True, True)]),
         ("model.layers.0.self_attn.k_norm", [(False, True), (True, True)]),
-        ("model.layers.1.input_layernorm", []),
-        ("model.layers.1", []),
-        ("model.norm", []),
-        ("model", []),
+        ("model.layers.1.input_layernorm", [(True, True), None]),
+        ("model.layers.0", [None, (True, True)]),
+        ("model.embed_tokens", [(True, True)] * 2),
+        ("model.rotary_emb", []),
     ],
 )
 def test_a_hook_costs_only_the_part_that_holds_it(name, expected):
@@ -147,7 +165,7 @@ def test_a_layer_that_the_fused_step_gets_wrong_decodes_through_its_modules(samp
 def test_a_model_that_can_be_fused_only_later_is_probed_then(sampler_for, monkeypatch):
     model = build(device=DEVICE, num_hidden_layers=1, num_attention_heads=2, num_key_value_heads=1)
     monkeypatch.setattr(torch.nn.functional, "silu", torch.tanh)  # No reader of the modules can see this.
-    with model.model.norm.register_forward_hook(lambda *_: None):
+    with model.model.rotary_emb.register_forward_hook(lambda *_: None):
         sampler = sampler_for(model)
     with pytest.warns(UserWarning, match="not the faster fused step"):
         groups = sampler.sample(PROMPTS[:1], 1, seeds=[0])
@@ -195,5 +213,17 @@ def test_matmuls_on_awkward_shapes(monkeypatch, dtype, rank, rows, depth, sizes)
     biased = [linear._replace(bias=random(len(linear.weight))) for linear in linears[:-1]]
     expected = torch.cat(exact[:-1], 1) + torch.cat([linear.bias for linear in biased])
     torch.testing.assert_close(projection.project(x, biased).sum(0), expected.float())
-    gated = torch.nn.functional.silu(exact[0]) * exact[-1]
-    torch.testing.assert_close(projection.project_gated(x, linears[0], linears[-1]), gated.to(dtype))
+    activation = "gelu_pytorch_tanh" if rows % 3 == 2 else "silu"
+    gated = ACT2FN[activation](exact[0]) * exact[-1]
+    torch.testing.assert_close(projection.project_gated(x, linears[0], linears[-1], activation), gated.to(dtype))
+
+
+def test_the_slowest_decays_keep_their_precision():
+    from grpokit_generation.kernels.gating import decay_and_strength
+
+    steps = torch.linspace(-30, 30, 60, device=DEVICE).view(1, 20, 3)
+    log_rate, bias = torch.tensor([[0.0, 2, -1], [0.5, 0, -2]], device=DEVICE)
+    log_decay, beta = decay_and_strength(torch.cat([-steps, steps], dim=2), log_rate, bias)
+    expected = -log_rate.exp() * torch.nn.functional.softplus(steps[0] + bias)
+    torch.testing.assert_close(log_decay, expected, atol=0, rtol=2e-5)
+    torch.testing.assert_close(beta, steps[0].neg().sigmoid())

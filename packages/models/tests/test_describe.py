@@ -7,7 +7,6 @@ from transformers import AttentionInterface, AttentionMaskInterface, AutoConfig
 from grpokit_models import (
     FAMILIES,
     Attention,
-    Block,
     Experts,
     GatedMLP,
     LinearHead,
@@ -61,11 +60,14 @@ def test_a_family_is_made_of_the_parts_that_it_names(name):
         assert cached_values_per_token(model.config) == sum(2 * mixer.kv_heads * mixer.head_dim for mixer in mixers)
     assert {type(layer.mlp) for layer in spec.layers} == {family.mlp}
     assert spec.reason_against_shared_prompts() is None
-    if family.mlp is GatedMLP:
+    if family.block:
+        for module, layer in zip(model.model.layers, spec.layers, strict=True):
+            weights = read_layer(module, layer)
+            assert weights.mixer or not isinstance(layer.mixer, Attention)
+            assert bool(weights.mlp) == (family.mlp is GatedMLP)
+    elif family.mlp is GatedMLP:
         mlp, x = model.model.layers[0].mlp, torch.randn(3, 32)
         assert torch.equal(mlp(x), mlp.down_proj(mlp.act_fn(mlp.gate_proj(x)) * mlp.up_proj(x)))
-    if family.block is Block.LLAMA:
-        assert None not in read_layer(model.model.layers[0])
 
 
 @pytest.mark.parametrize("name", [name for name, family in FAMILIES.items() if not family.sliding_window])

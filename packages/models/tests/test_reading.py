@@ -6,7 +6,7 @@ import pytest
 import torch
 from peft import IA3Config, LoraConfig, PromptTuningConfig, get_peft_model
 
-from grpokit_models import is_stock_code, read_layer, read_linear, reason_against_adapters, tiny_model, unwrap
+from grpokit_models import describe, is_stock_code, read_layer, read_linear, reason_against_adapters, tiny_model, unwrap
 
 
 def adapted(**options):
@@ -52,16 +52,18 @@ def test_a_linear_layer_is_no_longer_read_once_it_may_compute_something_else(cha
 
 
 def test_an_unknown_part_leaves_the_others_readable():
-    layer = tiny_model("qwen3").model.layers[0]
+    model = tiny_model("qwen3")
+    layer = model.model.layers[0]
+    read = functools.partial(read_layer, layer, describe(model.config).layers[0])
     layer.mlp.down_proj.register_forward_hook(print)
-    assert read_layer(layer).mlp == (read_linear(layer.mlp.gate_proj), read_linear(layer.mlp.up_proj), None)
+    assert read().mlp == (read_linear(layer.mlp.gate_proj), read_linear(layer.mlp.up_proj), None, "silu")
     layer.mlp.act_fn = torch.nn.GELU()
-    assert read_layer(layer).mlp is None
-    assert read_layer(layer).attention.key_norm is layer.self_attn.k_norm.weight
+    assert read().mlp is None
+    assert read().mixer.key_norm.weight is layer.self_attn.k_norm.weight
     layer.self_attn.k_norm.variance_epsilon = 0.5
-    assert read_layer(layer).attention is None
+    assert read().mixer is None
     layer.input_layernorm = torch.nn.LayerNorm(32)
-    assert read_layer(layer) is None
+    assert read() is None
 
 
 def test_a_wrapper_that_copies_its_name_is_not_stock_code():

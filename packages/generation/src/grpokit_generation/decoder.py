@@ -2,7 +2,7 @@
 
 from collections.abc import Hashable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
@@ -10,7 +10,6 @@ from transformers import AttentionInterface, PreTrainedModel
 
 from grpokit_generation.attention import AttentionLayer
 from grpokit_generation.cache import Cache
-from grpokit_generation.fused import FusedStep
 from grpokit_generation.fusing import fusable_weights
 from grpokit_generation.interface import IMPLEMENTATION, AttentionPass, Backend, attend
 from grpokit_generation.prefill import PrefillAttention
@@ -20,6 +19,9 @@ from grpokit_generation.support import Unsupported
 from grpokit_generation.transfers import upload
 from grpokit_generation.weights import LowPrecisionWeights, fingerprint, swap_in_lean_lora
 from grpokit_models import RECURRENCE_ARGUMENT, Recurrence, attention_implementation, describe, patch, recurrent_layers
+
+if TYPE_CHECKING:
+    from grpokit_generation.fused import FusedStep
 
 
 class Decoder:
@@ -31,7 +33,7 @@ class Decoder:
         self._spec = describe(model.config)
         self._cache = cache
         self._low_precision = None if autocast_dtype is None else LowPrecisionWeights(autocast_dtype)
-        self._layers: list[AttentionLayer] = []  # What each layer asked of its attention in the last forward.
+        self._layers: list[AttentionLayer] | None = None  # What each attention asked for in the last forward.
         self._fuse = fuse
         self._fused_step: FusedStep | None = None  # It holds the weights, so it lives only inside `installed`.
         self._has_fused = False
@@ -44,8 +46,6 @@ class Decoder:
         modules = list(self._model.modules())
         dtype = self._cache.dtype
         with attention_implementation(self._model, IMPLEMENTATION), ExitStack() as stack:
-            if self._cache.state_pools:
-                stack.enter_context(recurrent_layers(self._model))
             for module in modules:
                 if isinstance(module, PreTrainedModel):  # This check reads the tokens on the host.
                     patch(stack, vars(module), "warn_if_padding_and_no_attention_mask", lambda *_: None)
@@ -55,9 +55,13 @@ class Decoder:
             self.fused = bool(weights)
             self._has_fused |= self.fused
             if weights:
+                from grpokit_generation.fused import FusedStep  # It imports Triton.
+
                 patch(stack, vars(self), "_fused_step", FusedStep(self._model, self._spec, weights, dtype))
+            if self._cache.state_pools:
+                stack.enter_context(recurrent_layers(self._model))
             swap_in_lean_lora(stack, modules, dtype)
-            fused_parts = tuple((layer.attention is not None, layer.mlp is not None) for layer in weights)
+            fused_parts = tuple(layer and (layer.mixer is not None, layer.mlp is not None) for layer in weights)
             yield fused_parts, fingerprint(modules)
 
     def fuses_for_the_first_time(self) -> bool:
@@ -73,28 +77,27 @@ class Decoder:
         attention = PrefillAttention(self._cache, lengths, pages)
         recurrence = SequenceRecurrence.of_prompts(self._cache, lengths, pages) if self._cache.state_pools else None
         tokens = upload([token for prompt in prompts for token in prompt], self._cache.device)
-        if self._fused_step and self._layers:
-            self._fused_step(self._layers, tokens, attention.positions, attention)
-        else:
-            self._forward(tokens[None], attention.positions[None], attention, recurrence)
+        self._forward(tokens[None], attention.positions[None], attention, recurrence)
 
     def decode(self, step: Step, attention: Backend, recurrence: Recurrence | None = None) -> Tensor:
         """The logits after each of the step's tokens. CUDA graphs capture this, so it may read nothing on the host."""
-        if self._fused_step and self._layers:
-            return self._model.lm_head(self._fused_step(self._layers, step.tokens, step.positions, attention))
         return self._forward(step.tokens[:, None], step.positions[:, None], attention, recurrence)
 
     def _forward(self, tokens: Tensor, positions: Tensor, attention: Backend, recurrence: Recurrence | None) -> Tensor:
         current = AttentionPass(attention, self._spec)
-        output = self._model(
-            input_ids=tokens,
-            position_ids=positions,
-            use_cache=False,
-            logits_to_keep=1,
-            return_dict=True,
-            grpokit_pass=current,
-            **({RECURRENCE_ARGUMENT: recurrence} if recurrence else {}),
-        )
+        with ExitStack() as stack:
+            # The first forward runs the model's own modules, to learn what their attention asks for.
+            if self._fused_step and self._layers is not None:
+                stack.enter_context(self._fused_step.active(self._layers, positions))
+            output = self._model(
+                input_ids=tokens,
+                position_ids=positions,
+                use_cache=False,
+                logits_to_keep=1,
+                return_dict=True,
+                grpokit_pass=current,
+                **({RECURRENCE_ARGUMENT: recurrence} if recurrence else {}),
+            )
         if not current.is_complete:
             raise Unsupported("not every layer of the model uses transformers' attention interface")
         self._layers = current.layers

@@ -6,9 +6,6 @@ import torch
 from torch import Tensor
 
 from grpokit_models import (
-    AttentionWeights,
-    Block,
-    GatedMLP,
     LayerWeights,
     Linear,
     MLPWeights,
@@ -22,43 +19,37 @@ from grpokit_models import (
 _MAX_RANK = 64
 
 
-def fusable_weights(model: Any, spec: ModelSpec, dtype: torch.dtype) -> list[LayerWeights]:
-    """Each layer's weights, with None for a part that runs its own module. Empty if there is nothing to fuse."""
-    if spec.multimodal or any(layer.block is not Block.LLAMA for layer in spec.layers) or not _joins_are_stock(model):
+def fusable_weights(model: Any, spec: ModelSpec, dtype: torch.dtype) -> list[LayerWeights | None]:
+    """Each layer's weights, with None for a layer or a part that runs its own module. Empty if nothing is fused."""
+    if not any(layer.block for layer in spec.layers):
+        return []
+    body = model.get_decoder()
+    # A fused layer hands the next one its result past the body, which must therefore do nothing between them.
+    if "forward" in vars(body) or not is_stock_code(type(body).forward):
+        return []
+    if not is_stock_module(body.rotary_emb, "RotaryEmbedding"):
         return []
     layers = []
-    for module, described in zip(model.model.layers, spec.layers, strict=True):
-        weights = read_layer(module)
-        if weights is None:
-            return []
-        if not _serves_attention(weights.attention, dtype):
-            weights = weights._replace(attention=None)
-        if described.mlp != GatedMLP("silu") or not _serves_mlp(weights.mlp, dtype):
-            weights = weights._replace(mlp=None)
-        layers.append(weights)
-    return layers if any(layer.attention or layer.mlp for layer in layers) else []
+    for module, described in zip(body.layers, spec.layers, strict=True):
+        is_stock = is_stock_code(type(module).forward) and not is_hooked(module)
+        weights = read_layer(module, described) if is_stock else None
+        layers.append(weights and _served_parts(weights, dtype))
+    return layers if any(layer and (layer.mixer or layer.mlp) for layer in layers) else []
 
 
-def _joins_are_stock(model: Any) -> bool:
-    """The fused step stands in for everything between the parts, so none of that may be changed or watched."""
-    body = model.model
-    if any(map(is_hooked, (model, body, body.embed_tokens, model.lm_head, *body.layers))):
-        return False
-    if not all(is_stock_code(type(layer).forward) for layer in body.layers):
-        return False
-    return is_stock_module(body.rotary_emb, "RotaryEmbedding") and is_stock_module(body.norm, "RMSNorm")
-
-
-def _serves_attention(weights: AttentionWeights | None, dtype: torch.dtype) -> bool:
-    if weights is None or weights.out.bias is not None:
-        return False
-    return all(_serves(linear, dtype) for linear in (weights.query, weights.key, weights.value, weights.out))
+def _served_parts(weights: LayerWeights, dtype: torch.dtype) -> LayerWeights:
+    mixer_is_served = all(_serves(part, dtype) for part in weights.mixer or () if isinstance(part, Linear))
+    return weights._replace(
+        mixer=weights.mixer if mixer_is_served else None,
+        mlp=weights.mlp if _serves_mlp(weights.mlp, dtype) else None,
+    )
 
 
 def _serves_mlp(weights: MLPWeights | None, dtype: torch.dtype) -> bool:
     if weights is None:
         return False
-    return all(linear is not None and linear.bias is None and _serves(linear, dtype) for linear in weights)
+    linears = weights.gate, weights.up, weights.down
+    return all(linear is not None and linear.bias is None and _serves(linear, dtype) for linear in linears)
 
 
 def _serves(linear: Linear, dtype: torch.dtype) -> bool:

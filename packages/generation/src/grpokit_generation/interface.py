@@ -1,6 +1,6 @@
 """The engine's attention as an implementation in transformers' attention interface."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 from torch import Tensor, nn
@@ -26,11 +26,11 @@ Backend = Callable[[AttentionLayer, Tensor, Tensor, Tensor], Tensor]  # (layer, 
 class AttentionPass:
     """One forward's attention. It reaches the layers as a keyword argument and checks what they ask for."""
 
-    def __init__(self, backend: Backend, spec: ModelSpec, earlier: Sequence[AttentionLayer] = ()) -> None:
-        self._backend = backend
+    def __init__(self, backend: Backend, spec: ModelSpec) -> None:
+        self.backend = backend
         mixers = (layer.mixer for layer in spec.layers)
         self._described = [(number, mixer) for number, mixer in enumerate(mixers) if isinstance(mixer, Attention)]
-        self.layers = list(earlier)  # What each layer so far has asked for.
+        self.layers: list[AttentionLayer] = []  # What each layer so far has asked for.
 
     @property
     def is_complete(self) -> bool:
@@ -50,7 +50,7 @@ class AttentionPass:
             raise Unsupported("the model does not hand its sliding window on to its attention")
         scale = described.head_dim**-0.5 if scale is None else float(scale)
         self.layers.append(AttentionLayer(number, scale, window, softcap))
-        return self._backend(self.layers[-1], query, key, value)
+        return self.backend(self.layers[-1], query, key, value)
 
 
 def attend(

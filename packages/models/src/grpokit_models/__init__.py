@@ -5,7 +5,15 @@ from grpokit_models.delta_rule import gated_delta_rule, reason_against_delta_ker
 from grpokit_models.describe import describe, length_dependent_rope
 from grpokit_models.errors import UnsupportedError
 from grpokit_models.head import read_head
-from grpokit_models.layer_weights import AttentionWeights, LayerWeights, MLPWeights, read_layer
+from grpokit_models.layer_weights import (
+    AttentionWeights,
+    DeltaWeights,
+    LayerWeights,
+    MLPWeights,
+    Norm,
+    read_layer,
+    read_norm,
+)
 from grpokit_models.linear import Linear, Lora, is_eight_bit, read_linear, read_lora
 from grpokit_models.patching import Patches, attention_implementation, eval_mode, patch, unwrap
 from grpokit_models.probe import Reference, exact_attention, logit_errors, probe_tokens, rounding_of, run_probe
@@ -50,6 +58,7 @@ __all__ = [
     "AttentionWeights",
     "Block",
     "DeltaRule",
+    "DeltaWeights",
     "Experts",
     "GatedMLP",
     "Layer",
@@ -59,6 +68,7 @@ __all__ = [
     "Lora",
     "MLPWeights",
     "ModelSpec",
+    "Norm",
     "OtherMLP",
     "Patches",
     "Recurrence",
@@ -87,6 +97,7 @@ __all__ = [
     "read_layer",
     "read_linear",
     "read_lora",
+    "read_norm",
     "reason_against_adapters",
     "reason_against_delta_kernels",
     "reason_against_recurrent_layers",

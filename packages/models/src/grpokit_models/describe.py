@@ -9,7 +9,6 @@ from grpokit_models.sizes import key_shape, layer_configs
 from grpokit_models.spec import (
     MLP,
     Attention,
-    Block,
     DeltaRule,
     Experts,
     GatedMLP,
@@ -64,7 +63,7 @@ def length_dependent_rope(config: "PreTrainedConfig") -> str | None:
 
 
 def _layer(family: Family | None, index: int, config: "PreTrainedConfig", layer_type: str | None) -> Layer:
-    block = family.block if family else Block.OTHER
+    block = family.block if family else None
     return Layer(block, _mixer(family, config, layer_type), _mlp(family, index, config))
 
 
@@ -99,5 +98,5 @@ def _mlp(family: Family | None, index: int, config: "PreTrainedConfig") -> MLP:
         if count := getattr(config, name, None):
             return Experts(count)
     if family and family.mlp is GatedMLP:
-        return GatedMLP(getattr(config, "hidden_activation", None) or config.hidden_act)
+        return GatedMLP(getattr(config, "hidden_activation", None) or getattr(config, "hidden_act", "silu"))
     return OtherMLP()

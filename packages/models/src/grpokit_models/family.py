@@ -29,7 +29,7 @@ class Family:
     title: str
     recurrent: type[Recurrent] | None = None  # What its layers without attention have.
     mlp: type[MLP] = OtherMLP
-    block: Block = Block.OTHER
+    block: Block | None = None
     # Whether `config.sliding_window` applies: to the layers that `layer_types` names, or to all if there is no list.
     sliding_window: bool = False
     attention_softcap: bool = False  # Whether `config.attn_logit_softcapping` applies.

@@ -1,14 +1,25 @@
-"""Reading the weights of a `Block.LLAMA` layer, for the kernels that stand in for its modules."""
+"""Reading the weights of a layer with a known `Block`, for the kernels that stand in for its modules."""
 
 import sys
 from typing import Any, NamedTuple
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from grpokit_models.linear import Linear, read_linear
+from grpokit_models.recurrent import recurrent_module
+from grpokit_models.spec import Attention, Block, DeltaRule, GatedMLP, Layer
 from grpokit_models.stock import is_stock_code, is_stock_module
 
-_ROTARY_FUNCTIONS = ("apply_rotary_pos_emb", "rotate_half")
+_ROTARY_HELPERS = ("rotate_half", "_apply_rotary_emb")
+_ACTIVATION_CLASSES = {"silu": "SiLU", "gelu_pytorch_tanh": "GELUTanh"}
+
+
+class Norm(NamedTuple):
+    """An RMS norm that multiplies by `offset + weight`."""
+
+    weight: Tensor | None
+    eps: float
+    offset: float = 0.0
 
 
 class AttentionWeights(NamedTuple):
@@ -16,65 +27,133 @@ class AttentionWeights(NamedTuple):
     key: Linear
     value: Linear
     out: Linear
-    query_norm: Tensor | None  # [head_dim]
-    key_norm: Tensor | None
+    query_norm: Norm | None  # of each head, or of all at once if its weight is that wide
+    key_norm: Norm | None  # It has the queries' `eps`.
     head_dim: int
+    gated: bool = False  # Whether `query` follows each head with the logits of a gate on that head's output.
+
+
+class DeltaWeights(NamedTuple):
+    """Of a `DeltaRule` whose projections have no bias."""
+
+    joint: Linear  # queries, keys and values
+    gate: Linear  # of the output, through SiLU
+    strength: Linear  # beta's logits
+    step: Linear  # The log of the decay is `-exp(log_rate) * softplus(step(x) + step_bias)`.
+    out: Linear
+    conv: Tensor  # [channels, width]
+    conv_bias: Tensor | None
+    log_rate: Tensor
+    step_bias: Tensor
+    norm: Norm  # of each head's output
 
 
 class MLPWeights(NamedTuple):
-    """Of a `GatedMLP` with SiLU."""
-
     gate: Linear
     up: Linear
     down: Linear | None  # None if it must run as its own module.
+    activation: str  # "silu" or "gelu_pytorch_tanh"
 
 
 class LayerWeights(NamedTuple):
     """A part is None if it must run as its own module."""
 
-    attention_norm: Tensor
-    mlp_norm: Tensor
-    eps: float  # of every norm in the layer
-    attention: AttentionWeights | None
+    mixer_module: nn.Module
+    mlp_module: nn.Module
+    mixer: AttentionWeights | DeltaWeights | None
     mlp: MLPWeights | None
+    mixer_norm: Norm
+    mlp_norm: Norm
+    mixer_output_norm: Norm | None = None
+    mlp_output_norm: Norm | None = None
 
 
-def read_layer(layer: Any) -> LayerWeights | None:
-    """None if a norm is not stock. Read again for each pass, since hooks come and go and FSDP replaces the weights."""
-    first, second = layer.input_layernorm, layer.post_attention_layernorm
-    if not (is_stock_module(first, "RMSNorm") and is_stock_module(second, "RMSNorm")):
+def read_layer(module: Any, layer: Layer) -> LayerWeights | None:
+    """None if the block is unknown or a norm is not stock.
+
+    Read again for each pass, since hooks come and go and FSDP replaces the weights.
+    """
+    block = layer.block
+    if block is None:
         return None
-    eps = first.variance_epsilon
-    if second.variance_epsilon != eps:
+    found = [read_norm(getattr(module, name), block.norm_offset) for name in _norm_names(block)]
+    norms = [norm for norm in found if norm]
+    if len(norms) < len(found):
         return None
-    return LayerWeights(first.weight, second.weight, eps, _read_attention(layer.self_attn, eps), _read_mlp(layer.mlp))
+    mixer: AttentionWeights | DeltaWeights | None
+    if isinstance(layer.mixer, Attention):
+        mixer_module = module.self_attn
+        mixer = _read_attention(mixer_module, block)
+    else:
+        mixer_module = recurrent_module(module, layer.mixer)
+        mixer = _read_delta_net(mixer_module) if isinstance(layer.mixer, DeltaRule) else None
+    mlp_module = getattr(module, block.name("mlp"))
+    mlp = _read_mlp(mlp_module, layer.mlp.activation, block) if isinstance(layer.mlp, GatedMLP) else None
+    return LayerWeights(mixer_module, mlp_module, mixer, mlp, *norms)
 
 
-def _read_attention(module: Any, eps: float) -> AttentionWeights | None:
-    if not is_stock_module(module, "Attention") or (module.training and module.attention_dropout):
+def read_norm(module: Any, offset: float = 0.0) -> Norm | None:
+    if not is_stock_module(module, "RMSNorm"):
         return None
-    source = sys.modules[type(module).__module__]
-    if not all(is_stock_code(getattr(source, name, None)) for name in _ROTARY_FUNCTIONS):
+    eps = module.variance_epsilon if hasattr(module, "variance_epsilon") else module.eps
+    return Norm(getattr(module, "weight", None), eps, offset)
+
+
+def _norm_names(block: Block) -> list[str]:
+    """In the order of `LayerWeights`."""
+    if block.output_norms:
+        return [f"{name}_layernorm" for name in ("input", "pre_feedforward", "post_attention", "post_feedforward")]
+    return [block.name("input_layernorm"), block.name("post_attention_layernorm")]
+
+
+def _read_attention(module: Any, block: Block) -> AttentionWeights | None:
+    if not is_stock_module(module, "Attention") or not _rotates_as_stock(module):
         return None
-    query, key, value, out = map(read_linear, (module.q_proj, module.k_proj, module.v_proj, module.o_proj))
+    if (module.training and getattr(module, "attention_dropout", 0)) or getattr(module.config, "clip_qkv", None):
+        return None
+    names = "q_proj", "k_proj", "v_proj", "o_proj"
+    query, key, value, out = (read_linear(getattr(module, block.name(name))) for name in names)
     if query is None or key is None or value is None or out is None:
         return None
     if not (query.bias is None) == (key.bias is None) == (value.bias is None):
         return None
-    if "q_norm" not in module._modules:
-        return AttentionWeights(query, key, value, out, None, None, module.head_dim)
-    query_norm, key_norm = module.q_norm, module.k_norm
-    if not all(is_stock_module(norm, "RMSNorm") and norm.variance_epsilon == eps for norm in (query_norm, key_norm)):
+    weights = AttentionWeights(query, key, value, out, None, None, module.head_dim, block.gated_attention)
+    if block.name("q_norm") not in module._modules:
+        return weights
+    query_norm, key_norm = (read_norm(getattr(module, block.name(f"{kind}_norm")), block.norm_offset) for kind in "qk")
+    if query_norm is None or key_norm is None or query_norm.eps != key_norm.eps:
         return None
-    return AttentionWeights(query, key, value, out, query_norm.weight, key_norm.weight, module.head_dim)
+    return weights._replace(query_norm=query_norm, key_norm=key_norm)
 
 
-def _read_mlp(module: Any) -> MLPWeights | None:
-    if not is_stock_module(module, "MLP"):
+def _rotates_as_stock(attention: nn.Module) -> bool:
+    source = vars(sys.modules[type(attention).__module__])
+    helpers = [source[name] for name in _ROTARY_HELPERS if name in source]
+    return all(map(is_stock_code, [source.get("apply_rotary_pos_emb"), *helpers]))
+
+
+def _read_delta_net(module: Any) -> DeltaWeights | None:
+    if not is_stock_module(module, "GatedDeltaNet") or "in_proj_qkv" not in module._modules:
         return None
-    if "act_fn" in module._modules and not is_stock_module(module.act_fn, "SiLU"):  # Liger's MLP has none.
+    modules = module.in_proj_qkv, module.in_proj_z, module.in_proj_b, module.in_proj_a, module.out_proj
+    linears = [linear for linear in map(read_linear, modules) if linear and linear.bias is None]
+    norm = read_norm(module.norm)
+    if len(linears) < len(modules) or norm is None or getattr(module.norm, "activation", "silu") != "silu":
         return None
-    gate, up = read_linear(module.gate_proj), read_linear(module.up_proj)
+    joint, gate, strength, step, out = linears
+    conv = module.conv1d
+    return DeltaWeights(
+        joint, gate, strength, step, out, conv.weight[:, 0], conv.bias, module.A_log, module.dt_bias, norm
+    )
+
+
+def _read_mlp(module: Any, activation: str, block: Block) -> MLPWeights | None:
+    if not is_stock_module(module, "MLP") or activation not in _ACTIVATION_CLASSES:
+        return None
+    # Liger's MLP has no such module.
+    if "act_fn" in module._modules and not is_stock_module(module.act_fn, _ACTIVATION_CLASSES[activation]):
+        return None
+    gate, up, down = (read_linear(getattr(module, block.name(f"{name}_proj"))) for name in ("gate", "up", "down"))
     if gate is None or up is None:
         return None
-    return MLPWeights(gate, up, read_linear(module.down_proj))
+    return MLPWeights(gate, up, down, activation)

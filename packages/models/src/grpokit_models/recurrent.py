@@ -15,12 +15,12 @@ from torch.nn.functional import softplus
 
 from grpokit_models.describe import describe
 from grpokit_models.patching import patch, unwrap
-from grpokit_models.spec import DeltaRule, Recurrent, ShortConv
+from grpokit_models.spec import DeltaRule, Mixer, Recurrent, ShortConv
 from grpokit_models.stock import is_stock_module
 
 # The one keyword argument that every family hands down to these layers. It tells them which text a token belongs to.
 RECURRENCE_ARGUMENT = "seq_idx"
-_MODULES = {DeltaRule: ("linear_attn", "GatedDeltaNet"), ShortConv: ("conv", "ShortConv")}
+_MODULES: dict[type, tuple[str, str]] = {DeltaRule: ("linear_attn", "GatedDeltaNet"), ShortConv: ("conv", "ShortConv")}
 
 
 class Recurrence(Protocol):
@@ -63,11 +63,15 @@ def recurrent_projections(model: nn.Module) -> set[str]:
     }
 
 
+def recurrent_module(layer: nn.Module, mixer: Mixer) -> nn.Module:
+    return getattr(layer, _MODULES[type(mixer)][0])
+
+
 def _recurrent_modules(model: nn.Module) -> Iterator[tuple[int, Recurrent, Any]]:
     inner = unwrap(model)
     for number, layer in enumerate(describe(inner.config).layers):
         if isinstance(layer.mixer, Recurrent):
-            yield number, layer.mixer, getattr(inner.get_decoder().layers[number], _MODULES[type(layer.mixer)][0])
+            yield number, layer.mixer, recurrent_module(inner.get_decoder().layers[number], layer.mixer)
 
 
 def _forward(mix: Callable[[Recurrence, Tensor], Tensor], hidden_states: Tensor, **options: Any) -> Tensor:

@@ -4,7 +4,6 @@ A new kind of mixer or MLP is one more class in `Mixer` or `MLP`.
 """
 
 from dataclasses import dataclass
-from enum import Enum, auto
 
 
 @dataclass(frozen=True, slots=True)
@@ -68,19 +67,26 @@ Mixer = Attention | Recurrent | UnknownMixer
 MLP = GatedMLP | Experts | OtherMLP
 
 
-class Block(Enum):
-    """How a layer's norms, rotary embedding and residual stream join its mixer and its MLP."""
+@dataclass(frozen=True, slots=True)
+class Block:
+    """How a layer's norms, rotary embedding and residual stream join its mixer and its MLP. The defaults are Llama's.
 
-    # `x + self_attn(input_layernorm(x))`, then `x + mlp(post_attention_layernorm(x))`, with RMS norms. Queries, keys
-    # and values have a projection each, an optional RMS norm on each head, and RoPE over whole heads.
-    LLAMA = auto()
-    # The layer's own `forward` joins them.
-    OTHER = auto()
+    That is `x + mixer(norm(x))`, then `x + mlp(norm(x))`, with RMS norms. Queries, keys and values have a projection
+    each. Queries and keys may have an RMS norm, and RoPE turns the halves of each head's first channels.
+    """
+
+    norm_offset: float = 0.0  # A norm multiplies by this plus its weight.
+    output_norms: bool = False  # Whether the mixer's and the MLP's results have norms too.
+    gated_attention: bool = False  # Whether the queries' projection also gives a gate for each head's output.
+    renamed: tuple[tuple[str, str], ...] = ()  # Llama's name of a module, and this family's
+
+    def name(self, llama_name: str) -> str:
+        return dict(self.renamed).get(llama_name, llama_name)
 
 
 @dataclass(frozen=True, slots=True)
 class Layer:
-    block: Block
+    block: Block | None  # None if only the layer's own `forward` knows how to join its parts.
     mixer: Mixer
     mlp: MLP
 

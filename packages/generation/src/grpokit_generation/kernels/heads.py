@@ -1,4 +1,4 @@
-"""Queries, keys and values from the parts of their joint matmul: the sum, the per-head RMS norm and RoPE."""
+"""Queries, keys and values from the parts of their joint matmul: the sum, the RMS norms and RoPE."""
 
 # mypy: allow-untyped-defs, allow-incomplete-defs
 
@@ -11,6 +11,7 @@ from torch import Tensor
 
 from grpokit_generation.kernels.pdl import pdl_options, wait_for_inputs
 from grpokit_generation.kernels.residual import sum_parts
+from grpokit_models import AttentionWeights, Norm
 
 
 class RawHeads(NamedTuple):
@@ -32,7 +33,7 @@ def _tabulate(positions_ptr, frequencies_ptr, gain, cos_ptr, sin_ptr, DIM: tl.co
 
 
 def rotation(positions: Tensor, frequencies: Tensor, gain: float, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
-    """The cosines and sines [1, rows, head_dim] of transformers' rotary embedding, which takes nine kernels."""
+    """The cosines and sines [1, rows, turned channels] of transformers' rotary embedding."""
     rows, dim = len(positions), 2 * len(frequencies)
     cos, sin = positions.new_empty((2, 1, rows, dim), dtype=dtype)
     _tabulate[(rows,)](
@@ -91,34 +92,80 @@ def rotated(loaded, turn, eps, DIM: tl.constexpr, PARTS: tl.constexpr, NORMED: t
 
 
 @triton.jit
-def _finish_heads(
-    parts_ptr, cos_ptr, sin_ptr, query_norm_ptr, key_norm_ptr, eps, out_ptr,
-    HEADS: tl.constexpr, KV_HEADS: tl.constexpr, DIM: tl.constexpr, PARTS: tl.constexpr, BLOCK: tl.constexpr,
-    PDL: tl.constexpr,
+def _finish(
+    raw_ptr, out_ptr, stride, cos_ptr, sin_ptr, norm_ptr, eps, offset, COUNT: tl.constexpr, STEP: tl.constexpr,
+    DIM: tl.constexpr, TURNED: tl.constexpr, PARTS: tl.constexpr, NORM_WIDTH: tl.constexpr,
 ):  # fmt: skip
-    row, head, dims = tl.program_id(0), tl.program_id(1), tl.arange(0, BLOCK)
-    start, stride = (row * tl.num_programs(1) + head) * DIM, tl.num_programs(0) * tl.num_programs(1) * DIM
+    """`COUNT` heads that lie `STEP` apart. RoPE turns their first `TURNED` channels."""
+    heads, dims = tl.arange(0, triton.next_power_of_2(COUNT))[:, None], tl.arange(0, triton.next_power_of_2(DIM))[None]
+    inside = (heads < COUNT) & (dims < DIM)
+    own = sum_parts(raw_ptr + heads * STEP + dims, inside, stride, PARTS)
+    weights = heads * DIM * (NORM_WIDTH > DIM)
+    scale = 1.0
+    if NORM_WIDTH:
+        squares = tl.sum(own * own, 1, keep_dims=True)
+        if NORM_WIDTH > DIM:
+            squares = tl.sum(squares, 0, keep_dims=True)
+        scale = tl.rsqrt(squares / NORM_WIDTH + eps)
+    if norm_ptr is not None:
+        own *= offset + tl.load(norm_ptr + weights + dims, inside, 0.0).to(tl.float32)
+    if TURNED:
+        turns, partners = dims < TURNED, _partners(dims, TURNED)
+        other = sum_parts(raw_ptr + heads * STEP + partners, inside & turns, stride, PARTS)
+        if norm_ptr is not None:
+            other *= offset + tl.load(norm_ptr + weights + partners, inside & turns, 0.0).to(tl.float32)
+        cos, sin = (
+            tl.load(cos_ptr + dims, turns, 1.0).to(tl.float32),
+            tl.load(sin_ptr + dims, turns, 0.0).to(tl.float32),
+        )
+        own = own * cos + other * tl.where(dims < TURNED // 2, -sin, sin)
+    tl.store(out_ptr + heads * DIM + dims, own * scale, inside)
+
+
+@triton.jit
+def _finish_heads(
+    parts_ptr, part_stride, stride, cos_ptr, sin_ptr, query_norm_ptr, key_norm_ptr, eps, offset, out_ptr,
+    HEADS: tl.constexpr, KV_HEADS: tl.constexpr, DIM: tl.constexpr, QUERY_STEP: tl.constexpr, TURNED: tl.constexpr,
+    PARTS: tl.constexpr, QUERY_NORM: tl.constexpr, KEY_NORM: tl.constexpr, PDL: tl.constexpr,
+):  # fmt: skip
+    """A program finishes one token's queries, its keys or its values."""
+    row, kind = tl.program_id(0).to(tl.int64), tl.program_id(1)
+    queries, out_ptr = parts_ptr + row * stride, out_ptr + row * (HEADS + 2 * KV_HEADS) * DIM
+    keys, cos_ptr, sin_ptr = queries + HEADS * QUERY_STEP, cos_ptr + row * TURNED, sin_ptr + row * TURNED
     wait_for_inputs(PDL)
-    loaded = load_heads(parts_ptr + start, dims, dims < DIM, stride, DIM, PARTS)
-    if head < HEADS:
-        turn = load_rotation(cos_ptr, sin_ptr, query_norm_ptr, row, dims, DIM)
-        values = rotated(loaded, turn, eps, DIM, PARTS, query_norm_ptr is not None)
-    elif head < HEADS + KV_HEADS:
-        turn = load_rotation(cos_ptr, sin_ptr, key_norm_ptr, row, dims, DIM)
-        values = rotated(loaded, turn, eps, DIM, PARTS, key_norm_ptr is not None)
+    if kind == 0:
+        _finish(
+            queries, out_ptr, part_stride, cos_ptr, sin_ptr, query_norm_ptr, eps, offset,
+            HEADS, QUERY_STEP, DIM, TURNED, PARTS, QUERY_NORM,
+        )  # fmt: skip
+    elif kind == 1:
+        _finish(
+            keys, out_ptr + HEADS * DIM, part_stride, cos_ptr, sin_ptr, key_norm_ptr, eps, offset,
+            KV_HEADS, DIM, DIM, TURNED, PARTS, KEY_NORM,
+        )  # fmt: skip
     else:
-        values = sum_parts(parts_ptr + start + dims, dims < DIM, stride, PARTS)
-    tl.store(out_ptr + start + dims, values, dims < DIM)
+        _finish(
+            keys + KV_HEADS * DIM, out_ptr + (HEADS + KV_HEADS) * DIM, part_stride, cos_ptr, sin_ptr, None, eps, offset,
+            KV_HEADS, DIM, DIM, 0, PARTS, 0,
+        )  # fmt: skip
 
 
-def finish_heads(raw: RawHeads, kv_heads: int, dtype: torch.dtype) -> tuple[Tensor, ...]:
-    """Query, key and value, each [1, heads, rows, head_dim]. Decode attention does this itself."""
-    splits, rows, width = raw.parts.shape
-    dim = raw.cos.shape[-1]
-    heads = width // dim - 2 * kv_heads
-    out = raw.parts.new_empty((1, rows, width // dim, dim), dtype=dtype)
-    _finish_heads[rows, width // dim](
-        *raw, out, HEADS=heads, KV_HEADS=kv_heads, DIM=dim, PARTS=splits, BLOCK=triton.next_power_of_2(dim),
-        num_warps=1, **pdl_options(out.device), enable_fp_fusion=True,
+def finish_heads(
+    parts: Tensor, weights: AttentionWeights, cos: Tensor, sin: Tensor, dtype: torch.dtype
+) -> list[Tensor]:
+    """Query, key and value, each [rows, heads, head_dim]."""
+    splits, rows, _ = parts.shape
+    dim = weights.head_dim
+    query_step = dim * (1 + weights.gated)
+    heads, kv_heads = len(weights.query.weight) // query_step, len(weights.key.weight) // dim
+    query_norm, eps, offset = weights.query_norm or Norm(None, 0.0)
+    key_norm = weights.key_norm.weight if weights.key_norm else None
+    query_width, key_width = (0 if weight is None else len(weight) for weight in (query_norm, key_norm))
+    out = parts.new_empty((rows, heads + 2 * kv_heads, dim), dtype=dtype)
+    _finish_heads[rows, 3](
+        parts, *parts.stride()[:2], cos, sin, query_norm, key_norm, eps, offset, out,
+        HEADS=heads, KV_HEADS=kv_heads, DIM=dim, QUERY_STEP=query_step, TURNED=cos.shape[-1], PARTS=splits,
+        QUERY_NORM=query_width, KEY_NORM=key_width,
+        num_warps=4 if heads * dim <= 1024 else 8, **pdl_options(out.device), enable_fp_fusion=True,
     )  # fmt: skip
-    return out.transpose(1, 2).split([heads, kv_heads, kv_heads], dim=1)
+    return list(out.split([heads, kv_heads, kv_heads], dim=1))

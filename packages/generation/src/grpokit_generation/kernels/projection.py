@@ -11,6 +11,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from grpokit_generation.kernels import gating
+from grpokit_generation.kernels.gating import activate
 from grpokit_generation.kernels.gpu import Gpu, gpu_of
 from grpokit_generation.kernels.pdl import pdl_options, prefetch, wait_for_inputs
 from grpokit_models import Linear
@@ -20,7 +22,6 @@ _PREFETCHED = tl.constexpr(256)
 _MIN_SPLIT_DEPTH = 512
 _GATED_BLOCKS = ((16, 0), (32, 0), (32, 16), (64, 0), (64, 8), (64, 16), (64, 32))
 MAX_ROWS = 256  # With more, a matmul is bound by arithmetic, where cuBLAS does better.
-_GATE_BLOCK = tl.constexpr(1024)
 
 
 class Tiles(NamedTuple):
@@ -91,10 +92,11 @@ def _project(
     weight_ptr, size, bias_ptr, down_ptr, up_ptr, rank, scale,
     weight2_ptr, size2, bias2_ptr, down2_ptr, up2_ptr, rank2, scale2,
     weight3_ptr, size3, bias3_ptr, down3_ptr, up3_ptr, rank3, scale3,
-    GATED: tl.constexpr, RANK: tl.constexpr, ROWS: tl.constexpr, OUTPUTS: tl.constexpr, MORE: tl.constexpr,
+    ACTIVATION: tl.constexpr, RANK: tl.constexpr, ROWS: tl.constexpr, OUTPUTS: tl.constexpr, MORE: tl.constexpr,
     BIASED: tl.constexpr, INPUTS: tl.constexpr, TRANSPOSED: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
     """A gated program works on the first two weights. Any other works on the one that its tile falls in."""
+    GATED: tl.constexpr = ACTIVATION is not None
     top, first, split, column = tl.program_id(0) * ROWS, tl.program_id(1) * (OUTPUTS + MORE), tl.program_id(2), 0
     if not GATED:  # noqa: SIM102 - settled at compile time, and the next at run time
         if first >= size:
@@ -156,7 +158,7 @@ def _project(
     if RANK and GATED:
         total2 = _add_adapter(total2, low2, up2, scale2)
     if GATED:
-        total = total * tl.sigmoid(total) * total2
+        total = activate(total, ACTIVATION) * total2
     if BIASED:
         total += bias[None, :]
     members = top + tl.arange(0, ROWS)[:, None]
@@ -167,31 +169,22 @@ def _project(
         if RANK:
             more = _add_adapter(more, low, more_up, scale)
             more2 = _add_adapter(more2, low2, more_up2, scale2)
-        _store(targets, more * tl.sigmoid(more) * more2, members, rows, first + OUTPUTS, size)
-
-
-@triton.jit
-def _gate(gates_ptr, values_ptr, count):
-    offsets = tl.program_id(0).to(tl.int64) * _GATE_BLOCK + tl.arange(0, _GATE_BLOCK)
-    gates = tl.load(gates_ptr + offsets, offsets < count).to(tl.float32)
-    values = tl.load(values_ptr + offsets, offsets < count).to(tl.float32)
-    tl.store(gates_ptr + offsets, gates * tl.sigmoid(gates) * values, offsets < count)
+        _store(targets, activate(more, ACTIVATION) * more2, members, rows, first + OUTPUTS, size)
 
 
 def project(x: Tensor, linears: Sequence[Linear]) -> Tensor:
     """`x` through up to three layers side by side, as parts [splits, rows, outputs] that the next kernel sums."""
     if len(x) > MAX_ROWS:
         return _with_cublas(x, linears)[None]
-    return _launch(x, linears, gated=False)
+    return _launch(x, linears, None)
 
 
-def project_gated(x: Tensor, gate: Linear, up: Linear) -> Tensor:
-    """`silu(gate(x)) * up(x)`, for layers without a bias."""
+def project_gated(x: Tensor, gate: Linear, up: Linear, activation: str) -> Tensor:
+    """`activation(gate(x)) * up(x)`, for layers without a bias."""
     if len(x) <= MAX_ROWS:
-        return _launch(x, (gate, up), gated=True)[0]
+        return _launch(x, (gate, up), activation)[0]
     gates, values = _with_cublas(x, [gate]), _with_cublas(x, [up])
-    _gate[(_ceil_div(gates.numel(), _GATE_BLOCK.value),)](gates, values, gates.numel(), enable_fp_fusion=True)
-    return gates
+    return gating.gate(gates[None, :, None], values[:, None], activation, x.dtype)[:, 0]
 
 
 def _with_cublas(x: Tensor, linears: Sequence[Linear]) -> Tensor:
@@ -207,7 +200,8 @@ def _with_cublas(x: Tensor, linears: Sequence[Linear]) -> Tensor:
     return joint
 
 
-def _launch(x: Tensor, linears: Sequence[Linear], gated: bool) -> Tensor:
+def _launch(x: Tensor, linears: Sequence[Linear], activation: str | None) -> Tensor:
+    gated = activation is not None
     rows, depth = x.shape
     sizes = [linear.weight.shape[0] for linear in (linears[:1] if gated else linears)]
     rank = max(linear.rank for linear in linears)
@@ -223,8 +217,8 @@ def _launch(x: Tensor, linears: Sequence[Linear], gated: bool) -> Tensor:
     operands = [operand for linear in three_linears for operand in _operands(linear)]
     _project[grid](
         x, out, rows, depth, span, sum(sizes), *operands,
-        GATED=gated, RANK=rank, ROWS=tiles.rows, OUTPUTS=tiles.outputs, MORE=tiles.more_outputs, INPUTS=tiles.inputs,
-        BIASED=linears[0].bias is not None, TRANSPOSED=tiles.transposed,
+        ACTIVATION=activation, RANK=rank, ROWS=tiles.rows, OUTPUTS=tiles.outputs, MORE=tiles.more_outputs,
+        INPUTS=tiles.inputs, BIASED=linears[0].bias is not None, TRANSPOSED=tiles.transposed,
         num_stages=tiles.stages, num_warps=tiles.warps, **pdl_options(x.device), enable_fp_fusion=True,
     )  # fmt: skip
     return out

@@ -3,4 +3,4 @@
 from grpokit_models.family import Family
 from grpokit_models.spec import Block, GatedMLP
 
-LLAMA = Family("llama", "Llama", mlp=GatedMLP, block=Block.LLAMA)
+LLAMA = Family("llama", "Llama", mlp=GatedMLP, block=Block())

@@ -7,7 +7,7 @@ MINISTRAL = Family(
     "ministral",
     "Ministral",
     mlp=GatedMLP,
-    block=Block.LLAMA,
+    block=Block(),
     sliding_window=True,
     tiny={**TINY_MIXED_WINDOWS, "head_dim": 8},
 )

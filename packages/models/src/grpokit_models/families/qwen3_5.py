@@ -1,8 +1,9 @@
 """Qwen3.5 and Qwen3-Next: the gated delta rule in three layers of four."""
 
 from grpokit_models.family import Family, Wrapper
-from grpokit_models.spec import DeltaRule, Experts, GatedMLP
+from grpokit_models.spec import Block, DeltaRule, Experts, GatedMLP
 
+_BLOCK = Block(norm_offset=1.0, gated_attention=True)
 _HYBRID = {
     "layer_types": ["linear_attention", "full_attention"],
     "head_dim": 16,
@@ -20,11 +21,11 @@ _EXPERTS = {
     "shared_expert_intermediate_size": 16,
 }
 
-QWEN3_5 = Family("qwen3_5_text", "Qwen3.5", recurrent=DeltaRule, mlp=GatedMLP, tiny=_HYBRID | _MROPE)
+QWEN3_5 = Family("qwen3_5_text", "Qwen3.5", recurrent=DeltaRule, mlp=GatedMLP, block=_BLOCK, tiny=_HYBRID | _MROPE)
 QWEN3_5_MOE = Family(
-    "qwen3_5_moe_text", "Qwen3.5 MoE", recurrent=DeltaRule, mlp=Experts, tiny=_HYBRID | _MROPE | _EXPERTS
+    "qwen3_5_moe_text", "Qwen3.5 MoE", recurrent=DeltaRule, mlp=Experts, block=_BLOCK, tiny=_HYBRID | _MROPE | _EXPERTS
 )
-QWEN3_NEXT = Family("qwen3_next", "Qwen3-Next", recurrent=DeltaRule, mlp=Experts, tiny=_HYBRID | _EXPERTS)
+QWEN3_NEXT = Family("qwen3_next", "Qwen3-Next", recurrent=DeltaRule, mlp=Experts, block=_BLOCK, tiny=_HYBRID | _EXPERTS)
 
 WITH_VISION = Wrapper("qwen3_5", "Qwen3.5 with vision", tiny_text="qwen3_5_text", tiny_vision="qwen3_5_vision")
 MOE_WITH_VISION = Wrapper(

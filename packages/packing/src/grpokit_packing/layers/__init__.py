@@ -10,8 +10,10 @@ import torch
 from torch import Tensor, nn
 
 from grpokit_models import (
+    AttentionWeights,
     Block,
     GatedMLP,
+    Layer,
     LayerWeights,
     describe,
     is_stock_code,
@@ -38,9 +40,9 @@ class FusedLayers:
             self.unsupported_reason = _obstacle(inner)
         except Exception as error:  # A patched model may lack any part that its family has.
             self.unsupported_reason = f"inspecting the layers raised {type(error).__name__}: {error}"
-        self._layers: WeakKeyDictionary[nn.Module, type] = WeakKeyDictionary()
+        self._layers: WeakKeyDictionary[nn.Module, tuple[type, Layer]] = WeakKeyDictionary()
         if self.unsupported_reason is None:
-            self._layers.update({layer: type(layer) for layer in inner.model.layers})
+            self._layers.update({module: (type(module), layer) for module, layer in _layers_of(inner)})
             self.unsupported_reason = probe_change(model, self.active)
 
     @contextmanager
@@ -51,7 +53,8 @@ class FusedLayers:
         a plain `backward()`, and neither `torch.autograd.grad` nor torch's DDP wrapper.
         """
         # Classes are patched, since checkpointing may own an instance's `forward`. FSDP gives a layer a second class.
-        classes: set[Any] = set() if self.unsupported_reason else {*self._layers.values(), *map(type, self._layers)}
+        first_classes = (kind for kind, _ in self._layers.values())
+        classes: set[Any] = set() if self.unsupported_reason else {*first_classes, *map(type, self._layers)}
         forwards = {kind: self._forward_for(kind, accumulate) for kind in classes if is_stock_code(kind.forward)}
         with ExitStack() as stack:
             for kind, forward in forwards.items():
@@ -64,7 +67,7 @@ class FusedLayers:
         @wraps(stock)
         def forward(layer: nn.Module, *args: Any, **options: Any) -> Any:
             fits = layer in self._layers and len(args) == 1 and _is_usual(args[0], options)
-            if not fits or (weights := _read_whole_layer(layer)) is None:
+            if not fits or (weights := _read_whole_layer(layer, self._layers[layer][1])) is None:
                 return stock(layer, *args, **options)
             rotation = options["position_embeddings"]
             window = options["attention_mask"].window
@@ -82,21 +85,25 @@ def _obstacle(model: Any) -> str | None:
     if not kernels_serve(model.device):
         return "they need an NVIDIA GPU" if torch.version.hip else reason_against_triton(model.device)
     spec = describe(model.config)
-    if spec.multimodal or any(layer.block is not Block.LLAMA or layer.mlp != GatedMLP("silu") for layer in spec.layers):
+    if spec.multimodal or any(layer.block != Block() or layer.mlp != GatedMLP("silu") for layer in spec.layers):
         return "they serve llama-style layers with SiLU, in text-only models"
     if model.get_output_embeddings() is None:
         return f"{type(model).__name__} has no language-model head"
     if model.dtype == torch.float64:
         return "the kernels do not compute in float64"
-    if not any(is_stock_code(type(layer).forward) and _read_whole_layer(layer) for layer in model.model.layers):
+    if not any(is_stock_code(type(pair[0]).forward) and _read_whole_layer(*pair) for pair in _layers_of(model)):
         return "every layer has a hook, custom code, quantized weights or an adapter other than plain LoRA in its dtype"
     return None
 
 
-def _read_whole_layer(layer: nn.Module) -> LayerWeights | None:
+def _layers_of(model: Any) -> Iterator[tuple[nn.Module, Layer]]:
+    return zip(model.model.layers, describe(model.config).layers, strict=True)
+
+
+def _read_whole_layer(module: nn.Module, layer: Layer) -> LayerWeights | None:
     """The hand-written gradients span attention and the MLP, so a layer with any unknown part runs its own modules."""
-    weights = read_layer(layer)
-    return weights if weights and weights.attention and weights.mlp and weights.mlp.down else None
+    weights = read_layer(module, layer)
+    return weights if weights and weights.mixer and weights.mlp and weights.mlp.down else None
 
 
 def _is_usual(hidden: Tensor, options: dict[str, Any]) -> bool:
@@ -122,12 +129,12 @@ def _fused_forward(
 ) -> Tensor:
     from grpokit_packing.layers.halves import after_attention, before_attention
 
-    assert weights.attention
+    assert isinstance(weights.mixer, AttentionWeights)
     assert weights.mlp
     assert weights.mlp.down
     device = hidden.device.type
     dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else hidden.dtype
-    stream, q, k, v = before_attention(hidden, rotation, weights.attention_norm, weights.eps, weights.attention, dtype)
+    stream, q, k, v = before_attention(hidden, rotation, weights.mixer_norm, weights.mixer, dtype)
     mixed = attend(q, k, v, layout, scale=layer.self_attn.scaling, window=window, softcap=None)
-    linears = weights.attention.out, weights.mlp.gate, weights.mlp.up, weights.mlp.down
-    return after_attention(stream, mixed, weights.mlp_norm, weights.eps, linears, accumulate)
+    linears = weights.mixer.out, weights.mlp.gate, weights.mlp.up, weights.mlp.down
+    return after_attention(stream, mixed, weights.mlp_norm, linears, accumulate)

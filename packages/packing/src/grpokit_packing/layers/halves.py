@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from grpokit_models import AttentionWeights, Linear
+from grpokit_models import AttentionWeights, Linear, Norm
 from grpokit_packing.layers import adapted_mlp, mlp, norm, rotation
 from grpokit_packing.layers.adapters import Joined, join, joined_of, tensors_of_joined
 from grpokit_packing.layers.linear import linears_of, project, project_backward, scales_of, tensors_of, total_of
@@ -20,26 +20,27 @@ from grpokit_packing.layers.linear import linears_of, project, project_backward,
 def before_attention(
     stream: Tensor,
     cos_and_sin: tuple[Tensor, ...],
-    norm_weight: Tensor,
-    eps: float,
+    input_norm: Norm,
     attention: AttentionWeights,
     dtype: torch.dtype,
 ) -> tuple[Tensor, ...]:
     """The stream, and the queries, keys and values in `dtype`."""
     cos, sin = (part.contiguous() for part in cos_and_sin)
     linears = [attention.query, attention.key, attention.value]
-    tensors = norm_weight, attention.query_norm, attention.key_norm, *tensors_of(linears)
+    norms = [one or Norm(None, 0.0) for one in (input_norm, attention.query_norm, attention.key_norm)]
+    tensors = *(one.weight for one in norms), *tensors_of(linears)
+    eps = input_norm.eps, norms[1].eps
     with torch.cuda.device_of(stream):
         return _BeforeAttention.apply(linears, attention.head_dim, eps, dtype, stream.contiguous(), cos, sin, *tensors)
 
 
 def after_attention(
-    stream: Tensor, mixed: Tensor, norm_weight: Tensor, eps: float, linears: Sequence[Linear], accumulate: bool
+    stream: Tensor, mixed: Tensor, mlp_norm: Norm, linears: Sequence[Linear], accumulate: bool
 ) -> Tensor:
     """The layer's output. `linears` are attention's output, and the MLP's gate, up and down."""
-    tensors = stream, mixed, norm_weight, *tensors_of(linears)
+    tensors = stream, mixed, mlp_norm.weight, *tensors_of(linears)
     with torch.cuda.device_of(stream):
-        stream, gated, *adapters = _AfterAttention.apply(linears, eps, accumulate, *tensors)
+        stream, gated, *adapters = _AfterAttention.apply(linears, mlp_norm.eps, accumulate, *tensors)
         return _LastMatmul.apply(stream, gated, linears[-1], joined_of(adapters))
 
 
@@ -49,7 +50,7 @@ class _BeforeAttention(torch.autograd.Function):
         ctx: Any,
         linears: list[Linear],
         head_dim: int,
-        eps: float,
+        eps: tuple[float, float],  # of the input's norm, and of the heads'
         dtype: torch.dtype,
         stream: Tensor,
         cos: Tensor,
@@ -57,14 +58,14 @@ class _BeforeAttention(torch.autograd.Function):
         *tensors: Any,
     ) -> tuple[Tensor, ...]:
         norm_weight, query_norm, key_norm = tensors[:3]
-        _, x, scales = norm.forward(stream, None, norm_weight, eps, dtype)
+        _, x, scales = norm.forward(stream, None, norm_weight, eps[0], dtype)
         adapters = join(x, linears)
         joint = project(x, linears, adapters)
         counts = [linear.weight.shape[0] // head_dim for linear in linears]
-        heads = rotation.forward(joint, cos, sin, (query_norm, key_norm), eps, counts)
+        heads = rotation.forward(joint, cos, sin, (query_norm, key_norm), eps[1], counts)
         raw = None if query_norm is None else joint
         ctx.save_for_backward(stream, x, scales, cos, sin, raw, *tensors, *tensors_of_joined(adapters))
-        ctx.eps = eps
+        ctx.eps = eps[1]
         ctx.lora_scales = scales_of(linears)
         return stream, *heads
 
