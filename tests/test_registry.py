@@ -8,7 +8,7 @@ import torch
 
 from grpokit_generation import Sampler, SamplingConfig
 from grpokit_loss import head_of, token_logprobs
-from grpokit_models import FAMILIES, WRAPPERS, describe, models_table, tiny_model
+from grpokit_models import FAMILIES, WRAPPERS, Attention, describe, models_table, tiny_model
 from grpokit_packing import FusedLayers, pack, packed_attention, unsupported_reason
 
 ROOT = Path(__file__).parents[1]
@@ -66,7 +66,8 @@ def test_decoding_packed_gradient_and_head(name, monkeypatch):
     # Gemma 3's wrapper has a head of its own, which would leave out its language model's cap.
     model = tiny_model(name, **({"final_logit_softcapping": None} if name == "gemma3" else {}))
     exact = copy.deepcopy(model).double()
-    assert all((layer.mixer.window or 0) < len(PROMPTS[0]) for layer in describe(model.config).layers)
+    mixers = [layer.mixer for layer in describe(model.config).layers]
+    assert all((mixer.window or 0) < len(PROMPTS[0]) for mixer in mixers if isinstance(mixer, Attention))
 
     sampler = Sampler(model, GREEDY)
     assert (sampler.fallback_reason is None) == table_says(name, "Rollout engine"), sampler.fallback_reason

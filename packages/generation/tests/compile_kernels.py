@@ -58,9 +58,11 @@ def launcher(dtype, kv_heads, dim, tokens, wide):
     return attention.StepAttention(cache_for(kv_heads, dim, None, dtype, CPU), table, step_of(tokens, wide))
 
 
-def attend(dtype, query_dtype, heads, kv_heads, dim, softcap, wide):
+def attend(dtype, query_dtype, heads, kv_heads, dim, softcap, wide, number=0, sinks=None):
     query, key = (torch.zeros(8, 1, count, dim, dtype=query_dtype).transpose(1, 2) for count in (heads, kv_heads))
-    launcher(dtype, kv_heads, dim, 8, wide)(AttentionLayer(0, 0.1, None, softcap), query, key, key.to(dtype))
+    launcher(dtype, kv_heads, dim, 8, wide)(
+        AttentionLayer(number, 0.1, None, softcap, sinks), query, key, key.to(dtype)
+    )
 
 
 def recur(dtype):
@@ -130,6 +132,9 @@ if __name__ == "__main__":
         attend(torch.float32, torch.float32, 24, 2, 128, None, True)
         attend(torch.bfloat16, torch.float32, 8, 4, 256, 50.0, True)
         attend(torch.float32, torch.float32, 4, 2, 24, None, False)
+        attend(torch.bfloat16, torch.bfloat16, 64, 8, 64, None, False, sinks=torch.zeros(64))
+        for number, wide in ((0, False), (2, True)):  # The last layer borrows its keys.
+            attend(torch.bfloat16, torch.bfloat16, 16, 1, 512, None, wide, number)
         recur(torch.bfloat16)
         sample(torch.bfloat16, False)
         sample(torch.float32, True, top_k=50, top_p=0.9, min_p=0.1, repetition_penalty=1.1)

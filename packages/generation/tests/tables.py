@@ -24,5 +24,8 @@ def layout(widths, size):
 
 
 def cache_for(kv_heads, dim, window, dtype, device):
-    layer = SimpleNamespace(mixer=Attention(kv_heads, dim, window, None))
-    return Cache(SimpleNamespace(layers=[layer] * 2), dtype, torch.device(device))
+    """Two layers with keys, and a third that borrows the second's."""
+    mixers = [Attention(kv_heads, dim, window, None, keys_from=lender) for lender in (None, None, 1)]
+    return Cache(
+        SimpleNamespace(layers=[SimpleNamespace(mixer=mixer) for mixer in mixers]), dtype, torch.device(device)
+    )

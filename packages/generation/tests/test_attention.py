@@ -20,10 +20,12 @@ NARROW, WIDE = [1] * 5, [4, 19, 2, 1, 3]
 class Case:
     """Pages are in random order, and whatever the rows do not own, or no longer see, is NaN."""
 
-    def __init__(self, heads, kv_heads, dim, window, softcap, widths, rounding=torch.float32, rows=ROWS):
+    def __init__(self, heads, kv_heads, dim, window, softcap, widths, rounding=torch.float32, rows=ROWS, sinks=False):
         generator = torch.Generator().manual_seed(0)
         self.random = lambda *shape: torch.randn(shape, generator=generator).to(rounding).to(DEVICE).double()
         self.layer = AttentionLayer(1, dim**-0.5, window, softcap)
+        if sinks:
+            self.layer = self.layer._replace(sinks=self.random(heads).to(rounding) + 3)
         self.rows, self.widths, self.counts = rows, widths, [heads, kv_heads, kv_heads]
         self.heads = self.random(sum(widths) + 1, heads + 2 * kv_heads, dim)  # One token is padding.
         prompts = {group: self.random(2, kv_heads, shared, dim) for group, shared, _ in rows}
@@ -48,8 +50,8 @@ class Case:
             cache.vectors(1)[pool.places(self.pages[slot, indices // PAGE], indices)] = text[:, :, seen].to(dtype)
         return cache
 
-    def run(self, with_kernels, dtype, raw=None):
-        """The output, and the whole cache."""
+    def run(self, with_kernels, dtype, raw=None, borrowed=None):
+        """The output, and the whole cache. With `borrowed`, the output of a later layer that has only these queries."""
         cache = self.fill(self.earlier, dtype)
         table = RowTable(SamplingConfig(max_new_tokens=9999), 8, torch.device(DEVICE))
         table.load([row(i, [0] * (n + 1), [0] * own, group=group) for i, (group, n, own) in enumerate(self.rows)])
@@ -60,7 +62,11 @@ class Case:
         # Views of one projection, as some models hand them over.
         heads = self.heads.to(dtype)[:, :, None].split(self.counts, 1)
         output = attention.from_parts(self.layer, raw) if raw else attention(self.layer, *heads)
-        return output[:, 0].double(), torch.stack(cache.data).double()
+        if borrowed is not None:
+            output.zero_()
+            later, unread = self.layer._replace(number=2), [torch.full_like(part, torch.nan) for part in heads[1:]]
+            output = attention.from_parts(later, borrowed) if raw else attention(later, borrowed, *unread)
+        return output[:, 0].double(), torch.cat(cache.data).double()
 
     def expected(self):
         heads, kv_heads, _ = self.counts
@@ -75,9 +81,11 @@ class Case:
                 scores = self.heads[first + offset, :heads, None] @ keys.mT * self.layer.scale
                 if cap := self.layer.softcap:
                     scores = cap * (scores / cap).tanh()
-                output[first + offset] = (scores.softmax(-1) @ values)[:, 0]
+                if self.layer.sinks is not None:
+                    scores = torch.cat([scores, self.layer.sinks.double()[:, None, None]], -1)
+                output[first + offset] = (scores.softmax(-1)[..., : keys.shape[1]] @ values)[:, 0]
             first += width
-        return output, torch.stack(self.fill(texts, torch.float64).data)
+        return output, torch.cat(self.fill(texts, torch.float64).data)
 
 
 @pytest.fixture(params=[1, 52], ids=["whole", "split"])
@@ -109,6 +117,28 @@ def test_the_kernel(shape, widths):
     torch.testing.assert_close(case.run(True, torch.float32), case.expected(), atol=2e-5, rtol=0, equal_nan=True)
 
 
+@pytest.mark.parametrize("shape", [(6, 2, 8, 69, None), pytest.param((2, 1, 512, None, None), marks=pytest.mark.slow)])
+@pytest.mark.parametrize("widths", [NARROW, WIDE])
+@pytest.mark.parametrize("with_kernels", [False, True])
+@pytest.mark.usefixtures("sms")
+def test_sinks_and_borrowed_keys(shape, widths, with_kernels):
+    case = Case(*shape, widths, sinks=True)
+    for borrowed in (None, case.heads[:, : shape[0], None].float()):
+        actual = case.run(with_kernels, torch.float32, borrowed=borrowed)
+        torch.testing.assert_close(actual, case.expected(), atol=2e-5, rtol=0, equal_nan=True)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("shape", [(64, 8, 64, 128, None), (8, 1, 256, 512, None), (8, 1, 512, None, None)])
+@pytest.mark.parametrize("widths", [NARROW, WIDE])
+def test_sinks_and_borrowed_keys_at_real_widths_are_no_worse_than_torch(shape, widths):
+    case = Case(*shape, widths, torch.bfloat16, sinks=True)
+    expected, _ = case.expected()
+    allowed = 1.5 * (case.run(False, torch.bfloat16)[0] - expected).norm()  # Both are single draws of rounding noise.
+    for borrowed in (None, case.heads[:, : shape[0], None].bfloat16()):
+        assert (case.run(True, torch.bfloat16, borrowed=borrowed)[0] - expected).norm() <= allowed
+
+
 @pytest.mark.parametrize("dtype", [torch.float16, pytest.param(torch.bfloat16, marks=pytest.mark.gpu)])
 @pytest.mark.usefixtures("sms")
 def test_the_kernel_in_low_precision_is_no_worse_than_torch(dtype):
@@ -122,7 +152,7 @@ def test_the_kernel_finishes_raw_heads_as_the_prefill_does(dim, normed, widths):
     from grpokit_generation.kernels.heads import RawHeads, finish_heads
     from grpokit_models import AttentionWeights, Linear, Norm
 
-    case = Case(6, 2, dim, None, None, widths)
+    case = Case(6, 2, dim, None, None, widths, sinks=normed)
     tokens = len(case.heads)
     cos, sin = case.random(2, 1, tokens, dim).float()
     norms = case.random(2, dim).float() if normed else (None, None)
@@ -130,7 +160,10 @@ def test_the_kernel_finishes_raw_heads_as_the_prefill_does(dim, normed, widths):
     linears = [Linear(torch.empty(heads * dim, 0)) for heads in (6, 2, 2, 0)]
     weights = AttentionWeights(*linears, *(Norm(weight, 1e-6) for weight in norms), dim)
     case.heads = torch.cat(finish_heads(raw.parts, weights, cos, sin, torch.float32), 1).double()
-    torch.testing.assert_close(case.run(True, torch.float32, raw), case.expected(), atol=2e-5, rtol=0, equal_nan=True)
+    queries = raw._replace(parts=raw.parts[..., : 6 * dim].contiguous())
+    for borrowed in (None, queries):
+        actual = case.run(True, torch.float32, raw, borrowed)
+        torch.testing.assert_close(actual, case.expected(), atol=2e-5, rtol=0, equal_nan=True)
 
 
 @pytest.mark.gpu

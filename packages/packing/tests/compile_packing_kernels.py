@@ -34,9 +34,14 @@ if __name__ == "__main__":
         for name in names:
             setattr(module, name, Compiler(getattr(module, name)))
     heads = zeros(3, 12, 128), zeros(3, 2, 128), zeros(3, 2, 128)
-    OnePassAttention.apply(*heads, Layout([2], [[1]]), 0.1).sum().backward()
+    OnePassAttention.apply(*heads, None, Layout([2], [[1]]), 0.1).sum().backward()
+    heads = zeros(3, 64, 64), zeros(3, 8, 64), zeros(3, 8, 64)
+    OnePassAttention.apply(*heads, zeros(64), Layout([2], [[1]]), 0.1).sum().backward()
     gating.backward(gating.forward(zeros(3, 8960), zeros(3, 8960)), zeros(3, 8960), zeros(3, 8960))
-    Compiler.shared_bytes = 99 * 1024  # The layers also run on consumer GPUs.
+    Compiler.shared_bytes = 99 * 1024  # Wide heads and the layers also run on consumer GPUs.
+    for Compiler.capability in (86, 90):
+        heads = zeros(3, 8, 512), zeros(3, 1, 512), zeros(3, 1, 512)
+        OnePassAttention.apply(*heads, None, Layout([2], [[1]]), 1.0).sum().backward()
     for rank, dtype in ((32, torch.bfloat16), (16, torch.float32)):
         wide, low, down = (zeros(*shape).to(dtype) for shape in ((3, 8960), (3, 2 * rank), (rank, 8960)))
         first = Joined(None, zeros(2 * 8960, 2 * rank).to(dtype), low)

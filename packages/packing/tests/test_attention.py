@@ -25,7 +25,7 @@ def dense(q, k, v, visible, scale=SCALE, softcap=None):
     return scores.masked_fill(~visible, -torch.inf), v.transpose(0, 1)
 
 
-def reference(q, k, v, layout, *, scale, window, softcap):
+def reference(q, k, v, layout, *, scale, window, softcap, sinks=None):
     tokens = [(g, -1, at) for g, prompt in enumerate(layout.prompts) for at in range(prompt)]
     for g, lengths in enumerate(layout.completions):
         tokens += [(g, m, layout.prompts[g] + at) for m, length in enumerate(lengths) for at in range(length)]
@@ -33,18 +33,22 @@ def reference(q, k, v, layout, *, scale, window, softcap):
     distance = position[:, None] - position
     visible = (group[:, None] == group) & ((member[:, None] == member) | (member == -1)) & (distance >= 0)
     scores, v = dense(q, k, v, visible & (distance < (window or layout.size)), scale, softcap)
-    return (scores.softmax(-1) @ v).transpose(0, 1)
+    if sinks is not None:
+        scores = torch.cat([scores, sinks[:, None, None].expand(-1, len(q), 1)], -1)
+    return (scores.softmax(-1)[..., : len(k)] @ v).transpose(0, 1)
 
 
-def inputs(layout, heads=(4, 2), width=8, dtype=torch.float64, device="cpu"):
+def inputs(layout, heads=(4, 2), width=8, dtype=torch.float64, device="cpu", sinks=False):
+    """Queries, keys, values, the output's gradient, and sinks if asked for."""
     torch.manual_seed(0)
-    return [torch.randn(layout.size, heads[i], width, dtype=dtype, device=device) for i in (0, 1, 1, 0)]
+    shapes = [(layout.size, heads[i], width) for i in (0, 1, 1, 0)] + [heads[:1]] * sinks
+    return [torch.randn(shape, dtype=dtype, device=device) for shape in shapes]
 
 
 def results(function, tensors, layout, window=None, softcap=None):
-    *qkv, grad = (tensor.detach().requires_grad_() for tensor in tensors)
-    out = function(*qkv, layout, scale=SCALE, window=window, softcap=softcap)
-    return out, *torch.autograd.grad(out, qkv, grad)
+    q, k, v, grad, *sinks = (tensor.detach().requires_grad_() for tensor in tensors)
+    out = function(q, k, v, layout, scale=SCALE, window=window, softcap=softcap, sinks=next(iter(sinks), None))
+    return out, *torch.autograd.grad(out, [q, k, v, *sinks], grad)
 
 
 class FlashTwin(TorchDispatchMode):
@@ -91,11 +95,13 @@ class FlashTwin(TorchDispatchMode):
 
 
 @pytest.mark.parametrize("name", LAYOUTS)
-@pytest.mark.parametrize("window", [None, 1, 5, 145, 179, 180])
+@pytest.mark.parametrize(
+    ("window", "sinks"), [*((window, False) for window in (None, 1, 5, 145, 179, 180)), (None, True), (5, True)]
+)
 @pytest.mark.parametrize("path", ["fused", "softcap", "small tiles", "flash twin"])
-def test_outputs_and_gradients(name, window, path, monkeypatch):
+def test_outputs_and_gradients(name, window, sinks, path, monkeypatch):
     layout, softcap = Layout(*LAYOUTS[name]), 0.4 if path == "softcap" else None
-    tensors = inputs(layout)
+    tensors = inputs(layout, sinks=sinks)
     if path == "small tiles":
         monkeypatch.setattr(tiled, "MAX_SCORES_PER_HEAD", 1000)
         monkeypatch.setattr(attention, "CpuKernel", tiled.TiledKernel)
@@ -112,14 +118,21 @@ def test_outputs_and_gradients(name, window, path, monkeypatch):
 @pytest.mark.usefixtures("kernels")
 @pytest.mark.parametrize("name", LAYOUTS)
 @pytest.mark.parametrize(
-    ("heads", "programs"),
-    [((2, 2), 512), pytest.param((4, 1), 1, marks=pytest.mark.slow), pytest.param((4, 2), 512, marks=pytest.mark.slow)],
+    ("heads", "programs", "sinks", "wide"),
+    [
+        ((2, 2), 512, True, False),
+        pytest.param((4, 1), 1, False, False, marks=pytest.mark.slow),
+        pytest.param((4, 2), 512, True, False, marks=pytest.mark.slow),
+        pytest.param((2, 1), 512, False, True, marks=pytest.mark.slow),
+    ],
 )
-def test_the_one_pass_kernels(name, heads, programs, monkeypatch):
+def test_the_one_pass_kernels(name, heads, programs, sinks, wide, monkeypatch):
+    if wide:
+        monkeypatch.setattr(one_pass, "_WIDE_HEAD", 16)
     monkeypatch.setattr(one_pass, "serves", lambda *_: True)
     monkeypatch.setattr(one_pass, "_PROGRAMS_THAT_FILL", programs)
     layout = Layout(*LAYOUTS[name])
-    tensors = inputs(layout, heads, 16, torch.float32, "cuda" if torch.cuda.is_available() else "cpu")
+    tensors = inputs(layout, heads, 16, torch.float32, "cuda" if torch.cuda.is_available() else "cpu", sinks)
     actual = results(attention.attend, tensors, layout)
     assert "OnePass" in actual[0].grad_fn.name()
     expected = results(reference, [tensor.double() for tensor in tensors], layout)
@@ -131,7 +144,8 @@ def test_only_inputs_outputs_and_log_sum_exps_are_saved(window):
     layout = Layout([200], [[10] * 8])
     q, k, v, _ = (tensor.requires_grad_() for tensor in inputs(layout))
     out = attention.attend(q, k, v, layout, scale=SCALE, window=window, softcap=None)
-    assert [t.shape for t in out.grad_fn.saved_tensors] == [q.shape, k.shape, v.shape, q.shape, (4, layout.size)]
+    saved = [tensor.shape for tensor in out.grad_fn.saved_tensors if tensor is not None]
+    assert saved == [q.shape, k.shape, v.shape, q.shape, (4, layout.size)]
 
 
 def test_tiles_stay_bounded_on_long_rows():
@@ -142,7 +156,8 @@ def test_tiles_stay_bounded_on_long_rows():
 
 
 def assert_no_worse_than_eager(actual, eager, exact):
-    for name, ours, plain, expected in zip(("out", "dq", "dk", "dv")[: len(exact)], actual, eager, exact, strict=True):
+    names = ("out", "dq", "dk", "dv", "dsinks")[: len(exact)]
+    for name, ours, plain, expected in zip(names, actual, eager, exact, strict=True):
         error, allowed = (ours - expected).norm().item(), (plain - expected).norm().item()
         # Both errors are single draws of rounding noise, hence the factor.
         assert error <= 1.5 * allowed, f"{name}: error {error:.3e}, eager's {allowed:.3e}"
@@ -168,6 +183,22 @@ def test_gpu_error_is_no_worse_than_eagers(name, window, dtype, heads, width, so
         results(attention.attend, tensors, layout, window, softcap),
         results(reference, tensors, layout, window, softcap),
         results(reference, [tensor.double() for tensor in tensors], layout, window, softcap),
+    )
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("heads", "width", "window", "sinks"),
+    [((64, 8), 64, None, True), ((64, 8), 64, 128, True), ((8, 1), 512, None, False), ((4, 1), 256, 128, False)],
+)
+def test_gpu_sinks_and_wide_heads_take_no_tiles_of_torch(heads, width, window, sinks, monkeypatch):
+    monkeypatch.setattr(attention, "TiledKernel", None)
+    layout = Layout(*LAYOUTS["ragged"])
+    tensors = inputs(layout, heads, width, torch.bfloat16, "cuda", sinks)
+    assert_no_worse_than_eager(
+        results(attention.attend, tensors, layout, window),
+        results(reference, tensors, layout, window),
+        results(reference, [tensor.double() for tensor in tensors], layout, window),
     )
 
 

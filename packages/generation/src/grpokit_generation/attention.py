@@ -22,13 +22,18 @@ class AttentionLayer(NamedTuple):
     scale: float
     window: int | None  # A query sees this many keys, its own included.
     softcap: float | None
+    sinks: Tensor | None = None  # [H]: one more score in each head's softmax, which has no value.
 
 
-def attention_weights(scores: Tensor, hidden: Tensor, layer: AttentionLayer) -> Tensor:
+def attention_weights(scores: Tensor, hidden: Tensor, layer: AttentionLayer, heads: tuple[int, ...]) -> Tensor:
+    """`heads` is the shape in which the query heads broadcast with the scores."""
     scores = scores.to(torch.promote_types(scores.dtype, torch.float32)) * layer.scale
     if layer.softcap:
         scores = torch.tanh(scores / layer.softcap) * layer.softcap
-    return scores.masked_fill(hidden, -math.inf).softmax(-1)
+    scores = scores.masked_fill(hidden, -math.inf)
+    if layer.sinks is None:
+        return scores.softmax(-1)
+    return scores.softmax(-1) * (scores.logsumexp(-1, keepdim=True) - layer.sinks.view(heads)).sigmoid()
 
 
 class _Reads(NamedTuple):
@@ -98,8 +103,9 @@ class StepAttention:
         if not len(self._live):
             return output
         reads, vectors = self._reads[self._cache.pool_of[layer.number]], self._cache.vectors(layer.number)
-        new = torch.cat([key, value], 1).index_select(0, self._live).transpose(0, 1)
-        vectors.index_copy_(0, reads.new.flatten(), new.flatten(0, 2).to(dtype))
+        if not self._cache.borrows(layer.number):
+            new = torch.cat([key, value], 1).index_select(0, self._live).transpose(0, 1)
+            vectors.index_copy_(0, reads.new.flatten(), new.flatten(0, 2).to(dtype))
         shared_key, shared_value = _read(vectors, reads.shared)
         own_key, own_value = _read(vectors, reads.own)
 
@@ -112,8 +118,8 @@ class StepAttention:
         with torch.autocast(query.device.type, enabled=False):
             scores = torch.cat([self._per_prompt(flat, shared_key.to(wide).mT), flat @ own_key.to(wide).mT], -1)
         hidden = reads.hidden | (reads.distances >= layer.window) if layer.window else reads.hidden
-        weights = attention_weights(scores.unflatten(2, lines), hidden[:, :, None], layer).to(dtype).flatten(2, 3)
-        on_shared, on_own = weights.split([shared_key.shape[2], own_key.shape[2]], -1)
+        weights = attention_weights(scores.unflatten(2, lines), hidden[:, :, None], layer, (kv_heads, 1, 1, -1, 1))
+        on_shared, on_own = weights.to(dtype).flatten(2, 3).split([shared_key.shape[2], own_key.shape[2]], -1)
         mixed = self._per_prompt(on_shared, shared_value) + on_own @ own_value
         output[self._live, 0] = self._by_row.gather(mixed.unflatten(2, lines)).transpose(0, 1).flatten(1, 2)
         return output

@@ -61,25 +61,36 @@ class Cache:
         self.dtype = dtype
         self.device = device
         kinds: dict[Attention | Recurrent, list[int]] = {}
+        self._lenders: dict[int, int] = {}  # A layer that borrows keys has no memory of its own.
         for number, layer in enumerate(spec.layers):
-            assert isinstance(layer.mixer, Attention | Recurrent)
-            kind = replace(layer.mixer, softcap=None) if isinstance(layer.mixer, Attention) else layer.mixer
-            kinds.setdefault(kind, []).append(number)
+            mixer = layer.mixer
+            assert isinstance(mixer, Attention | Recurrent)
+            if not isinstance(mixer, Attention):
+                kinds.setdefault(mixer, []).append(number)
+            elif mixer.keys_from is None:
+                kinds.setdefault(replace(mixer, softcap=None), []).append(number)
+            else:
+                self._lenders[number] = mixer.keys_from
         self.pools = [
             Pool(kind, layers, dtype, device) if isinstance(kind, Attention) else StatePool(kind, layers, dtype, device)
             for kind, layers in kinds.items()
         ]
         self.key_pools = [pool for pool in self.pools if isinstance(pool, Pool)]
         self.pool_of = {number: pool for pool in self.key_pools for number in pool.layers}
+        self.pool_of |= {number: self.pool_of[lender] for number, lender in self._lenders.items()}
         self.state_pools = {
             number: pool for pool in self.pools if isinstance(pool, StatePool) for number in pool.layers
         }
         self.addresses = torch.zeros(len(spec.layers), dtype=torch.int64, device=device)
         self.data = [self._empty(number, 0) for number in range(len(spec.layers))]
 
+    def borrows(self, layer: int) -> bool:
+        """Whether an earlier layer has stored the keys and values that it reads."""
+        return layer in self._lenders
+
     def vectors(self, layer: int) -> Tensor:
         """A layer's keys and values as rows, which `Pool.places` counts."""
-        return self.data[layer].flatten(0, -2)
+        return self._memory(layer).flatten(0, -2)
 
     def states(self, layer: int) -> tuple[Tensor, Tensor]:
         """A recurrent layer's windows and matrices, page by page."""
@@ -105,7 +116,8 @@ class Cache:
                     self.data[number] = larger
                     grown = True
         if grown:
-            self.addresses.copy_(upload([data.data_ptr() for data in self.data], self.device))
+            addresses = [self._memory(number).data_ptr() for number in range(len(self.data))]
+            self.addresses.copy_(upload(addresses, self.device))
 
     def map_pages(self, entries: Sequence[Sequence[tuple[int, int, int]]]) -> None:
         """Write each pool's (slot, column, page) into its table."""
@@ -120,6 +132,9 @@ class Cache:
             yield
         finally:
             self.data = [self._empty(number, 0) for number in range(len(self.data))]
+
+    def _memory(self, layer: int) -> Tensor:
+        return self.data[self._lenders.get(layer, layer)]
 
     def _empty(self, layer: int, pages: int) -> Tensor:
         pool = self.pool_of.get(layer) or self.state_pools[layer]

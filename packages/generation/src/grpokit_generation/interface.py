@@ -30,7 +30,7 @@ class AttentionPass:
         self.backend = backend
         mixers = (layer.mixer for layer in spec.layers)
         self._described = [(number, mixer) for number, mixer in enumerate(mixers) if isinstance(mixer, Attention)]
-        self.layers: list[AttentionLayer] = []  # What each layer so far has asked for.
+        self.layers: list[AttentionLayer] = []  # What each layer so far has asked for. They hold no weights.
 
     @property
     def is_complete(self) -> bool:
@@ -40,6 +40,7 @@ class AttentionPass:
         scale = options.pop("scaling", None)
         window = options.pop("sliding_window", None)
         softcap = options.pop("softcap", None)
+        sinks = options.pop("s_aux", None)
         _refuse_unknown_options(options)
         if self.is_complete:
             raise Unsupported("the model attends more often than its config has attention layers")
@@ -50,7 +51,7 @@ class AttentionPass:
             raise Unsupported("the model does not hand its sliding window on to its attention")
         scale = described.head_dim**-0.5 if scale is None else float(scale)
         self.layers.append(AttentionLayer(number, scale, window, softcap))
-        return self.backend(self.layers[-1], query, key, value)
+        return self.backend(self.layers[-1]._replace(sinks=sinks), query, key, value)
 
 
 def attend(

@@ -20,6 +20,7 @@ def gated_mlp(x: Tensor, weights: MLPWeights) -> Tensor:
 def attention(
     x: Tensor, weights: AttentionWeights, rotation: tuple[Tensor, Tensor], layer: AttentionLayer, backend: Any
 ) -> Tensor:
+    layer = layer._replace(sinks=weights.sinks)
     joint = project(x, [weights.query, weights.key, weights.value])
     if isinstance(backend, PrefillAttention):
         heads = finish_heads(joint, weights, *rotation, x.dtype)

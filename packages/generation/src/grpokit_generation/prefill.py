@@ -23,14 +23,30 @@ _BACKENDS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBack
 _QUERY_BLOCK = 256
 
 
+def _can_flash(query: Tensor, key: Tensor, value: Tensor) -> bool:
+    return query.is_cuda and can_use_flash_attention(SDPAParams(query, key, value, None, 0.0, True, True))
+
+
+def _flash(query: Tensor, key: Tensor, value: Tensor, starts: Tensor, longest: int, layer: AttentionLayer) -> Tensor:
+    """All are [T, H or K, D]. SDPA does not pass on this kernel's window, or the log-sum-exp that sinks need."""
+    # A bound of one query selects a decoding kernel, which lays its log-sum-exp out differently.
+    geometry = starts, starts, max(longest, 2), longest
+    left = -1 if layer.window is None else layer.window - 1
+    output, lse, *_ = torch.ops.aten._flash_attention_forward.default(
+        query, key, value, *geometry, 0.0, True, False, scale=layer.scale, window_size_left=left, window_size_right=0
+    )
+    return output if layer.sinks is None else output.mul_((lse.T - layer.sinks).sigmoid()[..., None])
+
+
 def _causal_attention(query: Tensor, key: Tensor, value: Tensor, layer: AttentionLayer) -> Tensor:
     """All are [N, H or K, L, D]. Padding is on the right, where causality hides it."""
     length = query.shape[2]
     window = min(layer.window or length, length)
-    plain = window == length and not layer.softcap
+    beyond_sdpa = bool(layer.softcap) or layer.sinks is not None
+    plain = window == length and not beyond_sdpa
     with sdpa_kernel(_BACKENDS):
         # Without FlashAttention, SDPA's own grouping of heads would go to the kernel with quadratic memory.
-        if plain and query.is_cuda and can_use_flash_attention(SDPAParams(query, key, value, None, 0.0, True, True)):
+        if plain and _can_flash(query, key, value):
             return scaled_dot_product_attention(query, key, value, is_causal=True, scale=layer.scale, enable_gqa=True)
         key, value = (tensor.repeat_interleave(query.shape[1] // tensor.shape[1], 1) for tensor in (key, value))
         if plain:
@@ -42,8 +58,8 @@ def _causal_attention(query: Tensor, key: Tensor, value: Tensor, layer: Attentio
             distance = positions[queries, None] - positions[keys]
             hidden = (distance < 0) | (distance >= window)
             q, k, v = query[:, :, queries], key[:, :, keys], value[:, :, keys]
-            if layer.softcap:
-                blocks.append(attention_weights(q @ k.mT, hidden, layer).to(v.dtype) @ v)
+            if beyond_sdpa:
+                blocks.append(attention_weights(q @ k.mT, hidden, layer, (-1, 1, 1)).to(v.dtype) @ v)
             else:
                 blocks.append(scaled_dot_product_attention(q, k, v, attn_mask=~hidden, scale=layer.scale))
         return torch.cat(blocks, dim=2)
@@ -76,6 +92,7 @@ class PrefillAttention:
         owner = np.repeat(np.arange(len(sizes)), sizes)
         positions = np.arange(len(owner)) - first[owner]
         self.positions, self._unpad = upload(np.stack([positions, owner * sizes.max() + positions]), cache.device)
+        self._starts = upload(np.append(first, len(owner)), cache.device, torch.int32)
         padded = first[:, None] + np.minimum(np.arange(sizes.max()), sizes[:, None] - 1)
         self._pad = upload(padded.flatten(), cache.device)
         by_pool = zip(cache.pools, zip(*pages, strict=True), strict=True)
@@ -88,13 +105,27 @@ class PrefillAttention:
         padded = tokens.index_select(0, self._pad) if self._ragged else tokens
         return padded.unflatten(0, self._grid).transpose(1, 2)
 
+    def _store(self, layer: int, keys_and_values: Tensor) -> None:
+        tokens, places = self._stored[self._cache.pool_of[layer]]
+        kept = keys_and_values if tokens is None else keys_and_values.index_select(1, tokens)
+        self._cache.vectors(layer).index_copy_(0, places, kept.flatten(0, 1))
+
+    def _needs_flash(self, layer: AttentionLayer, dim: int) -> bool:
+        """Whether FlashAttention's own operator can do in one call what SDPA would do block by block."""
+        is_cut = layer.window is not None and layer.window < self._grid[1]
+        return (is_cut or layer.sinks is not None) and not layer.softcap and dim % 8 == 0
+
     def __call__(self, layer: AttentionLayer, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
         """[1, H or K, T, D] -> [1, T, H, D]"""
         query, key, value = (tensor[0].to(self._cache.dtype) for tensor in (query, key, value))
-        tokens, places = self._stored[self._cache.pool_of[layer.number]]
-        both = torch.cat([key, value])
-        kept = both if tokens is None else both.index_select(1, tokens)
-        self._cache.vectors(layer.number).index_copy_(0, places, kept.flatten(0, 1))
+        if not self._cache.borrows(layer.number):
+            self._store(layer.number, torch.cat([key, value]))
+        elif query.shape[1] < key.shape[1]:
+            # Past the last layer with keys, a model may keep only the tokens that get logits, and nothing reads those.
+            return torch.zeros_like(query).transpose(0, 1)[None]
+        if self._needs_flash(layer, query.shape[2]) and _can_flash(query[None], key[None], value[None]):
+            query, key, value = (tensor.transpose(0, 1).contiguous() for tensor in (query, key, value))
+            return _flash(query, key, value, self._starts, self._grid[1], layer)[None]
         query, key, value = map(self._batched, (query, key, value))
         output = _causal_attention(query, key, value, layer).transpose(1, 2).flatten(0, 1)
         return (output.index_select(0, self._unpad) if self._ragged else output)[None]

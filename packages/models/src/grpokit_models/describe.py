@@ -25,6 +25,7 @@ if TYPE_CHECKING:
 
 _ATTENTION_LAYERS = (None, "full_attention", "sliding_attention")
 _EXPERT_COUNTS = ("num_experts", "num_local_experts", "n_routed_experts")
+_KEY_SHAPE = {"head_dim", "num_key_value_heads"}
 _FIXED_ROPE_TYPES = ("default", "linear", "llama3", "proportional", "yarn")
 
 
@@ -38,16 +39,18 @@ def describe(config: "PreTrainedConfig") -> ModelSpec:
     # A config that was cut down to fewer layers may still list the types of all.
     pairs = zip(configs, layer_types, strict=False)
     layers = [_layer(family, index, *pair) for index, pair in enumerate(pairs)]
-    bidirectional = getattr(text_config, "use_bidirectional_attention", None) not in (None, False, "vision")
+    bidirectional = getattr(text_config, "use_bidirectional_attention", None)
+    overridden = set(getattr(text_config, "per_layer_attributes", None) or ())
     return ModelSpec(
         name=name,
         layers=tuple(layers),
         head=describe_head(config, getattr(text_config, "vocab_size", None)),
         multimodal=text_config is not config,
-        causal=getattr(text_config, "is_causal", True) and not bidirectional,
+        causal=getattr(text_config, "is_causal", True) and bidirectional in (None, False, "vision"),
         cross_attention=text_config.is_encoder_decoder or getattr(text_config, "add_cross_attention", False),
         length_dependent_rope=length_dependent_rope(config),
-        per_layer_settings=tuple(sorted(getattr(text_config, "per_layer_attributes", None) or ())),
+        per_layer_settings=tuple(sorted(overridden - _KEY_SHAPE)),
+        image_blocks=bidirectional == "vision",
     )
 
 
@@ -64,10 +67,10 @@ def length_dependent_rope(config: "PreTrainedConfig") -> str | None:
 
 def _layer(family: Family | None, index: int, config: "PreTrainedConfig", layer_type: str | None) -> Layer:
     block = family.block if family else None
-    return Layer(block, _mixer(family, config, layer_type), _mlp(family, index, config))
+    return Layer(block, _mixer(family, index, config, layer_type), _mlp(family, index, config))
 
 
-def _mixer(family: Family | None, config: "PreTrainedConfig", layer_type: str | None) -> Mixer:
+def _mixer(family: Family | None, index: int, config: "PreTrainedConfig", layer_type: str | None) -> Mixer:
     recurrent = family.recurrent if family else None
     if recurrent is ShortConv and layer_type == "conv":
         return ShortConv(config.hidden_size, config.conv_L_cache)
@@ -80,7 +83,17 @@ def _mixer(family: Family | None, config: "PreTrainedConfig", layer_type: str | 
     slides = family.sliding_window and layer_type != "full_attention"
     window = config.sliding_window if slides else None
     softcap = config.attn_logit_softcapping if family.attention_softcap else None
-    return Attention(*key_shape(config), window, softcap, family.sinks)
+    lender = _lender(index, config) if family.borrowed_keys else None
+    return Attention(*key_shape(config), window, softcap, family.sinks, lender)
+
+
+def _lender(index: int, config: "PreTrainedConfig") -> int | None:
+    """The last layer of the same type that has keys of its own, for a layer that has none."""
+    owners = config.num_hidden_layers - config.num_kv_shared_layers
+    if index < owners:
+        return None
+    types = config.layer_types
+    return max((number for number in range(owners) if types[number] == types[index]), default=None)
 
 
 def _delta_rule(config: "PreTrainedConfig") -> DeltaRule:
@@ -95,7 +108,7 @@ def _mlp(family: Family | None, index: int, config: "PreTrainedConfig") -> MLP:
     if index in dense_layers or (index + 1) % (getattr(config, "decoder_sparse_step", None) or 1):
         return OtherMLP()
     for name in _EXPERT_COUNTS:
-        if count := getattr(config, name, None):
+        if (count := getattr(config, name, None)) and getattr(config, "enable_moe_block", True):
             return Experts(count)
     if family and family.mlp is GatedMLP:
         return GatedMLP(getattr(config, "hidden_activation", None) or getattr(config, "hidden_act", "silu"))

@@ -34,6 +34,7 @@ class Family:
     sliding_window: bool = False
     attention_softcap: bool = False  # Whether `config.attn_logit_softcapping` applies.
     sinks: bool = False
+    borrowed_keys: bool = False  # Whether `config.num_kv_shared_layers` applies.
     logits: Mapping[str, LogitEffect] = field(default_factory=dict)
     tiny: Mapping[str, Any] = field(default_factory=dict)  # Settings that make a tiny model use every part.
 
@@ -46,6 +47,8 @@ class Wrapper:
     title: str
     tiny_text: str  # The family inside a tiny model.
     tiny_vision: str
+    logits: Mapping[str, LogitEffect] = field(default_factory=dict)
+    tiny: Mapping[str, Any] = field(default_factory=dict)  # Further settings of the wrapper's config.
 
 
 @dataclass(frozen=True)

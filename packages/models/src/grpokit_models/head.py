@@ -9,7 +9,7 @@ from grpokit_models.errors import UnsupportedError
 from grpokit_models.families.heads_only import EDITS_ITS_LOGITS
 from grpokit_models.family import LogitEffect
 from grpokit_models.linear import Linear
-from grpokit_models.registry import FAMILIES, HEADS_ONLY
+from grpokit_models.registry import FAMILIES, HEADS_ONLY, WRAPPERS
 from grpokit_models.spec import LinearHead, UnknownHead
 from grpokit_models.stock import is_altered
 
@@ -40,7 +40,7 @@ def describe_head(config: Any, vocab_size: int | None) -> LinearHead | UnknownHe
     model_type = getattr(config, "model_type", "")
     if model_type in EDITS_ITS_LOGITS:
         return UnknownHead(f"a {model_type} model edits its logits after the head")
-    entry = FAMILIES.get(model_type) or HEADS_ONLY.get(model_type)
+    entry = FAMILIES.get(model_type) or WRAPPERS.get(model_type) or HEADS_ONLY.get(model_type)
     effects = entry.logits if entry else {}
     scale, softcap = 1.0, None
     for name, value in _logit_settings(config, vocab_size).items():

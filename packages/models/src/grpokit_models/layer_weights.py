@@ -31,6 +31,7 @@ class AttentionWeights(NamedTuple):
     key_norm: Norm | None  # It has the queries' `eps`.
     head_dim: int
     gated: bool = False  # Whether `query` follows each head with the logits of a gate on that head's output.
+    sinks: Tensor | None = None
 
 
 class DeltaWeights(NamedTuple):
@@ -117,7 +118,8 @@ def _read_attention(module: Any, block: Block) -> AttentionWeights | None:
         return None
     if not (query.bias is None) == (key.bias is None) == (value.bias is None):
         return None
-    weights = AttentionWeights(query, key, value, out, None, None, module.head_dim, block.gated_attention)
+    sinks = getattr(module, "sinks", None)
+    weights = AttentionWeights(query, key, value, out, None, None, module.head_dim, block.gated_attention, sinks)
     if block.name("q_norm") not in module._modules:
         return weights
     query_norm, key_norm = (read_norm(getattr(module, block.name(f"{kind}_norm")), block.norm_offset) for kind in "qk")

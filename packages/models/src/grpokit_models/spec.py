@@ -15,6 +15,7 @@ class Attention:
     window: int | None  # A query sees this many keys, its own included.
     softcap: float | None
     sinks: bool = False  # Whether each head's softmax has one more score, which is learned and has no value.
+    keys_from: int | None = None  # The earlier layer whose keys and values it reads, if it has none of its own.
 
 
 @dataclass(frozen=True, slots=True)
@@ -113,7 +114,8 @@ class ModelSpec:
     causal: bool
     cross_attention: bool
     length_dependent_rope: str | None  # The type of a rotary embedding that changes with the batch's longest row.
-    per_layer_settings: tuple[str, ...]  # The settings that the config overrides for some layers.
+    per_layer_settings: tuple[str, ...]  # What the config overrides for some layers, beyond the shape of their keys.
+    image_blocks: bool = False  # Whether its masks let the tokens of an image see each other.
 
     def reason_against_shared_prompts(self) -> str | None:
         """Why completions cannot share one pass over their prompt, in a batch with other rows, or None."""

@@ -38,13 +38,16 @@ def tiny_config(model_type: str, /, **settings: Any) -> "PreTrainedConfig":
     if wrapper is None:
         return AutoConfig.for_model(model_type, **_text_settings(model_type, settings))
     text = _text_settings(wrapper.tiny_text, {"model_type": wrapper.tiny_text, **settings})
+    extra = deepcopy(dict(wrapper.tiny))
+    vision = {**_VISION, "model_type": wrapper.tiny_vision, **extra.pop("vision_config", {})}
     return AutoConfig.for_model(
         model_type,
         text_config=text,
-        vision_config={**_VISION, "model_type": wrapper.tiny_vision},
+        vision_config=vision,
         image_token_id=_IMAGE_TOKEN,
         initializer_range=text["initializer_range"],
         tie_word_embeddings=text["tie_word_embeddings"],
+        **extra,
     )
 
 

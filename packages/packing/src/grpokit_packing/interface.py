@@ -26,7 +26,7 @@ from grpokit_packing.recurrence import PackedRecurrence
 
 IMPLEMENTATION = "grpokit_packed"
 
-# Models hand their keyword arguments down to attention. Any tensor but these may change the scores, as sinks do.
+# Models hand their keyword arguments down to attention. Any tensor but these may change the scores.
 _BYSTANDERS = frozenset({"position_ids", "cache_position", "num_items_in_batch", "logits_to_keep", "labels"})
 
 
@@ -47,20 +47,36 @@ def packed_attention(model: nn.Module) -> Iterator[None]:
         stack.enter_context(attention_implementation(inner, IMPLEMENTATION))
         if recurrent:
             _pack_recurrent_layers(stack, inner, spec)
+        elif spec.multimodal and spec.image_blocks:
+            # The wrapper's own masks would have a pattern for images, though a pack holds none.
+            hook = partial(_with_masks, _ready_masks(inner, spec))
+            stack.enter_context(inner.base_model.register_forward_pre_hook(hook, with_kwargs=True))
         yield
 
 
 def _pack_recurrent_layers(stack: ExitStack, model: Any, spec: ModelSpec) -> None:
     if reason := spec.reason_against_shared_prompts() or reason_against_recurrent_layers(model):
         raise ValueError(f"{type(model).__name__} cannot take packs, as {reason}. Run this model unpacked.")
-    decoder = model.get_decoder()
+    stack.enter_context(recurrent_layers(model))
+    hook = partial(_with_recurrence, _ready_masks(model, spec))
+    stack.enter_context(model.get_decoder().register_forward_pre_hook(hook, with_kwargs=True))
+
+
+def _ready_masks(model: Any, spec: ModelSpec) -> dict[str, Any]:
+    """One for each type of layer."""
+    layer_types = model.get_decoder().config.layer_types
     # A recurrent layer that is recomputed outside the block reads its mask, and raises.
-    masks: dict[str, Any] = dict.fromkeys(decoder.config.layer_types, PackMask.of(torch.empty(1, 2, device="cpu")))
-    for layer_type, layer in zip(decoder.config.layer_types, spec.layers, strict=False):
+    masks: dict[str, Any] = dict.fromkeys(layer_types, PackMask.of(torch.empty(1, 2, device="cpu")))
+    for layer_type, layer in zip(layer_types, spec.layers, strict=False):
         if isinstance(layer.mixer, Attention):
             masks[layer_type] = PackedAttentionMask(layer.mixer.window, causal=True)
-    stack.enter_context(recurrent_layers(model))
-    stack.enter_context(decoder.register_forward_pre_hook(partial(_with_recurrence, masks), with_kwargs=True))
+    return masks
+
+
+def _with_masks(masks: dict[str, Any], wrapper: Any, args: tuple, kwargs: dict[str, Any]) -> tuple[tuple, dict]:
+    if kwargs.get("mm_token_type_ids") is not None:
+        raise ValueError("A pack holds only text, and the model got mm_token_type_ids. Run this batch unpacked.")
+    return args, kwargs | {"attention_mask": masks}
 
 
 def _with_recurrence(masks: dict[str, Any], decoder: Any, args: tuple, kwargs: dict[str, Any]) -> tuple[tuple, dict]:
@@ -77,6 +93,10 @@ class PackedAttentionMask:
     def __init__(self, window: int | None, causal: bool) -> None:
         self.window = window
         self.causal = causal
+
+    def __getitem__(self, index: object) -> "PackedAttentionMask":
+        """A model may cut its masks to the queries that it keeps. Attention checks that those are all."""
+        return self
 
 
 def _describe_mask(
@@ -99,6 +119,7 @@ def _attention(
     packed_layout: Layout | None = None,
     scaling: float | None = None,
     softcap: float | None = None,
+    s_aux: Tensor | None = None,  # [H]: sinks
     dropout: float = 0.0,
     **others: Any,
 ) -> tuple[Tensor, None]:
@@ -116,7 +137,8 @@ def _attention(
         dtype = torch.get_autocast_dtype(device)
     q, k, v = (tensor.squeeze(0).transpose(0, 1).to(dtype) for tensor in (query, key, value))
     scale = q.shape[-1] ** -0.5 if scaling is None else scaling
-    return attend(q, k, v, packed_layout, scale=scale, window=attention_mask.window, softcap=softcap)[None], None
+    out = attend(q, k, v, packed_layout, scale=scale, window=attention_mask.window, softcap=softcap, sinks=s_aux)
+    return out[None], None
 
 
 def _refuse_other_attention(module: nn.Module, mask: Any, dropout: float, others: dict[str, Any]) -> None:

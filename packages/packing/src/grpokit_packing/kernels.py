@@ -34,7 +34,7 @@ def _key_block(block, prompt, prompt_end, run, end, KEYS: tl.constexpr):
 
 @triton.jit(do_not_specialize=["tokens"])
 def attend(
-    q_ptr, k_ptr, v_ptr, out_ptr, lse_ptr, tiles_ptr, tokens, scale,
+    q_ptr, k_ptr, v_ptr, sinks_ptr, out_ptr, lse_ptr, tiles_ptr, tokens, scale,
     HEADS: tl.constexpr, KV_HEADS: tl.constexpr, DIM: tl.constexpr, QUERIES: tl.constexpr, KEYS: tl.constexpr,
 ):  # fmt: skip
     head, kv_head = tl.program_id(0), tl.program_id(0) // (HEADS // KV_HEADS)
@@ -43,6 +43,8 @@ def attend(
     q = tl.load(_rows(q_ptr, first, head, QUERIES, HEADS, DIM), (queries < end)[:, None], 0.0)
     peak = tl.full([QUERIES], float("-inf"), tl.float32)
     total = tl.zeros([QUERIES], tl.float32)
+    if sinks_ptr is not None:  # like a first key whose value is zero
+        peak, total = total + tl.load(sinks_ptr + head).to(tl.float32) * _LOG2_E, total + 1
     mixed = tl.zeros([QUERIES, DIM], tl.float32)
     for block in range(tl.cdiv(prompt_end - prompt, KEYS) + tl.cdiv(end - run, KEYS)):
         start, stop = _key_block(block, prompt, prompt_end, run, end, KEYS)

@@ -1,6 +1,7 @@
 """A step's attention over the paged cache, in Triton. A program serves one span's query heads that share a key head.
 
-Keys of this step come from its inputs, and never from the cache, so no program reads what this launch writes.
+Keys of this step come from its inputs, so no program reads what this launch writes. A layer that borrows its keys
+finds those in the cache too, and writes none.
 A line is one query head of one token.
 """
 
@@ -17,7 +18,8 @@ from torch import Tensor
 
 from grpokit_generation.attention import AttentionLayer
 from grpokit_generation.cache import Cache, Pool
-from grpokit_generation.kernels.gpu import Gpu, gpu_of
+from grpokit_generation.kernels.attention_tiles import attention_tiles
+from grpokit_generation.kernels.gpu import gpu_of
 from grpokit_generation.kernels.heads import RawHeads, load_heads, load_rotation, rotated
 from grpokit_generation.kernels.merge import PART_EXTRA, merge
 from grpokit_generation.kernels.pdl import pdl_options, wait_for_inputs
@@ -36,16 +38,14 @@ from grpokit_generation.kernels.spans import (
     SLOT,
     SPAN,
     SPLITS,
-    WIDE_QUERIES,
     divide,
+    queries_a_span,
 )
 from grpokit_generation.rows import RowTable
 from grpokit_generation.steps import Step
 
 _TYPES = {torch.float32: tl.float32, torch.float16: tl.float16, torch.bfloat16: tl.bfloat16}
 _FRESH_KEYS = tl.constexpr(16)
-_TILE_BYTES = 2**14  # of keys
-_STAGES = 5  # Triton gives half of them to the page table, which leaves two tiles in flight.
 
 
 @triton.jit
@@ -75,6 +75,22 @@ def _locate(pages, indices, DIM: tl.constexpr):
 
 
 @triton.jit
+def _own_key(
+    target, inputs, token, dims, turn, eps,
+    DIM: tl.constexpr, PARTS: tl.constexpr, NORMED: tl.constexpr, BORROWS: tl.constexpr,
+):  # fmt: skip
+    """The key and the value of a row's one token in this step, whose place in the cache is `target`."""
+    key_ptr, key_stride, value_ptr, value_stride, part_stride = inputs
+    if BORROWS:
+        key, value = tl.load(target, dims < DIM, 0.0), tl.load(target + PAGE * DIM, dims < DIM, 0.0)
+    else:
+        loaded = load_heads(key_ptr + token * key_stride, dims, dims < DIM, part_stride, DIM, PARTS)
+        value = sum_parts(value_ptr + token * value_stride + dims, dims < DIM, part_stride, PARTS)
+        key = rotated(loaded, turn, eps, DIM, PARTS, NORMED)
+    return key.to(target.dtype.element_ty), value.to(target.dtype.element_ty)
+
+
+@triton.jit
 def _add_own_key(query, key, value, peak, total, mixed, scale, SOFTCAP: tl.constexpr):
     score = _scaled(tl.sum(query.to(tl.float32) * key.to(tl.float32)[None, :], 1), scale, SOFTCAP)
     top = tl.maximum(peak, score)
@@ -83,9 +99,16 @@ def _add_own_key(query, key, value, peak, total, mixed, scale, SOFTCAP: tl.const
 
 
 @triton.jit
+def _add_sinks(sinks, peak, total, mixed):
+    top = tl.maximum(peak, sinks)
+    earlier = tl.exp(peak - top)
+    return top, total * earlier + tl.exp(sinks - top), mixed * earlier[:, None]
+
+
+@triton.jit
 def _add_fresh_keys(
     query, later, span, pages, inputs, cos_ptr, sin_ptr, norm_ptr, eps, peak, total, mixed, window, scale,
-    SOFTCAP: tl.constexpr, DIM: tl.constexpr, PARTS: tl.constexpr,
+    SOFTCAP: tl.constexpr, DIM: tl.constexpr, PARTS: tl.constexpr, BORROWS: tl.constexpr,
 ):  # fmt: skip
     """Attend to the row's tokens in this step, up to the span's last, and store those of the span."""
     first, count, offset, fresh = span
@@ -96,12 +119,15 @@ def _add_fresh_keys(
         tokens = (first - offset + tl.minimum(offsets, offset + count - 1))[:, None]
         exists = (offsets < offset + count)[:, None] & (dims < DIM)
         targets = _locate(pages, fresh + offset - first + tokens, DIM) + dims
-        turn = load_rotation(cos_ptr, sin_ptr, norm_ptr, tokens, dims, DIM)
-        loaded = load_heads(key_ptr + tokens * key_stride, dims, exists, part_stride, DIM, PARTS)
-        values = sum_parts(value_ptr + tokens * value_stride + dims, exists, part_stride, PARTS).to(query.dtype)
-        keys = rotated(loaded, turn, eps, DIM, PARTS, norm_ptr is not None).to(query.dtype)
-        tl.store(targets, keys, exists & (tokens >= first))
-        tl.store(targets + PAGE * DIM, values, exists & (tokens >= first))
+        if BORROWS:
+            keys, values = tl.load(targets, exists, 0.0), tl.load(targets + PAGE * DIM, exists, 0.0)
+        else:
+            turn = load_rotation(cos_ptr, sin_ptr, norm_ptr, tokens, dims, DIM)
+            loaded = load_heads(key_ptr + tokens * key_stride, dims, exists, part_stride, DIM, PARTS)
+            values = sum_parts(value_ptr + tokens * value_stride + dims, exists, part_stride, PARTS).to(query.dtype)
+            keys = rotated(loaded, turn, eps, DIM, PARTS, norm_ptr is not None).to(query.dtype)
+            tl.store(targets, keys, exists & (tokens >= first))
+            tl.store(targets + PAGE * DIM, values, exists & (tokens >= first))
         distances = offset + later - offsets[None, :]
         visible = (distances >= 0) & (distances < window)
         peak, mixed, weights, decay = _add_keys(query, keys, values, visible, peak, mixed, scale, SOFTCAP)
@@ -133,9 +159,10 @@ def _write(
 def _attend(
     query_ptr, key_ptr, value_ptr, cos_ptr, sin_ptr, query_norm_ptr, key_norm_ptr, eps,
     query_stride, query_head_stride, key_stride, key_head_stride, value_stride, value_head_stride, part_stride,
-    out_ptr, parts_ptr, spans_ptr, addresses_ptr, table_ptr, columns, layer, window, scale,
+    out_ptr, parts_ptr, spans_ptr, addresses_ptr, table_ptr, columns, layer, window, scale, sinks_ptr,
     DTYPE: tl.constexpr, SOFTCAP: tl.constexpr, GROUP: tl.constexpr, DIM: tl.constexpr, PARTS: tl.constexpr,
-    MAX_QUERIES: tl.constexpr, LINES: tl.constexpr, BLOCK_DIM: tl.constexpr, KEYS: tl.constexpr, PDL: tl.constexpr,
+    MAX_QUERIES: tl.constexpr, LINES: tl.constexpr, BLOCK_DIM: tl.constexpr, KEYS: tl.constexpr,
+    BORROWS: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
     """With `PARTS`, the heads are still that many parts of their matmul, which was the kernel before."""
     kv_head, span_ptr = tl.program_id(0), spans_ptr + tl.program_id(1) * SPAN
@@ -161,6 +188,7 @@ def _attend(
     in_tile = (lines < count * GROUP) & in_dim[None, :]
     key_ptr += kv_head * key_head_stride
     value_ptr += kv_head * value_head_stride
+    inputs = key_ptr, key_stride, value_ptr, value_stride, part_stride
     query_turn = load_rotation(cos_ptr, sin_ptr, query_norm_ptr, first + later, dims[None, :], DIM)
     key_turn = load_rotation(cos_ptr, sin_ptr, key_norm_ptr, first, dims, DIM)
     target = _locate(pages, fresh, DIM) + dims
@@ -168,8 +196,8 @@ def _attend(
     query, key = tl.zeros([LINES, BLOCK_DIM], DTYPE), tl.zeros([BLOCK_DIM], DTYPE)
     value = key
     # Triton issues the first loads ahead of the loop, so with the wait inside it they overlap the kernel before. Many
-    # queries would not fit the registers then.
-    WAITS_INSIDE: tl.constexpr = not WIDE or LINES * BLOCK_DIM <= 2048
+    # queries, or very wide ones, would not fit the registers then.
+    WAITS_INSIDE: tl.constexpr = LINES * BLOCK_DIM <= 2048 if WIDE else BLOCK_DIM <= 256
     if not WAITS_INSIDE:
         wait_for_inputs(PDL)
         parts = load_heads(queries, dims[None, :], in_tile, part_stride, DIM, PARTS)
@@ -181,9 +209,7 @@ def _attend(
             wait_for_inputs(PDL)
             loaded = load_heads(queries, dims[None, :], in_tile, part_stride, DIM, PARTS)
             if not WIDE:
-                loaded_key = load_heads(key_ptr + first * key_stride, dims, in_dim, part_stride, DIM, PARTS)
-                value = sum_parts(value_ptr + first * value_stride + dims, in_dim, part_stride, PARTS).to(DTYPE)
-                key = rotated(loaded_key, key_turn, eps, DIM, PARTS, NORMED).to(DTYPE)
+                key, value = _own_key(target, inputs, first, dims, key_turn, eps, DIM, PARTS, NORMED, BORROWS)
             query = rotated(loaded, query_turn, eps, DIM, PARTS, NORMED).to(DTYPE)
         indices = block + tl.arange(0, KEYS)
         held = (indices >= oldest) & (indices < end)
@@ -200,23 +226,20 @@ def _attend(
     if is_last:
         if WIDE:
             peak, total, mixed = _add_fresh_keys(
-                query, later, (first, count, offset, fresh), pages,
-                (key_ptr, key_stride, value_ptr, value_stride, part_stride), cos_ptr, sin_ptr, key_norm_ptr, eps,
-                peak, total, mixed, window, scale, SOFTCAP, DIM, PARTS,
+                query, later, (first, count, offset, fresh), pages, inputs, cos_ptr, sin_ptr, key_norm_ptr, eps,
+                peak, total, mixed, window, scale, SOFTCAP, DIM, PARTS, BORROWS,
             )  # fmt: skip
         else:
-            tl.store(target, key, in_dim)
-            tl.store(target + PAGE * DIM, value, in_dim)
+            if not WAITS_INSIDE:
+                key, value = _own_key(target, inputs, first, dims, key_turn, eps, DIM, PARTS, NORMED, BORROWS)
+            if not BORROWS:
+                tl.store(target, key, in_dim)
+                tl.store(target + PAGE * DIM, value, in_dim)
             peak, total, mixed = _add_own_key(query, key, value, peak, total, mixed, scale, SOFTCAP)
+        if sinks_ptr is not None:  # in one split only, so that `merge` counts them once
+            sinks = tl.load(sinks_ptr + kv_head * GROUP + tl.arange(0, LINES) % GROUP).to(tl.float32)
+            peak, total, mixed = _add_sinks(sinks, peak, total, mixed)
     _write(out_ptr, parts_ptr, first, count, splits, peak, total, mixed, GROUP, DIM, MAX_QUERIES)
-
-
-def _keys_a_tile(lines: int, dim: int, itemsize: int, gpu: Gpu) -> int:
-    """Shared memory holds two tiles of keys and two of values, the queries and their weights."""
-    keys = min(PAGE.value, max(16, _TILE_BYTES // (dim * itemsize)))
-    while keys > 16 and itemsize * (4 * keys * dim + lines * (dim + keys)) + 1024 > gpu.shared_bytes:
-        keys //= 2
-    return keys
 
 
 class StepAttention:
@@ -234,9 +257,14 @@ class StepAttention:
         return self._launch(layer, heads, [None] * 5, 0)
 
     def from_parts(self, layer: AttentionLayer, raw: RawHeads) -> Tensor:
-        """The same for heads that are not finished. The kernel just before it must be their matmul."""
+        """The same for heads that are not finished. The kernel just before it must be their matmul.
+
+        A layer that borrows its keys gives only queries.
+        """
         pool = self._cache.pool_of[layer.number]
         joint = raw.parts[0].unflatten(1, (-1, pool.head_dim))
+        if self._cache.borrows(layer.number):
+            return self._launch(layer, [joint] * 3, raw[1:], len(raw.parts))
         heads = joint.split([joint.shape[1] - 2 * pool.kv_heads, pool.kv_heads, pool.kv_heads], dim=1)
         return self._launch(layer, heads, raw[1:], len(raw.parts))
 
@@ -247,18 +275,18 @@ class StepAttention:
         if (pool, count) not in self._outputs:
             self._outputs[pool, count] = heads[0].new_zeros((size, 1, count, dim), dtype=dtype)
         output = self._outputs[pool, count]
-        queries = WIDE_QUERIES if self._step.wide else 1
+        queries = queries_a_span(pool, self._step)
         lines = max(16, triton.next_power_of_2(group * queries))
         block_dim = max(16, triton.next_power_of_2(dim))
         parts = output.new_empty((len(spans.table), queries, count, dim + PART_EXTRA.value), dtype=torch.float32)
         _attend[pool.kv_heads, len(spans.table)](
             *heads, *finishing, *(stride for tensor in heads for stride in tensor.stride()[:2]),
             size * heads[0].stride(0), output, parts, spans.table, self._cache.addresses, pool.table,
-            pool.table.shape[1], layer.number, min(layer.window or NO_WINDOW, NO_WINDOW), layer.scale,
+            pool.table.shape[1], layer.number, min(layer.window or NO_WINDOW, NO_WINDOW), layer.scale, layer.sinks,
             DTYPE=_TYPES[dtype], SOFTCAP=float(layer.softcap or 0), GROUP=group, DIM=dim, PARTS=summed,
-            MAX_QUERIES=queries, LINES=lines, BLOCK_DIM=block_dim,
-            KEYS=_keys_a_tile(lines, block_dim, dtype.itemsize, gpu_of(output.device)),
-            num_warps=4, num_stages=_STAGES, **pdl_options(output.device), enable_fp_fusion=True,
+            MAX_QUERIES=queries, LINES=lines, BLOCK_DIM=block_dim, BORROWS=self._cache.borrows(layer.number),
+            **attention_tiles(lines, block_dim, dtype.itemsize, gpu_of(output.device)),
+            **pdl_options(output.device), enable_fp_fusion=True,
         )  # fmt: skip
         merge(parts, spans.splits, self._step.offsets, output)
         return output

@@ -34,7 +34,6 @@ SPLITS = tl.constexpr(9)
 SPAN = tl.constexpr(16)
 
 NO_WINDOW = 2**30
-WIDE_QUERIES = 1 + MAX_DRAFT.value
 _MAX_SPLITS = tl.constexpr(32)
 _BLOCK = tl.constexpr(256)
 # Costs, in the time that one program takes for a page. They and the next two are fitted to an H100.
@@ -109,6 +108,13 @@ def _divide(
         tl.store(spans_ptr + unused * SPAN + QUERIES, 0, unused < capacity)
 
 
+def queries_a_span(pool: Pool, step: Step) -> int:
+    """A token with all its drafts, unless their heads are too wide for one program's registers."""
+    if not step.wide:
+        return 1
+    return 1 + MAX_DRAFT.value if pool.head_dim <= 256 else 2
+
+
 def divide(pool: Pool, table: RowTable, step: Step) -> Spans:
     size, device = len(step.slots), step.slots.device
     sms = gpu_of(device).sms
@@ -121,7 +127,7 @@ def divide(pool: Pool, table: RowTable, step: Step) -> Spans:
     _divide[(1,)](
         step.slots, step.offsets, step.widths, step.numbers, size, table.records, *spans,
         min(pool.shape.window or NO_WINDOW, NO_WINDOW), pool.kv_heads, capacity, sms,
-        MAX_QUERIES=WIDE_QUERIES if step.wide else 1, TOKENS=block, num_warps=min(16, block // 32),
+        MAX_QUERIES=queries_a_span(pool, step), TOKENS=block, num_warps=min(16, block // 32),
         enable_fp_fusion=True,
     )  # fmt: skip
     return spans

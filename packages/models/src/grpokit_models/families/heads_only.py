@@ -2,10 +2,7 @@
 
 from grpokit_models.family import HeadOnly, LogitEffect
 
-GEMMA = HeadOnly(
-    ("gemma3n", "gemma3n_text", "gemma4", "gemma4_text", "gemma4_unified", "gemma4_unified_text", "vaultgemma"),
-    {"final_logit_softcapping": LogitEffect.SOFTCAP},
-)
+GEMMA = HeadOnly(("gemma3n", "gemma3n_text", "vaultgemma"), {"final_logit_softcapping": LogitEffect.SOFTCAP})
 GRANITE = HeadOnly(
     ("granite_swa", "granitemoe_swa", "granitemoehybrid", "granitemoeshared"),
     {"logits_scaling": LogitEffect.DIVIDE},
