@@ -10,6 +10,7 @@ from transformers import AttentionInterface, PreTrainedModel
 
 from grpokit_generation.attention import AttentionLayer
 from grpokit_generation.cache import Cache
+from grpokit_generation.experts import DecodeExperts
 from grpokit_generation.fusing import fusable_weights
 from grpokit_generation.interface import IMPLEMENTATION, AttentionPass, Backend, attend
 from grpokit_generation.prefill import PrefillAttention
@@ -27,11 +28,19 @@ if TYPE_CHECKING:
 class Decoder:
     """Runs the model's stock modules with the engine's attention. Its passes work inside `installed`."""
 
-    def __init__(self, model: Any, cache: Cache, autocast_dtype: torch.dtype | None, fuse: bool = False) -> None:
+    def __init__(
+        self,
+        model: Any,
+        cache: Cache,
+        autocast_dtype: torch.dtype | None,
+        fuse: bool = False,
+        experts: DecodeExperts | None = None,
+    ) -> None:
         """With `fuse`, the parts that allow it run through a `FusedStep` in place of their modules."""
         self._model = model
         self._spec = describe(model.config)
         self._cache = cache
+        self.experts = experts or DecodeExperts(model, cache.dtype, with_kernels=False, enabled=False)
         self._low_precision = None if autocast_dtype is None else LowPrecisionWeights(autocast_dtype)
         self._layers: list[AttentionLayer] | None = None  # What each attention asked for in the last forward.
         self._fuse = fuse
@@ -51,6 +60,7 @@ class Decoder:
                     patch(stack, vars(module), "warn_if_padding_and_no_attention_mask", lambda *_: None)
             if self._low_precision:
                 self._low_precision.swap_in(stack, modules)
+            experts = self.experts.install(stack)
             weights = fusable_weights(self._model, self._spec, dtype) if self._fuse else []
             self.fused = bool(weights)
             self._has_fused |= self.fused
@@ -62,7 +72,7 @@ class Decoder:
                 stack.enter_context(recurrent_layers(self._model))
             swap_in_lean_lora(stack, modules, dtype)
             fused_parts = tuple(layer and (layer.mixer is not None, layer.mlp is not None) for layer in weights)
-            yield fused_parts, fingerprint(modules)
+            yield fused_parts, experts, fingerprint(modules)
 
     def fuses_for_the_first_time(self) -> bool:
         """Whether whatever kept the model from the fused step so far, such as a hook, is gone."""
@@ -73,6 +83,7 @@ class Decoder:
 
     def prefill(self, prompts: Sequence[Sequence[int]], pages: Sequence[Sequence[Sequence[int]]]) -> None:
         """Store the prompts' keys, values and states. `pages` holds each one's pages in each pool."""
+        self.experts.widths = None
         lengths = [len(prompt) for prompt in prompts]
         attention = PrefillAttention(self._cache, lengths, pages)
         recurrence = SequenceRecurrence.of_prompts(self._cache, lengths, pages) if self._cache.state_pools else None
@@ -81,6 +92,7 @@ class Decoder:
 
     def decode(self, step: Step, attention: Backend, recurrence: Recurrence | None = None) -> Tensor:
         """The logits after each of the step's tokens. CUDA graphs capture this, so it may read nothing on the host."""
+        self.experts.widths = step.widths
         return self._forward(step.tokens[:, None], step.positions[:, None], attention, recurrence)
 
     def _forward(self, tokens: Tensor, positions: Tensor, attention: Backend, recurrence: Recurrence | None) -> Tensor:

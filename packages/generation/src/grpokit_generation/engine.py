@@ -11,6 +11,7 @@ from grpokit_generation import attention, drafts, recurrence, steps
 from grpokit_generation.cache import Cache
 from grpokit_generation.config import MAX_DRAFT, SamplingConfig
 from grpokit_generation.decoder import Decoder
+from grpokit_generation.experts import DecodeExperts
 from grpokit_generation.graphs import BUCKETS, CHEAP_TOKENS, Shape, StepGraphs, bucket_for
 from grpokit_generation.interface import Backend
 from grpokit_generation.pages import MAX_WIDTH, Pages, pages_for
@@ -70,13 +71,15 @@ class Engine:
         dtype: torch.dtype,
         autocast_dtype: torch.dtype | None,
         fuse: bool = True,
+        serve_experts: bool = True,
     ) -> None:
         self.device: torch.device = model.device
         self.cache = Cache(describe(model.config), dtype, self.device)
         self.table = RowTable(config, model.config.get_text_config().vocab_size, self.device)
         self.has_kernels = kernels_serve(self.device, dtype)
         self.operations = operations(self.has_kernels)
-        self.decoder = Decoder(model, self.cache, autocast_dtype, fuse and self.has_kernels)
+        experts = DecodeExperts(model, dtype, with_kernels=self.has_kernels, enabled=serve_experts)
+        self.decoder = Decoder(model, self.cache, autocast_dtype, fuse and self.has_kernels, experts)
         self.graphs: StepGraphs | None = None
         if self.has_kernels and self.device.type == "cuda":
             self.graphs = StepGraphs(self.device, reason_against_graphs(model))

@@ -32,6 +32,7 @@ _WIDTHS = (1, 2, 1)  # of the steps that are tried
 class _Attempt(NamedTuple):
     engine: Engine | None
     failure: str | None
+    unfused: str | None = None  # why it goes without the fused step
 
     @property
     def lost_graphs(self) -> str | None:
@@ -43,12 +44,12 @@ def proven_engine(
 ) -> tuple[Engine | None, str | None]:
     """The fastest engine that passes its probe, or the reason why there is none."""
 
-    def attempt(fuse: bool) -> _Attempt:
+    def attempt(fuse: bool, serve_experts: bool) -> _Attempt:
         engine = None
 
         def check() -> str | None:
             nonlocal engine
-            engine = Engine(unwrap(model), config, dtype, autocast_dtype, fuse)
+            engine = Engine(unwrap(model), config, dtype, autocast_dtype, fuse, serve_experts)
             try:
                 return _check_engine(engine, model)
             except Unsupported as error:
@@ -57,14 +58,27 @@ def proven_engine(
         failure = run_probe(model, check)
         return _Attempt(engine, failure)
 
-    best = attempt(fuse=True)
-    trouble = best.failure or best.lost_graphs
-    if trouble and best.engine and best.engine.decoder.fused:
-        plain = attempt(fuse=False)
-        # Graphs are worth more than the fused step.
-        if best.failure or not (plain.failure or plain.lost_graphs):
-            warnings.warn(f"Decoding runs the model's own modules, not the faster fused step: {trouble}", stacklevel=4)
-            best = plain
+    def fused_if_sound(serve_experts: bool) -> _Attempt:
+        first = attempt(True, serve_experts)
+        trouble = first.failure or first.lost_graphs
+        if trouble and first.engine and first.engine.decoder.fused:
+            plain = attempt(False, serve_experts)
+            # Graphs are worth more than the fused step.
+            if first.failure or not (plain.failure or plain.lost_graphs):
+                return plain._replace(unfused=trouble)
+        return first
+
+    best = fused_if_sound(serve_experts=True)
+    if best.failure and best.engine and best.engine.decoder.experts.served:
+        stock = fused_if_sound(serve_experts=False)
+        if not stock.failure:
+            warnings.warn(f"Decoding runs the model's own experts, which is slower: {best.failure}", stacklevel=4)
+        best = stock
+    if best.unfused:
+        warnings.warn(f"Decoding runs the model's own modules, not the faster fused step: {best.unfused}", stacklevel=4)
+    if best.engine:
+        experts = best.engine.decoder.experts
+        experts.enabled = experts.served  # What the probe has not seen stays off.
     return (None, best.failure) if best.failure else (best.engine, None)
 
 

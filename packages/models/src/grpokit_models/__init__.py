@@ -4,6 +4,15 @@ from grpokit_models.adapters import reason_against_adapters
 from grpokit_models.delta_rule import gated_delta_rule, reason_against_delta_kernels
 from grpokit_models.describe import describe, length_dependent_rope
 from grpokit_models.errors import UnsupportedError
+from grpokit_models.expert_weights import (
+    ExpertWeights,
+    Gate,
+    Stacked,
+    StandIn,
+    experts_modules,
+    map_tensors,
+    read_experts,
+)
 from grpokit_models.head import read_head
 from grpokit_models.layer_weights import (
     AttentionWeights,
@@ -46,6 +55,7 @@ from grpokit_models.stock_fla import without_failing_fla
 from grpokit_models.table import models_table
 from grpokit_models.tiny import tiny_config, tiny_model
 from grpokit_models.torch_delta_rule import DELTA_CHUNK, UNIT_EPS
+from grpokit_models.torch_experts import apply_gate, mix_experts
 from grpokit_models.triton_trial import reason_against_triton
 
 __all__ = [
@@ -59,7 +69,9 @@ __all__ = [
     "Block",
     "DeltaRule",
     "DeltaWeights",
+    "ExpertWeights",
     "Experts",
+    "Gate",
     "GatedMLP",
     "Layer",
     "LayerWeights",
@@ -75,14 +87,18 @@ __all__ = [
     "Recurrent",
     "Reference",
     "ShortConv",
+    "Stacked",
+    "StandIn",
     "UnknownHead",
     "UnknownMixer",
     "UnsupportedError",
+    "apply_gate",
     "attention_implementation",
     "cached_values_per_token",
     "describe",
     "eval_mode",
     "exact_attention",
+    "experts_modules",
     "gated_delta_rule",
     "is_eight_bit",
     "is_hooked",
@@ -90,9 +106,12 @@ __all__ = [
     "is_stock_module",
     "length_dependent_rope",
     "logit_errors",
+    "map_tensors",
+    "mix_experts",
     "models_table",
     "patch",
     "probe_tokens",
+    "read_experts",
     "read_head",
     "read_layer",
     "read_linear",
