@@ -18,14 +18,16 @@ from grpokit_generation.kernels import (
     projection,
     recurrence,
     residual,
+    routers,
     sampling,
     spans,
     steps,
 )
 from grpokit_generation.kernels.gpu import Gpu
+from grpokit_generation.routers import RoutePlaces
 from grpokit_generation.rows import RowTable
 from grpokit_generation.steps import Step
-from grpokit_models import AttentionWeights, DeltaRule, Linear, Lora, Norm, ShortConv
+from grpokit_models import AttentionWeights, DeltaRule, Gating, Linear, Lora, Norm, ShortConv
 
 CPU = torch.device("cpu")
 GPUS = {86: Gpu(82, 99 * 1024), 90: Gpu(132, 227 * 1024)}  # by capability; the first has the least shared memory
@@ -80,6 +82,12 @@ def sample(dtype, wide, **options):
     steps.advance(table, steps.locate(table, layout, wide), torch.zeros(8, 151936, dtype=dtype))
 
 
+def gate(experts, top_k, renormalised, records):
+    gating, places = Gating(experts, top_k, renormalised, False, False), torch.arange(8)
+    routes = RoutePlaces(torch.zeros(8, 2, top_k, dtype=gating.route_dtype), places, places > 3, places)
+    routers.gate(gating, torch.zeros(8, experts, dtype=torch.bfloat16), routes if records else None, 1)
+
+
 def fused_layer(rows, rank=0, dtype=torch.bfloat16):
     def linear(outputs, inputs, bias=None):
         adapter = Lora(torch.empty(rank, inputs, dtype=dtype), torch.empty(outputs, rank, dtype=dtype), 2.0)
@@ -107,6 +115,7 @@ KERNELS = {
     attention: ["_attend"],
     drafts: ["_draft"],
     gating: ["_gate", "_decay_and_strength"],
+    routers: ["_gate_token"],
     heads: ["_finish_heads", "_tabulate"],
     merge: ["_merge"],
     projection: ["_project"],
@@ -136,5 +145,8 @@ if __name__ == "__main__":
         for number, wide in ((0, False), (2, True)):  # The last layer borrows its keys.
             attend(torch.bfloat16, torch.bfloat16, 16, 1, 512, None, wide, number)
         recur(torch.bfloat16)
+        gate(64, 8, False, records=True)
+        gate(512, 10, True, records=True)
+        gate(60, 1, True, records=False)
         sample(torch.bfloat16, False)
         sample(torch.float32, True, top_k=50, top_p=0.9, min_p=0.1, repetition_penalty=1.1)

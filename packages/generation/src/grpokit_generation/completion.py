@@ -2,9 +2,24 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+
+import numpy as np
 
 from grpokit_generation.stops import Stops
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Routes:
+    """The experts that each token was sent to, as arrays [tokens, routers, top_k] of uint8, or int16 past 256 experts.
+
+    Attributes:
+        prompt: For each token of the prompt. Completions that agree on them share one array.
+        completion: For each token of the completion, except appended ones that filled it to the length cap.
+    """
+
+    prompt: np.ndarray
+    completion: np.ndarray
 
 
 @dataclass(frozen=True, slots=True)
@@ -18,12 +33,14 @@ class Completion:
         finished: Whether the last token was sampled and is a stop token or completes a stop string, even if it came
             exactly at the length cap.
         sampled: For each token, whether it was sampled or appended. `None` from a call of one turn.
+        routes: The experts that its tokens were sent to, if the sampler records them.
     """
 
     token_ids: tuple[int, ...]
     sampler_logprobs: tuple[float, ...]
     finished: bool
     sampled: tuple[bool, ...] | None = None
+    routes: Routes | None = field(default=None, compare=False, repr=False)
 
 
 class Transcript:
@@ -33,6 +50,7 @@ class Transcript:
         self.prompt = prompt
         self.key = key  # The source of its randomness.
         self.tokens: list[int] = []
+        self.routes: Routes | None = None  # up to the end of its latest turn
         self._logprobs: list[float] = []
         self._appended: list[range] = []
         self._max_new_tokens = max_new_tokens
@@ -77,4 +95,4 @@ class Transcript:
         for span in self._appended:
             sampled[span.start : span.stop] = [False] * len(span)
         flags = tuple(sampled) if in_turns else None
-        return Completion(tuple(self.tokens), tuple(self._logprobs), self._finished, flags)
+        return Completion(tuple(self.tokens), tuple(self._logprobs), self._finished, flags, self.routes)

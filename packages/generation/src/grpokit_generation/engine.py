@@ -1,13 +1,14 @@
 """The device's side of sampling: the cache, the row table, and steps over them, in CUDA graphs where they can be."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from grpokit_generation import attention, drafts, recurrence, steps
+from grpokit_generation import attention, drafts, recurrence, routers, steps
 from grpokit_generation.cache import Cache
 from grpokit_generation.config import MAX_DRAFT, SamplingConfig
 from grpokit_generation.decoder import Decoder
@@ -15,12 +16,14 @@ from grpokit_generation.experts import DecodeExperts
 from grpokit_generation.graphs import BUCKETS, CHEAP_TOKENS, Shape, StepGraphs, bucket_for
 from grpokit_generation.interface import Backend
 from grpokit_generation.pages import MAX_WIDTH, Pages, pages_for
+from grpokit_generation.route_log import RouteLog
+from grpokit_generation.routing import Gate, RouteTable, Routing
 from grpokit_generation.rows import RECENT, RowTable
 from grpokit_generation.scheduler import Prefix, Scheduler
 from grpokit_generation.steps import Step, lay_out
 from grpokit_generation.support import reason_against_graphs
 from grpokit_generation.transfers import upload
-from grpokit_models import Recurrence, describe, reason_against_triton
+from grpokit_models import Recurrence, Routers, UnsupportedError, describe, read_routers, reason_against_triton
 
 PREFILL_TOKENS = 8192
 _BURST = RECENT // (1 + MAX_DRAFT)
@@ -52,6 +55,21 @@ def operations(with_kernels: bool) -> Operations:
     return Operations(draft, locate, StepAttention, StepRecurrence, advance)
 
 
+def gate_for(with_kernels: bool) -> Gate:
+    if not with_kernels:
+        return routers.gate
+    from grpokit_generation.kernels.routers import gate
+
+    return gate
+
+
+def _routers_of(model: Any) -> tuple[Routers | None, str | None]:
+    try:
+        return read_routers(model), None
+    except UnsupportedError as reason:
+        return None, str(reason)
+
+
 def _prefill_batches(prefixes: Sequence[Prefix]) -> Iterator[list[Prefix]]:
     """Longest first, so that prompts of like length share a batch."""
     prefixes = sorted((prefix for prefix in prefixes if prefix.tokens), key=lambda prefix: -len(prefix.tokens))
@@ -72,11 +90,18 @@ class Engine:
         autocast_dtype: torch.dtype | None,
         fuse: bool = True,
         serve_experts: bool = True,
+        record_routes: bool = False,
     ) -> None:
         self.device: torch.device = model.device
         self.cache = Cache(describe(model.config), dtype, self.device)
+        routers, self.no_routes_reason = _routers_of(model)
+        self.extra_tokens = 1 if routers and record_routes else 0  # that a row is fed, for `RouteTable`'s reason
+        config = replace(config, max_new_tokens=config.max_new_tokens + self.extra_tokens)
         self.table = RowTable(config, model.config.get_text_config().vocab_size, self.device)
         self.has_kernels = kernels_serve(self.device, dtype)
+        self._routing = Routing(routers, gate_for(self.has_kernels)) if routers else None
+        self._routes = RouteTable(routers, self.table) if routers and record_routes else None
+        self.route_log: RouteLog | None = None  # during a rollout that records routes
         self.operations = operations(self.has_kernels)
         experts = DecodeExperts(model, dtype, with_kernels=self.has_kernels, enabled=serve_experts)
         self.decoder = Decoder(model, self.cache, autocast_dtype, fuse and self.has_kernels, experts)
@@ -102,12 +127,13 @@ class Engine:
     @contextmanager
     def rollout(self, longest_prompt: int, max_new_tokens: int, max_rows: int, budget: int) -> Iterator[Scheduler]:
         """Take the model over for rows of up to these lengths, with a cache of up to `budget` bytes."""
+        max_new_tokens += self.extra_tokens
         shapes = [pool.shape for pool in self.cache.pools]
         one_row = [shape.row_pages(longest_prompt - 1, max_new_tokens) for shape in shapes]
         columns = self.cache.widen_tables(pages_for(longest_prompt) + pages_for(max_new_tokens))
         self.table.clear()
         self._rows = None
-        with self.decoder.installed() as fingerprint, self.cache.in_use():
+        with self.decoder.installed() as fingerprint, self.cache.in_use(), self._routed():
             if self.graphs:
                 self.graphs.keep_for((columns, fingerprint))
             yield Scheduler(Pages(shapes, budget, one_row, max_rows), max_rows, max_new_tokens)
@@ -128,7 +154,8 @@ class Engine:
 
     def prefill(self, prefixes: Sequence[Prefix]) -> None:
         for batch in _prefill_batches(prefixes):
-            self.decoder.prefill([prefix.tokens for prefix in batch], [prefix.pages or [] for prefix in batch])
+            with self._recording_prefill(batch):
+                self.decoder.prefill([prefix.tokens for prefix in batch], [prefix.pages or [] for prefix in batch])
 
     def run(self, rows: Sequence[tuple[int, int]], steps: int, *, try_drafts: bool) -> None:
         """Queue steps for rows, each a slot and a width. `try_drafts` lets narrow steps count how drafts would do."""
@@ -147,7 +174,34 @@ class Engine:
     def logits(self, step: Step) -> Tensor:
         state = self.cache, self.table, step
         recurrence = self.operations.recurrence(*state) if self.cache.state_pools else None
-        return self.decoder.decode(step, self.operations.attention(*state), recurrence)
+        with self._recording_step(step):
+            return self.decoder.decode(step, self.operations.attention(*state), recurrence)
+
+    @contextmanager
+    def _routed(self) -> Iterator[None]:
+        if self._routes:
+            self._routes.clear()
+            self.route_log = RouteLog(self._routes)
+        try:
+            with self._routing.installed() if self._routing else nullcontext():
+                yield
+        finally:
+            self.route_log = None
+
+    @contextmanager
+    def _recording_prefill(self, prefixes: Sequence[Prefix]) -> Iterator[None]:
+        if self._routing is None or self.route_log is None:
+            yield
+            return
+        places = self.route_log.places_of(prefixes)
+        with self._routing.recording(places):
+            yield
+        self.route_log.after_prefill(prefixes, places)
+
+    def _recording_step(self, step: Step) -> AbstractContextManager[None]:
+        if self._routing is None or self._routes is None:
+            return nullcontext()
+        return self._routing.recording(self._routes.places_of(step))
 
     def _step(self, shape: Shape) -> None:
         """This is what a graph holds."""
@@ -156,6 +210,8 @@ class Engine:
             self.operations.draft(self.table, layout)
         step = self.operations.locate(self.table, layout, shape.wide)
         self.operations.advance(self.table, step, self.logits(step))
+        if self._routes:
+            self._routes.hold_ended_rows()
 
     def _prepare(self, shape: Shape) -> None:
         if self.graphs and not self.graphs.is_ready(shape):

@@ -40,7 +40,7 @@ class _Attempt(NamedTuple):
 
 
 def proven_engine(
-    model: Any, config: SamplingConfig, dtype: torch.dtype, autocast_dtype: torch.dtype | None
+    model: Any, config: SamplingConfig, dtype: torch.dtype, autocast_dtype: torch.dtype | None, record_routes: bool
 ) -> tuple[Engine | None, str | None]:
     """The fastest engine that passes its probe, or the reason why there is none."""
 
@@ -49,7 +49,7 @@ def proven_engine(
 
         def check() -> str | None:
             nonlocal engine
-            engine = Engine(unwrap(model), config, dtype, autocast_dtype, fuse, serve_experts)
+            engine = Engine(unwrap(model), config, dtype, autocast_dtype, fuse, serve_experts, record_routes)
             try:
                 return _check_engine(engine, model)
             except Unsupported as error:

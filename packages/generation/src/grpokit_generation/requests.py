@@ -9,6 +9,7 @@ from grpokit_generation.completion import Transcript
 from grpokit_generation.engine import Engine
 from grpokit_generation.graphs import BUCKETS, CHEAP_TOKENS, bucket_for
 from grpokit_generation.pages import MAX_WIDTH
+from grpokit_generation.route_log import BurstRoutes
 from grpokit_generation.rows import Field, Progress, Report, Row
 from grpokit_generation.scheduler import Prefix, Request, Scheduler
 from grpokit_generation.speculation import DraftPolicy
@@ -44,6 +45,7 @@ class _Queued(NamedTuple):
     burst: _Burst
     runs: list[int]  # each request's, to tell whether it has left the batch since
     report: Report
+    routes: BurstRoutes | None
 
 
 def _widths_beside(rows: Sequence[Request], behind: Sequence[Request]) -> dict[Request, int]:
@@ -72,6 +74,7 @@ class RequestLoop:
         self._engine = engine
         self._scheduler = scheduler
         self._policy = policy
+        self._routes = engine.route_log
         self._max_new_tokens = engine.table.config.max_new_tokens
         self._queue: deque[_Queued] = deque()
         self._steps = 0
@@ -118,6 +121,8 @@ class RequestLoop:
 
     def retire(self, request: Request) -> None:
         self._scheduler.retire(request)
+        if self._routes:
+            self._routes.forget(request)
 
     def _admit(self) -> None:
         requests, prefixes = self._scheduler.admit()
@@ -126,6 +131,8 @@ class RequestLoop:
         self._engine.cache.grow(self._scheduler.pages.sizes)
         self._engine.prefill(prefixes)
         self._engine.table.load([Row(one.slot, one.prefix.number, one.fed, one.transcript) for one in requests])
+        if self._routes:
+            self._routes.start(requests)
         self._policy.restart([request.slot for request in requests])
 
     def _next_burst(self) -> _Burst:
@@ -146,41 +153,51 @@ class RequestLoop:
         engine.cache.grow(scheduler.pages.sizes)
         engine.cache.map_pages(scheduler.new_entries())
         rows = [(request.slot, width) for request, width in burst.widths.items()]
+        if self._routes:
+            self._routes.before_burst(burst.widths, burst.steps)
         engine.run(rows, burst.steps, try_drafts=self._policy.is_adaptive)
+        routes = self._routes.after_burst(burst.widths, burst.steps) if self._routes else None
         for request, width in burst.widths.items():
             request.least_fed += burst.steps * (width - burst.drafts)
             request.most_fed += burst.steps * width
         runs = [request.runs for request in burst.widths]
-        self._queue.append(_Queued(burst, runs, Report(engine.table)))
+        self._queue.append(_Queued(burst, runs, Report(engine.table), routes))
         self._steps += burst.steps
 
     def _read_report(self) -> list[Request]:
-        burst, runs, report = self._queue.popleft()
+        burst, runs, report, routes = self._queue.popleft()
         requests = [request for request, run in zip(burst.widths, runs, strict=True) if request.runs == run]
         slots = [request.slot for request in requests]
         records = report.wait(slots)
         self._policy.observe(slots, [progress.fields[Field.TRIES : Field.HITS + 1] for progress in records])
-        ended = []
-        for request, progress in zip(requests, records, strict=True):
-            if self._take(request, progress, burst):
-                stopped = progress.fields[Field.DONE] and progress.fields[Field.FED] == request.fed
-                self._scheduler.pause(request, ran_on=not stopped)
-                ended.append(request)
-        return ended
+        ended = dict(pair for pair in zip(requests, records, strict=True) if self._take(*pair, burst))
+        if self._routes and routes:
+            self._routes.take(routes, requests, [progress.fields[Field.FED] for progress in records])
+            for request in ended:
+                request.transcript.routes = self._routes.routes_of(request)
+        for request, progress in ended.items():
+            stopped = progress.fields[Field.DONE] and progress.fields[Field.FED] == request.fed
+            self._scheduler.pause(request, ran_on=not stopped)
+        return list(ended)
 
     def _take(self, request: Request, progress: Progress, burst: _Burst) -> bool:
         """Bring a request up to its record. Returns whether its turn has ended."""
         transcript, width = request.transcript, burst.widths[request]
         tokens, logprobs = progress.since(len(transcript.tokens))
+        extra = self._engine.extra_tokens
+        if extra:  # The row also draws behind its last token.
+            room = 0 if transcript.turn_is_over else transcript.room
+            del tokens[room:], logprobs[room:]
         has_ended = transcript.add_sampled(tokens, logprobs)
-        fed = min(progress.fields[Field.FED], len(transcript.tokens))  # A stop string shows only on the host.
+        most = len(transcript.tokens) + extra
+        fed = min(progress.fields[Field.FED], most)  # A stop string shows only on the host.
         request.least_fed += fed - request.fed - burst.steps * (width - burst.drafts)
         request.most_fed += fed - request.fed - burst.steps * width
         request.fed = fed
         self._scheduler.release_unseen(request)
         self._drawn += len(tokens)
         self._drawing_passes += min(burst.steps, len(tokens))
-        return has_ended
+        return has_ended and fed == most
 
 
 def roll_out(engine: Engine, scheduler: Scheduler, policy: DraftPolicy, turns: Turns) -> RolloutStats:

@@ -38,6 +38,7 @@ class Sampler:
         max_rows: A cap on the completions decoded at once, which are never more than 512. Also an attribute.
         draft_tokens: Tokens that the engine guesses for a row in each pass, from 0 to 3. They change no token.
             `None` guesses only while that pays. Also an attribute.
+        record_routes: Whether the completions of a mixture of experts hold the experts that each token was sent to.
 
     The attribute `on_step` may hold a function to call every few tokens, whose error ends the sampling. `stats`
     describes the last call.
@@ -53,6 +54,7 @@ class Sampler:
         max_cache_bytes: int | None = None,
         max_rows: int | None = None,
         draft_tokens: int | None = None,
+        record_routes: bool = False,
     ) -> None:
         if not isinstance(config, SamplingConfig):
             raise TypeError(f"config must be a SamplingConfig, got {type(config).__name__}.")
@@ -63,6 +65,7 @@ class Sampler:
         self._config = config
         self._stops = Stops(config, tokenizer)
         self._autocast_dtype = autocast_dtype
+        self._record_routes = record_routes
         self.max_cache_bytes = max_cache_bytes
         self.max_rows = max_rows
         self.draft_tokens = draft_tokens
@@ -92,6 +95,13 @@ class Sampler:
         return self._engine.no_graphs_reason if self._engine else "they are part of the engine"
 
     @property
+    def no_routes_reason(self) -> str | None:
+        """Why completions have no `routes`, or `None` if they have."""
+        if not self._record_routes:
+            return "record_routes is off"
+        return self._engine.no_routes_reason if self._engine else "only the rollout engine records routes"
+
+    @property
     def captures(self) -> int:
         """How many CUDA graphs have been captured so far."""
         graphs = self._engine and self._engine.graphs
@@ -107,9 +117,9 @@ class Sampler:
         tokens = prompt_tokens + self._config.max_new_tokens
         if self._engine is None:
             return tokens * self.cache_bytes_per_token
-        least = 0
+        least, extra = 0, self._engine.extra_tokens
         for pool in self._engine.cache.pools:
-            pages = pool.shape.row_pages(prompt_tokens - 1, self._config.max_new_tokens)
+            pages = pool.shape.row_pages(prompt_tokens - 1, self._config.max_new_tokens + extra)
             least += min(tokens, PAGE * pages) * pool.shape.token_bytes + pages * pool.shape.state_bytes
         return least
 
@@ -217,7 +227,7 @@ class Sampler:
         self._leave_engine(reason_against_engine(self._model, self._config))
         if self._fallback_reason is None:
             self._engine, self._fallback_reason = proven_engine(
-                self._model, self._config, self._dtype, self._autocast_dtype
+                self._model, self._config, self._dtype, self._autocast_dtype, self._record_routes
             )
         self._placement = placement
 

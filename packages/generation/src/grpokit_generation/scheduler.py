@@ -151,6 +151,9 @@ class Scheduler:
             self._evict(self._paused.popitem()[0])
 
     def resume(self, request: Request) -> None:
+        if request.fed > len(request.transcript.tokens):  # Nothing was appended, so its last token must draw after all.
+            del self._paused[request]
+            self._evict(request)
         if request in self._paused:
             del self._paused[request]
             self._resumed.append(request)

@@ -34,6 +34,8 @@ from grpokit_models.recurrent import (
     recurrent_projections,
 )
 from grpokit_models.registry import FAMILIES, WRAPPERS
+from grpokit_models.routers import Gating, Routers, has_experts, read_router, read_routers
+from grpokit_models.routing import forced_routes, recorded_routes, replaced_routing, watched_routing
 from grpokit_models.sizes import cached_values_per_token
 from grpokit_models.spec import (
     Attention,
@@ -73,6 +75,7 @@ __all__ = [
     "Experts",
     "Gate",
     "GatedMLP",
+    "Gating",
     "Layer",
     "LayerWeights",
     "Linear",
@@ -86,6 +89,7 @@ __all__ = [
     "Recurrence",
     "Recurrent",
     "Reference",
+    "Routers",
     "ShortConv",
     "Stacked",
     "StandIn",
@@ -99,7 +103,9 @@ __all__ = [
     "eval_mode",
     "exact_attention",
     "experts_modules",
+    "forced_routes",
     "gated_delta_rule",
+    "has_experts",
     "is_eight_bit",
     "is_hooked",
     "is_stock_code",
@@ -117,16 +123,21 @@ __all__ = [
     "read_linear",
     "read_lora",
     "read_norm",
+    "read_router",
+    "read_routers",
     "reason_against_adapters",
     "reason_against_delta_kernels",
     "reason_against_recurrent_layers",
     "reason_against_triton",
+    "recorded_routes",
     "recurrent_layers",
     "recurrent_projections",
+    "replaced_routing",
     "rounding_of",
     "run_probe",
     "tiny_config",
     "tiny_model",
     "unwrap",
+    "watched_routing",
     "without_failing_fla",
 ]
