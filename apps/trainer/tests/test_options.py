@@ -154,18 +154,6 @@ def test_an_fp32_head_removes_the_rounding_of_large_logits(make_trainer):
     assert abs(entropy(bf16=True, cast_lm_head_to_fp32=True) - exact) < 0.1 * abs(entropy(bf16=True) - exact)
 
 
-@pytest.mark.parametrize("options", [None, {"offload": True}])
-def test_checkpointing_keeps_the_gradient_of_the_load_balancing_loss(make_trainer, options):
-    def trained(**settings):
-        trainer = make_trainer(make_model("mixtral"), Recorder(lambda *_: 0), router_aux_loss_coef=1.0, **settings)
-        trainer.train()
-        return trainer.model
-
-    plain = trained(gradient_checkpointing=False)
-    checkpointed = trained(gradient_checkpointing=True, gradient_checkpointing_kwargs=options)
-    assert update_error(checkpointed, plain, make_model("mixtral")) < EXACT
-
-
 def test_evaluation_leaves_the_entropy_controller_alone(make_trainer):
     settings = {"use_adaptive_entropy": True, "entropy_target": 9.0, "top_entropy_quantile": 0.5, "max_steps": 3}
     plain, watched = (

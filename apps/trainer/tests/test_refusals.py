@@ -86,7 +86,6 @@ def test_bad_data(make_trainer, rows, message):
         ({"router_aux_loss_coef": 0.1}, "qwen2 has none"),
         ({"sync_ref_model": True, "beta": 0.1, "peft_config": LoraConfig()}, "cannot mix adapters"),
         ({"cast_lm_head_to_fp32": True, "peft_config": LoraConfig(target_modules=["lm_head"])}, "needs a plain head"),
-        ({"model": make_model("mixtral"), "gradient_checkpointing_kwargs": {"use_reentrant": True}}, "Reentrant"),
         ({"advantage_func": abs, "scale_rewards": "none"}, "replaces scale_rewards"),
         ({"gradient_checkpointing_kwargs": {"use_reentrent": True}}, "use_reentrent"),
     ],

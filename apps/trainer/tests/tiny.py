@@ -21,6 +21,9 @@ _DELTA = {**_GQA, "layer_types": ["linear_attention", "full_attention"], "linear
 _DELTA |= {"linear_num_value_heads": 2, "linear_key_head_dim": 8, "linear_value_head_dim": 8}
 _EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "experts_implementation": "eager"}
 _EXPERTS |= {"moe_intermediate_size": 16, "shared_expert_intermediate_size": 16}
+_GEMMA4 = {"num_hidden_layers": 4, "layer_types": ["sliding_attention", "full_attention"] * 2, "sliding_window": 4}
+_GEMMA4 |= {"num_kv_shared_layers": 2, "global_head_dim": 32}
+_GEMMA4 |= {"hidden_size_per_layer_input": 4, "vocab_size_per_layer_input": len(WORDS)}
 FAMILIES = {
     "qwen2": _GQA,
     "llama": _GQA,
@@ -37,6 +40,10 @@ FAMILIES = {
     "qwen3_5_text": _DELTA,
     "qwen3_next": _DELTA | _EXPERTS,
     "mixtral": {**_GQA, "num_local_experts": 4, "experts_implementation": "eager"},
+    "qwen3_moe": _GQA | _EXPERTS,
+    "olmoe": _ROTARY | _EXPERTS,
+    "gpt_oss": {**_GQA, **_EXPERTS, "num_local_experts": 4, "sliding_window": 4},
+    "gemma4_text": _GQA | _GEMMA4,
 }
 
 SETTINGS = {

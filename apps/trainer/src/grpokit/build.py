@@ -19,7 +19,7 @@ from grpokit.model.fast_paths import FastPaths, new_sampler
 from grpokit.model.places import Model
 from grpokit.model.policy import Policy
 from grpokit.model.reference import Reference
-from grpokit.model.routing import router_coefficient
+from grpokit.model.routing import prepare_for_own_loss, router_coefficient
 from grpokit.model.tokenizer import stop_token_ids
 from grpokit.plugins import Plugins
 from grpokit.records import Span
@@ -158,7 +158,10 @@ def _policy(model: Model, objective: Objective, temperature: float, paths: FastP
     with autocast(model.device, dtype):
         kernels = Patches(without_failing_fla(model).entries + paths.layer_kernels().entries)
         with kernels.active():
-            head, packed = paths.head(), paths.can_pack(bool(balancing))
+            routers, experts = paths.routers(), paths.grouped_experts()
+            if own_loss := bool(balancing) and routers is None:
+                prepare_for_own_loss(args)
+            head, packed = paths.head(), paths.can_pack(own_loss)
             fused_layers = paths.fused_layers(packed)
             paths.check_delta_kernels(packed)
     return Policy(
@@ -172,6 +175,8 @@ def _policy(model: Model, objective: Objective, temperature: float, paths: FastP
         packed=packed,
         kernels=kernels,
         fused_layers=fused_layers,
+        experts=experts,
+        routers=routers,
         fp32_head=args.cast_lm_head_to_fp32,
         router_coefficient=balancing,
     )
@@ -227,7 +232,9 @@ def _batcher(policy: Policy, entropy: EntropyTerms, plugins: Plugins, args: GRPO
         device=policy.model.device,
         skips_zero_advantage=not needs_all_rows,
         reads_sampler=bool(objective.sampler_correction or objective.policy_loss_func or masks_by_sampler),
-        fixed_rows=args.per_device_train_batch_size if policy.router_coefficient else None,
+        fixed_rows=args.per_device_train_batch_size if policy.router_coefficient and not policy.routers else None,
+        routed=policy.routers is not None,
+        balanced=bool(policy.routers and policy.router_coefficient),
         rank=args.process_index,
         ranks=args.world_size,
     )

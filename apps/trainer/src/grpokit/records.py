@@ -126,10 +126,25 @@ class Padded:
 
 
 @dataclass(frozen=True, slots=True)
+class RoutedTokens:
+    """The T tokens that a pass feeds to a mixture with L routers, each of which picks `top_k` experts."""
+
+    weights: Tensor  # [T] how many of the step's tokens each stands for: several in a shared prompt, none in padding
+    routes: Tensor | None  # [T, L, top_k] the experts that the sampler chose, if it recorded any
+    known: Tensor  # [T] whether `routes` holds the token's
+    complete: bool  # whether it holds those of all rows' tokens
+
+    def to(self, device: torch.device) -> "RoutedTokens":
+        routes = None if self.routes is None else self.routes.to(device)
+        return RoutedTokens(self.weights.to(device), routes, self.known.to(device), self.complete)
+
+
+@dataclass(frozen=True, slots=True)
 class MicroBatch:
     rows: tuple[int, ...]  # positions in `StepBatch.rows`
     inputs: Pack | Padded
     targets: LossBatch
+    routed: RoutedTokens | None = None  # for a mixture whose routers are known
 
 
 @dataclass(frozen=True, slots=True)

@@ -26,7 +26,7 @@ _SETTINGS = f"""
     optim optim_args lr_scheduler_type lr_scheduler_kwargs warmup_steps
     max_grad_norm bf16 fp16 master_weights cast_lm_head_to_fp32 router_aux_loss_coef max_completion_length temperature
     top_p top_k min_p repetition_penalty generation_kwargs chat_template_kwargs max_tool_calling_iterations
-    dynamic_sampling dynamic_sampling_max_rounds"""
+    dynamic_sampling dynamic_sampling_max_rounds routing_replay"""
 _ABOUT_AN_ADAPTER = ("base_model_name_or_path", "revision", "peft_version", "auto_mapping", "inference_mode")
 _FROZEN = "the checksum of the frozen base model"
 _SAMPLED_PROMPTS = 64

@@ -2,12 +2,13 @@
 
 import json
 import math
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from grpokit.checkpoint.folders import FORMAT
 from grpokit.checkpoint.recipe import Recipe
+from grpokit.checkpoint.routes import save_routes, with_routes
 from grpokit.data.schedule import Schedule
 from grpokit.model.identity import Identity
 from grpokit.records import Progress, Rollout, Row
@@ -26,9 +27,10 @@ class RunState:
 
 
 def save_state(folder: Path, schedule: Schedule, state: RunState) -> None:
-    rollout = None
+    rollout: dict[str, Any] | None = None
     if kept := state.progress.kept:
         rollout = {"epoch": kept.epoch, "index": kept.index, "rows": [_to_json(row) for row in kept.rows]}
+        rollout["routes"] = save_routes(folder, kept.rows)
     stored = {
         "format": FORMAT,
         "schedule": _as_settings(schedule),
@@ -60,6 +62,9 @@ def load_state(folder: Path, schedule: Schedule) -> RunState | None:
             f"{folder} cannot be resumed, because its steps would cover other prompts: {'; '.join(changes)}. "
             "Restore that, or start a new run with the checkpoint as its model."
         )
+    if (kept := state.progress.kept) and stored["rollout"].get("routes"):
+        kept = replace(kept, rows=with_routes(folder, kept.rows))
+        return replace(state, progress=replace(state.progress, kept=kept))
     return state
 
 

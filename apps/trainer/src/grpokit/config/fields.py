@@ -86,8 +86,9 @@ class TrainerFields:
     loss_backend: str = option("auto", "auto, triton or torch for the fused head, or liger for Liger's GRPO loss.")
     cast_lm_head_to_fp32: bool = option(False, "Compute the logits of the loss in fp32, which is slower.")
     router_aux_loss_coef: Annotated[float | None, FINITE] = option(
-        None, "Weight of a mixture of experts' load-balancing loss. Default: the model's. 0 allows packing."
+        None, "Weight of a mixture of experts' load-balancing loss. Default: the model's."
     )
+    routing_replay: bool = option(True, "Send each token of an update to the experts that it was sampled with.")
     master_weights: bool = option(
         True, "Step bf16 weights through fp32 copies. Without them, most small updates round to nothing."
     )

@@ -2,6 +2,7 @@
 
 import copy
 import logging
+import re
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -10,6 +11,7 @@ from typing import Any
 
 from peft import LoraConfig, PeftConfig, PeftModel, get_peft_model, get_peft_model_state_dict
 from peft.tuners.tuners_utils import BaseTunerLayer
+from peft.utils import TRANSFORMERS_MODELS_TO_LORA_TARGET_MODULES_MAPPING
 from peft.utils.other import AuxiliaryTrainingWrapper
 from torch import nn
 
@@ -40,12 +42,20 @@ def add_adapter(model: Any, config: PeftConfig) -> Any:
 
 
 def with_default_targets(model: Any, config: PeftConfig) -> PeftConfig:
-    """PEFT has no default for recurrent layers, and its usual queries and values would adapt few of the layers."""
+    """Where PEFT has no default: the language model's queries and values, and its recurrent layers' projections."""
     if not isinstance(config, LoraConfig) or config.target_modules is not None or config.target_parameters:
         return config
-    if projections := recurrent_projections(model):
-        return replace(config, target_modules=["q_proj", "v_proj", *projections])
-    return config
+    recurrent = recurrent_projections(model)
+    if not recurrent and model.config.model_type in TRANSFORMERS_MODELS_TO_LORA_TARGET_MODULES_MAPPING:
+        return config
+    decoder = model.get_decoder()
+    found = {name.rpartition(".")[2] for name, _ in decoder.named_modules()}
+    targets = [*(name for name in ("q_proj", "v_proj", "qkv_proj") if name in found), *recurrent]
+    prefix = next(name for name, module in model.named_modules() if module is decoder)
+    outside = (name for name, _ in model.named_modules() if not name.startswith(prefix))
+    if any(name.rpartition(".")[2] in targets for name in outside):  # such as in a vision tower
+        return replace(config, target_modules=rf"{re.escape(prefix)}\..*\.({'|'.join(map(re.escape, targets))})")
+    return replace(config, target_modules=targets or None)
 
 
 def continue_adapter(model: Any) -> Any:

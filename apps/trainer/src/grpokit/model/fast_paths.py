@@ -10,8 +10,17 @@ from grpokit.model.places import Model
 from grpokit.model.probes import proven_head, proven_layer_kernels
 from grpokit_generation import Sampler, SamplingConfig
 from grpokit_loss import Head, UnsupportedError
-from grpokit_models import DeltaRule, Patches, describe, reason_against_delta_kernels, unwrap
-from grpokit_packing import FusedLayers, unsupported_reason
+from grpokit_models import (
+    DeltaRule,
+    Patches,
+    Routers,
+    describe,
+    has_experts,
+    read_routers,
+    reason_against_delta_kernels,
+    unwrap,
+)
+from grpokit_packing import FusedLayers, GroupedExperts, unsupported_reason
 
 logger = logging.getLogger("grpokit")
 
@@ -30,6 +39,8 @@ class FastPaths:
             _try_generate(self._model, sampling, tokenizer, self._args)
         if reason and sampling.cache_implementation in (None, "static") and not replaced:
             logger.warning("Rollouts go through transformers' generate, which is slower: %s", reason)
+        if has_experts(self._model):
+            self._check_replay("rollout_func samples instead" if replaced else sampler.no_routes_reason)
         if replaced:
             self.reasons["Rollout engine"] = self.reasons["CUDA graphs"] = "rollout_func samples instead"
             return sampler
@@ -44,6 +55,25 @@ class FastPaths:
             self.reasons["CUDA graphs"] = sampler.no_graphs_reason
             if self._model.device.type == "cuda" and not sampler.fallback_reason:
                 logger.warning("Decoding runs without CUDA graphs, which is slower: %s", sampler.no_graphs_reason)
+
+    def _check_replay(self, reason: str | None) -> None:
+        if reason and self._args.routing_replay:
+            logger.warning("Routing replay is off, so the update may pick other experts than the sampler: %s", reason)
+        self.reasons["Routing replay"] = reason if self._args.routing_replay else "routing_replay is off"
+
+    def routers(self) -> Routers | None:
+        """The sampler reads them too, and says why it cannot."""
+        try:
+            return read_routers(self._model)
+        except UnsupportedError:
+            return None
+
+    def grouped_experts(self) -> GroupedExperts | None:
+        if not has_experts(self._model):
+            return None
+        experts = GroupedExperts(self._model)
+        self.reasons["Grouped experts"] = experts.unsupported_reason
+        return None if experts.unsupported_reason else experts
 
     def layer_kernels(self) -> Patches:
         asked = self._args.use_liger_kernel
@@ -74,9 +104,9 @@ class FastPaths:
             self.reasons["Fused head"] = str(reason)
             return None
 
-    def can_pack(self, balancing: bool) -> bool:
+    def can_pack(self, own_balancing_loss: bool) -> bool:
         reason: str | None = "the experts' balancing loss needs whole batches; router_aux_loss_coef=0 drops it"
-        if not balancing and (reason := unsupported_reason(self._model)):
+        if not own_balancing_loss and (reason := unsupported_reason(self._model)):
             logger.warning("Packing is off, so the update runs on padded batches, which is slower: %s", reason)
         self.reasons["Packing"] = reason
         return reason is None
@@ -107,7 +137,14 @@ def new_sampler(
     model: Model, sampling: SamplingConfig, tokenizer: PreTrainedTokenizerBase, args: GRPOConfig
 ) -> Sampler:
     dtype = settings.autocast_dtype(args)
-    return Sampler(model, sampling, tokenizer=tokenizer, autocast_dtype=dtype, draft_tokens=args.draft_tokens)
+    return Sampler(
+        model,
+        sampling,
+        tokenizer=tokenizer,
+        autocast_dtype=dtype,
+        draft_tokens=args.draft_tokens,
+        record_routes=args.routing_replay,
+    )
 
 
 def _try_generate(model: Model, sampling: SamplingConfig, tokenizer: PreTrainedTokenizerBase, args: GRPOConfig) -> None:

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 from peft import PeftConfig, PeftModel, load_peft_weights
-from transformers import AutoModelForCausalLM, PretrainedConfig
+from transformers import AutoModelForCausalLM, Mxfp4Config, PretrainedConfig
 
 from grpokit.config import GRPOConfig, settings
 from grpokit.distributed.tensors import is_sharded
@@ -70,14 +70,21 @@ def _from_pretrained(name: str, args: GRPOConfig, quantization: Any, trains_adap
         if options.get("quantization_config") is not None:
             raise ValueError("quantization_config is both an argument and in model_init_kwargs. Drop one of them.")
         options["quantization_config"] = quantization
-    if options.get("quantization_config") is not None:
+    asked = options.get("quantization_config")
+    if asked is not None and not (isinstance(asked, Mxfp4Config) and asked.dequantize):
         if not trains_adapter:
             raise ValueError(_QUANTIZED)
         options.setdefault("device_map", {"": args.device})  # Some quantized weights cannot move once loaded.
+    elif _is_mxfp4(config):  # Its kernels have no backward pass, and transformers takes them wherever it finds them.
+        options["quantization_config"] = Mxfp4Config(dequantize=True)
     if base.name == name:
         model = multimodal.auto_class(config).from_pretrained(name, **options)
         return adapters.continue_adapter(model) if adapters.has_adapter(model) else model
     return _with_stored_adapter(place_of(name, args), base, config, options)
+
+
+def _is_mxfp4(config: PretrainedConfig) -> bool:
+    return (getattr(config, "quantization_config", None) or {}).get("quant_method") == "mxfp4"
 
 
 def _with_stored_adapter(adapter: Place, base: Place, config: PretrainedConfig, options: dict[str, Any]) -> Model:

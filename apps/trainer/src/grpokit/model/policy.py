@@ -1,7 +1,7 @@
 """The model as a policy: log-probs and the loss of a micro-batch, on whichever paths are on."""
 
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -10,7 +10,6 @@ from torch import Tensor
 
 from grpokit.model.forward import completion_hidden, completion_logits
 from grpokit.model.places import Model
-from grpokit.model.routing import balancing_losses
 from grpokit.model.walking import modules_of
 from grpokit.records import MicroBatch
 from grpokit_checkpointing import autocast
@@ -25,8 +24,8 @@ from grpokit_loss import (
     loss_from_logits,
     token_logprobs,
 )
-from grpokit_models import Patches, patch
-from grpokit_packing import FusedLayers, packed_attention
+from grpokit_models import Patches, Routers, forced_routes, patch
+from grpokit_packing import FusedLayers, GroupedExperts, packed_attention
 
 _CASTS_INPUT = "cast_input_dtype_enabled"  # PEFT's own helper for this switch walks the model twice, by name.
 
@@ -43,6 +42,8 @@ class Policy:
     packed: bool
     kernels: Patches
     fused_layers: FusedLayers | None
+    experts: GroupedExperts | None
+    routers: Routers | None  # None without experts, or if the routers are not known
     fp32_head: bool
     router_coefficient: float  # of a mixture of experts' load-balancing loss
 
@@ -58,6 +59,8 @@ class Policy:
                 stack.enter_context(packed_attention(self.model))
             if self.fused_layers:
                 stack.enter_context(self.fused_layers.active(accumulate=True))
+            if self.experts:
+                stack.enter_context(self.experts.active())
             if self.autocast_dtype is not None and hasattr(self.model, "peft_config"):
                 # PEFT widens each adapter's input to fp32, only for autocast to narrow it again and save that copy.
                 for module in modules:
@@ -65,16 +68,16 @@ class Policy:
                         patch(stack, vars(module), _CASTS_INPUT, False)
             yield
 
-    def loss(self, micro: MicroBatch) -> tuple[LossOutput, Tensor | None]:
-        """The GRPO loss, and the routers' load-balancing loss if it has a weight."""
-        if not self.router_coefficient:
-            return self._grpo_loss(micro), None
-        with balancing_losses(self.model) as losses:
-            return self._grpo_loss(micro), losses[0]
+    def replaying(self, micro: MicroBatch) -> AbstractContextManager[None]:
+        """Send tokens to the experts that the sampler chose. Hold this around `loss` and its backward pass."""
+        if not (self.routers and micro.routed) or micro.routed.routes is None:
+            return nullcontext()
+        return forced_routes(self.routers, micro.routed.routes, None if micro.routed.complete else micro.routed.known)
 
     @torch.no_grad()
     def scores(self, micro: MicroBatch) -> TokenLogprobs:
-        return self._scores(micro)
+        with self.replaying(micro):
+            return self._scores(micro)
 
     def zero_loss(self, micro: MicroBatch) -> Tensor:
         """Zero, with a gradient of zero for the same weights as the loss."""
@@ -89,7 +92,7 @@ class Policy:
             with self._at_head(micro) as (hidden, head):
                 return token_logprobs(hidden, head, token_ids, temperature=self.temperature, backend=self._backend)
 
-    def _grpo_loss(self, micro: MicroBatch) -> LossOutput:
+    def loss(self, micro: MicroBatch) -> LossOutput:
         targets, objective, temperature = micro.targets, self.objective, self.temperature
         with autocast(self.model.device, self.autocast_dtype):
             if self.backend == "liger":

@@ -13,7 +13,17 @@ from grpokit.model.padding import pad
 from grpokit.model.places import Model
 from grpokit.records import Padded
 from grpokit_loss import Head, head_of, token_logprobs
-from grpokit_models import Patches, Reference, UnsupportedError, probe_tokens, rounding_of, run_probe, unwrap
+from grpokit_models import (
+    Patches,
+    Reference,
+    UnsupportedError,
+    experts_modules,
+    probe_tokens,
+    read_experts,
+    rounding_of,
+    run_probe,
+    unwrap,
+)
 
 # Far past any soft-cap in use, so that a cap which the head's description lacks cannot hide in its linear range.
 _LARGE_LOGIT = 200.0
@@ -57,6 +67,8 @@ def proven_layer_kernels(model: Model, options: Mapping[str, object]) -> Patches
         raise UnsupportedError(f"Liger has none for {inner.config.model_type!r} models")
     # Liger's losses would replace the model's forward, and the head is ours.
     options = {**options, "cross_entropy": False, "fused_linear_cross_entropy": False}
+    if any(map(read_experts, experts_modules(model))):  # Liger's experts wait for the host, which no graph allows.
+        options.setdefault("swiglu", False)
     logits = partial(completion_logits, model, _sample_inputs(model))
     patches = Patches()
 

@@ -20,18 +20,20 @@ def router_coefficient(model: Model, args: GRPOConfig) -> float:
         if asked:
             raise ValueError(f"router_aux_loss_coef={asked} needs routers, and {config.model_type} has none. Unset it.")
         return 0.0
-    coefficient = (getattr(config, "router_aux_loss_coef", None) if asked is None else asked) or 0.0
-    if coefficient and settings.mapping(args.activation_checkpointing_kwargs).get("use_reentrant"):
+    return (getattr(config, "router_aux_loss_coef", None) if asked is None else asked) or 0.0
+
+
+def prepare_for_own_loss(args: GRPOConfig) -> None:
+    """For a model whose routers are not known, and which therefore computes that loss itself."""
+    if settings.mapping(args.activation_checkpointing_kwargs).get("use_reentrant"):
         raise ValueError(
             "Reentrant checkpointing would drop the gradient of the routers' load-balancing loss. "
             "Set use_reentrant to False, or router_aux_loss_coef=0."
         )
-    if coefficient:
-        logger.warning(
-            "Packing is off: the routers' load-balancing loss is defined on batches of per_device_train_batch_size "
-            "padded rows. router_aux_loss_coef=0 drops that loss, and is faster."
-        )
-    return coefficient
+    logger.warning(
+        "Packing is off: this model computes its routers' load-balancing loss on batches of "
+        "per_device_train_batch_size padded rows. router_aux_loss_coef=0 drops that loss, and is faster."
+    )
 
 
 @contextmanager

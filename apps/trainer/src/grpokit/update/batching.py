@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from itertools import chain, groupby
+from itertools import chain
 
 import numpy as np
 import torch
@@ -11,6 +11,7 @@ import torch
 from grpokit.distributed.partition import balanced, shard_of
 from grpokit.model.padding import pad, split_by_length
 from grpokit.records import MicroBatch, Padded, Row, StepBatch
+from grpokit.update.routes import routed_tokens, share_a_prompt, without_last_targets
 from grpokit_generation import Completion
 from grpokit_loss import LossBatch, Objective, row_weights
 from grpokit_packing import Pack, pack
@@ -27,6 +28,8 @@ class Batcher:
     skips_zero_advantage: bool  # whether such rows may be left out
     reads_sampler: bool  # whether the loss compares with the sampler's log-probs
     fixed_rows: int | None  # set where the loss depends on the split: every row is computed, this many at a time
+    routed: bool = False  # whether micro-batches say which of their tokens count, and how each was routed
+    balanced: bool = False  # whether the routers' loss needs every row
     rank: int = 0
     ranks: int = 1
 
@@ -47,14 +50,11 @@ class Batcher:
             shard = balanced([rows[i] for i in needed], self.ranks, self.packed)[self.rank]
             own = [needed[i] for i in shard]
             cut = _pack if self.packed else _pad
-            passes = list(cut(rows, own, token_budget))
+            # Routers also count a completion's last token, which is fed only if another follows.
+            passes = list(cut(rows, own, token_budget, (0,) if self.routed else ()))
             if self.rank == 0:  # The first rank counts the skipped rows in its metrics.
                 own += sorted(set(range(len(rows))) - set(needed))
-        micro_batches = []
-        for members, inputs in passes:
-            on_device = inputs.to(self.device)
-            targets = self._targets([rows[i] for i in members], weights[list(members)])
-            micro_batches.append(MicroBatch(members, on_device, targets))
+        micro_batches = [self._micro_batch(rows, weights, *one) for one in passes]
         return StepBatch(tuple(rows), tuple(counts), tuple(own), tuple(micro_batches), len(splits))
 
     def single(self, prompt_ids: tuple[int, ...], token_ids: tuple[int, ...]) -> MicroBatch:
@@ -63,8 +63,19 @@ class Batcher:
         [micro] = replace(self, rank=0, ranks=1).step_batch([row], _length(row)).micro_batches
         return micro
 
+    def _micro_batch(
+        self, all_rows: Sequence[Row], weights: torch.Tensor, members: tuple[int, ...], inputs: Pack | Padded
+    ) -> MicroBatch:
+        rows, routed = [all_rows[i] for i in members], None
+        if self.routed:
+            routed = routed_tokens(rows, list(map(self._seen_tokens, rows)), inputs).to(self.device)
+            inputs = without_last_targets(inputs, [len(row.completion.token_ids) for row in rows])
+        return MicroBatch(members, inputs.to(self.device), self._targets(rows, weights[list(members)]), routed)
+
     def _needed(self, rows: Sequence[Row], counts: Sequence[int], keep_all: bool) -> list[int]:
         """The rows to compute."""
+        if self.balanced:
+            return list(range(len(rows)))
         skips = self.skips_zero_advantage and not keep_all
         needed = [i for i, row in enumerate(rows) if counts[i] and (row.advantage or not skips)]
         # With one row the gradients are zero instead of missing, so momentum and weight decay still take their step.
@@ -72,6 +83,10 @@ class Batcher:
 
     def _is_dropped(self, row: Row) -> bool:
         return self.mask_truncated and not row.completion.finished
+
+    def _seen_tokens(self, row: Row) -> int:
+        """How many of its completion's tokens count for the routers."""
+        return 0 if self._is_dropped(row) else len(row.completion.token_ids)
 
     def _trained_tokens(self, row: Row) -> int:
         if self._is_dropped(row):
@@ -82,7 +97,7 @@ class Batcher:
 
     def _fixed(self, rows: Sequence[Row], members: Sequence[int]) -> Pass:
         batch = [rows[i] for i in members]
-        seen = [0 if self._is_dropped(row) else len(row.completion.token_ids) for row in batch]
+        seen = list(map(self._seen_tokens, batch))
         inputs = pad([row.prompt_ids for row in batch], [row.completion.token_ids for row in batch], seen)
         return tuple(members), inputs
 
@@ -134,20 +149,31 @@ def _fixed_splits(rows: Sequence[Row], size: int) -> list[list[int]]:
     return [kind[first : first + size] for kind in kinds for first in range(0, len(kind), size)]
 
 
-def _pack(rows: Sequence[Row], needed: Sequence[int], budget: int) -> Iterator[Pass]:
+def _pack(rows: Sequence[Row], needed: Sequence[int], budget: int, tail: tuple[int, ...]) -> Iterator[Pass]:
     for kind in _by_policy(rows, needed):
-        groups = [list(members) for _, members in groupby(kind, key=lambda i: rows[i].prompt_ids)]
+        groups = _by_prompt(rows, kind)
         prompts = [rows[group[0]].prompt_ids for group in groups]
-        completions = [[rows[i].completion.token_ids for i in group] for group in groups]
+        completions = [[rows[i].completion.token_ids + tail for i in group] for group in groups]
         for packed in pack(prompts, completions, token_budget=budget):
             yield tuple(groups[group][member] for group, member in packed.rows), packed
 
 
-def _pad(rows: Sequence[Row], needed: Sequence[int], budget: int) -> Iterator[Pass]:
+def _pad(rows: Sequence[Row], needed: Sequence[int], budget: int, tail: tuple[int, ...]) -> Iterator[Pass]:
     for kind in _by_policy(rows, needed):
         for batch in split_by_length([_length(rows[i]) for i in kind], budget):
             members = tuple(kind[i] for i in batch)
-            yield members, pad([rows[i].prompt_ids for i in members], [rows[i].completion.token_ids for i in members])
+            completions = [rows[i].completion.token_ids + tail for i in members]
+            yield members, pad([rows[i].prompt_ids for i in members], completions)
+
+
+def _by_prompt(rows: Sequence[Row], members: Sequence[int]) -> list[list[int]]:
+    groups: list[list[int]] = []
+    for i in members:
+        if groups and share_a_prompt(rows[groups[-1][0]], rows[i]):
+            groups[-1].append(i)
+        else:
+            groups.append([i])
+    return groups
 
 
 def _by_policy(rows: Sequence[Row], needed: Sequence[int]) -> list[list[int]]:

@@ -1,7 +1,7 @@
 """The passes over a step's rows: this rank's forward and backward, and the sums over all ranks."""
 
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -19,6 +19,8 @@ from grpokit.model.reference import Reference
 from grpokit.records import MicroBatch, Row, Span, StepBatch
 from grpokit.update.batching import Batcher
 from grpokit.update.entropy import EntropyTerms
+from grpokit.update.routers import RouterTerms, router_metrics
+from grpokit.update.routes import has_all_routes
 from grpokit_loss import LossOutput
 
 Logprobs = tuple[float, ...] | None
@@ -32,6 +34,7 @@ class _RankResult:
     tokens: int
     metrics: Averages
     entropy: np.ndarray
+    routers: np.ndarray
     with_gradient: list[bool]
 
 
@@ -60,6 +63,7 @@ class Updater:
             metrics.add("ranks/imbalance", float(max(tokens) / np.mean(tokens)))
         metrics.update(Averages.merged([part.metrics for part in parts], extremes=True))
         metrics.update(self.entropy.close_step([part.entropy for part in parts], training=backward is not None))
+        metrics.update(router_metrics([part.routers for part in parts], self.policy.router_coefficient))
         return sum(part.loss for part in parts)
 
     @torch.no_grad()
@@ -101,34 +105,31 @@ class Updater:
     def _passes(self, batch: StepBatch, gathers: GatherOnce, backward: Backward | None) -> _RankResult:
         outputs: list[LossOutput] = []
         losses: list[torch.Tensor] = []
-        balances: list[torch.Tensor] = []
         with self.policy.active():
             micro_batches = self._with_reference(batch)
             if self.entropy.has_mask:
                 micro_batches = self.entropy.with_mask(micro_batches, self._entropies(micro_batches), gathers)
             micro_batches = self.entropy.with_bonus(micro_batches, gathers)
+            routers = self._router_terms(batch, gathers)
             with self._in_lockstep(batch, backward) as backward:
                 for micro in micro_batches:
-                    with self.span("forward"):
-                        output, balance = self.policy.loss(micro)
-                    loss = output.loss
-                    if balance is not None:
-                        loss = loss + balance * (self.policy.router_coefficient / batch.fixed_passes)
-                        balances.append(balance.detach())
-                    if backward is not None:
-                        with self.span("backward"):
-                            backward(loss)
+                    with routers.around(micro) as add_balance:
+                        with self.span("forward"):
+                            output = self.policy.loss(micro)
+                        loss = add_balance(output.loss)
+                        if backward is not None:
+                            with self.span("backward"):
+                                backward(loss)
                     outputs.append(replace(output, loss=output.loss.detach()))
                     losses.append(loss.detach())
         with_gradient = self.weights.with_gradient()  # while the device is still busy
         metrics = update_metrics(batch, outputs, self.policy.objective)
-        if balances:
-            metrics.add("aux_loss", float(torch.stack(balances).mean()), len(balances))
         return _RankResult(
             loss=float(torch.stack(losses).sum()) if losses else 0.0,
             tokens=sum(tokens_of([batch.rows[i] for i in micro.rows], self.policy.packed) for micro in micro_batches),
             metrics=metrics,
             entropy=self.entropy.totals(micro_batches, outputs),
+            routers=routers.totals(),
             with_gradient=with_gradient,
         )
 
@@ -144,6 +145,13 @@ class Updater:
                 micro = self.batcher.single(batch.rows[0].prompt_ids[:1], batch.rows[0].completion.token_ids[:1])
                 backward(self.policy.zero_loss(micro))
 
+    def _router_terms(self, batch: StepBatch, gathers: GatherOnce) -> RouterTerms:
+        terms = RouterTerms(self.policy, batch.fixed_passes)
+        if self.batcher.balanced:
+            with nullcontext() if all(map(has_all_routes, batch.rows)) else self.weights.gathered():
+                terms.count_shares(batch.micro_batches, gathers)
+        return terms
+
     def _entropies(self, micro_batches: Sequence[MicroBatch]) -> list[torch.Tensor]:
         with self.span("entropy_quantile"), self.weights.gathered():
             return [self.policy.scores(micro).entropy for micro in micro_batches]
@@ -157,7 +165,8 @@ class Updater:
     def _with_ref_logprobs(self, micro: MicroBatch) -> MicroBatch:
         if micro.targets.ref_logprobs is not None:
             return micro
-        targets = replace(micro.targets, ref_logprobs=self.policy.scores(micro).logprobs)
+        own_routes = replace(micro, routed=None)  # With the policy's, the KL would not see the routers drift.
+        targets = replace(micro.targets, ref_logprobs=self.policy.scores(own_routes).logprobs)
         return replace(micro, targets=targets)
 
     def _logprobs(self, batch: StepBatch) -> list[tuple[int, Logprobs, Logprobs]]:

@@ -12,7 +12,7 @@ from grpokit_packing.experts.probe import probe_experts
 
 
 class GroupedExperts:
-    """Faster, leaner experts for training, on packs or on padded batches. Build it under the autocast that training uses.
+    """Faster, leaner experts for training, on packs or padded batches. Build it under training's autocast.
 
     `unsupported_reason` is None, or why `active` leaves the model as it is.
     """
