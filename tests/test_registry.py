@@ -8,8 +8,17 @@ import torch
 
 from grpokit_generation import Sampler, SamplingConfig
 from grpokit_loss import head_of, token_logprobs
-from grpokit_models import FAMILIES, WRAPPERS, Attention, describe, models_table, tiny_model
-from grpokit_packing import FusedLayers, pack, packed_attention, unsupported_reason
+from grpokit_models import (
+    FAMILIES,
+    WRAPPERS,
+    Attention,
+    describe,
+    has_experts,
+    models_table,
+    tiny_model,
+    without_failing_fla,
+)
+from grpokit_packing import FusedLayers, GroupedExperts, pack, packed_attention, unsupported_reason
 
 ROOT = Path(__file__).parents[1]
 # The first prompt is longer than every tiny model's window. They hold the pad id and the image placeholder.
@@ -17,6 +26,10 @@ PROMPTS = [[5, 9, 33, 2, 51, 0, 40, 12, 6], [7], [11, 3, 60, 3]]
 SEEDS = [10, 11, 12]
 GREEDY = SamplingConfig(max_new_tokens=8, top_k=1)
 SAMPLED = SamplingConfig(max_new_tokens=8, temperature=1.3, stop_token_ids=range(56, 64))
+AS_PUBLISHED = {
+    "gemma3": {"final_logit_softcapping": None},  # The wrapper's own head would leave out its language model's cap.
+    "qwen2_moe": {"use_sliding_window": False, "layer_types": None},  # Its attention is not told a window.
+}
 
 
 def table_says(name, column):
@@ -63,8 +76,7 @@ def sample(sampler, prompts, group_size):
 
 @pytest.mark.parametrize("name", [*FAMILIES, *WRAPPERS])
 def test_decoding_packed_gradient_and_head(name, monkeypatch):
-    # Gemma 3's wrapper has a head of its own, which would leave out its language model's cap.
-    model = tiny_model(name, **({"final_logit_softcapping": None} if name == "gemma3" else {}))
+    model = tiny_model(name, **AS_PUBLISHED.get(name, {}))
     exact = copy.deepcopy(model).double()
     mixers = [layer.mixer for layer in describe(model.config).layers]
     assert all((mixer.window or 0) < len(PROMPTS[0]) for mixer in mixers if isinstance(mixer, Attention))
@@ -92,12 +104,33 @@ def test_decoding_packed_gradient_and_head(name, monkeypatch):
         assert (gradient(exact, logprobs) - expected_gradient).norm() < 1e-12 * expected_gradient.norm()
 
 
+ALL_EXPERTS = {"num_experts_per_tok": 4, "moe_intermediate_size": 256}  # Rounding cannot then change a route.
+DELTA_HEADS = {"linear_key_head_dim": 128, "linear_value_head_dim": 128, "head_dim": 256}
+DELTA_HEADS["rope_parameters"] = {"rope_type": "default", "rope_theta": 1e7, "partial_rotary_factor": 0.25}
+REAL_WIDTHS = {
+    **{name: {} for name in ("cohere2", "glm4", "ministral", "olmo3", "qwen3", "lfm2")},
+    "gemma3_text": {"head_dim": 256, "query_pre_attn_scalar": 256},
+    "gemma4_text": {"head_dim": 256, "global_head_dim": 512, "vocab_size_per_layer_input": 4096},
+    "gpt_oss": {"head_dim": 64, "num_experts_per_tok": 4},
+    "olmoe": {"num_experts_per_tok": 4},
+    "qwen3_moe": ALL_EXPERTS,
+    "qwen3_5_text": DELTA_HEADS,
+}
+
+
 @pytest.mark.gpu
-@pytest.mark.parametrize("name", ["cohere2", "glm4", "ministral", "olmo3", "qwen3", "gemma3_text", "qwen3_moe"])
+@pytest.mark.filterwarnings("error:Decoding runs")
+@pytest.mark.parametrize("name", REAL_WIDTHS)
 def test_bf16_at_real_head_widths_is_as_close_as_eager(name):
     sizes = {"hidden_size": 1024, "intermediate_size": 2048, "num_attention_heads": 8, "head_dim": 128}
     window = {"sliding_window": 96} if FAMILIES[name].sliding_window else {}
-    model = tiny_model(name, vocab_size=4096, initializer_range=0.03, **sizes, **window).to("cuda", torch.bfloat16)
+    model = tiny_model(name, vocab_size=4096, initializer_range=0.03, **sizes | window | REAL_WIDTHS[name])
+    model.to("cuda", torch.bfloat16)
+    with without_failing_fla(model).active():
+        assert_as_close_as_eager(name, model)
+
+
+def assert_as_close_as_eager(name, model):
     exact = copy.deepcopy(model).double()
     generator = torch.Generator().manual_seed(0)
     prompts = [torch.randint(4096, (length,), generator=generator).tolist() for length in (300, 70, 1)]
@@ -107,12 +140,14 @@ def test_bf16_at_real_head_widths_is_as_close_as_eager(name):
     assert (sampler.no_graphs_reason is None) == table_says(name, "Rollout engine"), sampler.no_graphs_reason
     assert unsupported_reason(model) is None
     layers = FusedLayers(model)
-    assert (layers.unsupported_reason is None) == table_says(name, "Fused step and layers")
-    assert bool(sampler._engine and sampler._engine.decoder.fused) == table_says(name, "Fused step and layers")
+    assert (layers.unsupported_reason is None) == table_says(name, "Fused layers")
+    assert sampler._engine.decoder.fused == table_says(name, "Fused step")
+    experts = GroupedExperts(model)
+    assert (experts.unsupported_reason is None) == has_experts(model), experts.unsupported_reason
 
     _, expected = unbatched(exact, prompts, completions)
     _, eager = unbatched(model, prompts, completions)
-    with layers.active():
+    with layers.active(), experts.active():
         _, fused = packed(model, prompts, completions)
     # All of these errors are rounding noise of one size, and a fault would be many times larger.
     allowed = 1.5 * (eager - expected).norm()

@@ -172,13 +172,16 @@ def test_a_resume_inside_a_reused_rollout_keeps_its_routes(make_trainer, tmp_pat
     assert update_error(plain.model, whole.model, make_model("mixtral")) > 100 * EXACT
 
     (checkpoint / "grpokit_routes.safetensors").write_bytes(b"cut short")
+    (checkpoint / "grpokit_manifest.json").unlink()
     with pytest.raises(ValueError, match=r"grpokit_routes\.safetensors.*damaged"):
         build(output_dir=str(tmp_path / "third")).train(resume_from_checkpoint=checkpoint)
 
 
 def publish_in_mxfp4(folder):
     """Returns the model that the files describe. A byte holds two values, and 32 values share a power of two."""
-    model = make_model("gpt_oss", intermediate_size=32).bfloat16()
+    model = make_model("gpt_oss", intermediate_size=32)
+    for weight in model.parameters():
+        weight.data = weight.data.bfloat16()
     model.save_pretrained(folder)
     make_tokenizer().save_pretrained(folder)
     tensors = load_file(folder / "model.safetensors")

@@ -37,6 +37,22 @@ def test_bf16_error_is_no_worse_than_eager_autocasts(make_trainer, caplog, famil
     assert ours < 1.5 * theirs, f"ours {ours:.3g}, eager {theirs:.3g}"
 
 
+@pytest.mark.filterwarnings("error:Decoding runs", "error:The gated delta rule")
+@pytest.mark.parametrize("family", ["qwen3_moe", "gpt_oss", "qwen3_5_text", "gemma4_text"])
+def test_newer_families_learn_on_their_fast_paths(make_trainer, family):
+    reward = Recorder(lambda _, ids: sum(token > 17 for token in ids) / len(ids))
+    heads = {"linear_key_head_dim": 128, "linear_value_head_dim": 128} if family == "qwen3_5_text" else {}
+    model = make_model(family, **WIDER, **heads, initializer_range=0.02).bfloat16()
+    run = {"optim": "adamw_torch_fused", "learning_rate": 1e-3, "max_steps": 20, "per_device_train_batch_size": 32}
+    trainer = make_trainer(model, reward, bf16=True, **run)
+    trainer.train()
+    off = {name: reason for name, reason in trainer.fast_paths.items() if reason}
+    assert off.keys() <= {"Fused layers", "Liger's layer kernels"}, off
+    logs = trainer.state.log_history[:20]
+    assert logs[-1]["reward"] > logs[0]["reward"] + 0.25, [log["reward"] for log in logs]
+    assert max(log["sampling/sampling_logp_difference/mean"] for log in logs) < 0.03
+
+
 @pytest.mark.parametrize(
     ("dtype", "settings"),
     [

@@ -22,7 +22,7 @@ _DELTA |= {"linear_num_value_heads": 2, "linear_key_head_dim": 8, "linear_value_
 _EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "experts_implementation": "eager"}
 _EXPERTS |= {"moe_intermediate_size": 16, "shared_expert_intermediate_size": 16}
 _GEMMA4 = {"num_hidden_layers": 4, "layer_types": ["sliding_attention", "full_attention"] * 2, "sliding_window": 4}
-_GEMMA4 |= {"num_kv_shared_layers": 2, "global_head_dim": 32}
+_GEMMA4 |= {"num_kv_shared_layers": 2, "global_head_dim": 32, "initializer_range": 0.4}
 _GEMMA4 |= {"hidden_size_per_layer_input": 4, "vocab_size_per_layer_input": len(WORDS)}
 FAMILIES = {
     "qwen2": _GQA,

@@ -31,7 +31,7 @@ from grpokit_models import (
 )
 
 CONFIG = SamplingConfig(max_new_tokens=6, stop_token_ids=range(85, 97))
-MIXTURES = [name for name, family in FAMILIES.items() if family.mlp is Experts and name != "gpt_oss"]
+MIXTURES = [name for name, family in FAMILIES.items() if family.mlp is Experts]
 ON_EXPERTS = {"target_modules": ["q_proj"], "target_parameters": ["experts.gate_up_proj", "experts.down_proj"]}
 CLAMPED = Gate(slope=1.702, shift=1.0, limit=1.5, interleaved=True)
 

@@ -93,9 +93,7 @@ def test_lora_takes_the_engine(options):
         ("mamba", {"state_size": 4}, "layers of type|'mamba'"),
         ("rwkv", {"num_attention_heads": None}, "'rwkv'"),
         ("lfm2_moe", {"layer_types": ["conv", "full_attention"]}, "conv"),
-        ("gpt_oss", {"num_local_experts": 2, "num_experts_per_tok": 1, "head_dim": 16}, "'gpt_oss'"),
-        ("gemma4_text", {}, "layers differ in head_dim"),
-        ("gemma4", {}, "layers differ in head_dim"),
+        ("qwen2_moe", {}, "sliding window"),
         ("qwen3_vl", {}, "'qwen3_vl'"),
         ("llava", {"model_type": "stablelm"}, "'stablelm'"),
     ],
@@ -105,8 +103,8 @@ def test_other_models_fall_back_and_sample_correctly(family, overrides, reason):
 
 
 def test_the_cache_estimate_counts_each_layers_own_keys():
-    """Two heads of 8 channels, one of 16, and two layers that borrow those."""
-    assert Sampler(build("gemma4"), GREEDY).cache_bytes_per_token == 2 * (2 * 8 + 16) * 4
+    """Twice two heads of 16 channels, one of 32, and two layers that borrow those."""
+    assert Sampler(build("gemma4"), GREEDY).cache_bytes_per_token == 2 * (2 * 2 * 16 + 32) * 4
 
 
 def test_a_config_that_cannot_be_read_falls_back():

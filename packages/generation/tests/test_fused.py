@@ -26,7 +26,8 @@ LLAMA3_ROPE = {
 def randomised(model):
     """A fresh model's biases are all 0 and its norm weights all 1, which would hide a mix-up."""
     with torch.no_grad():
-        for weight in model.parameters():
+        scalars = [buffer for name, buffer in model.named_buffers() if name.endswith("layer_scalar")]
+        for weight in (*model.parameters(), *scalars):
             if weight.ndim == 1:
                 weight += 0.3 * torch.randn_like(weight)
     return model
@@ -44,8 +45,9 @@ def sampler_for(monkeypatch):
     [
         ("llama", {"rope_parameters": LLAMA3_ROPE, "attention_bias": True}),
         ("olmoe", {"clip_qkv": 0.5}),
-        *((name, {}) for name, family in FAMILIES.items() if family.block),
-        *((wrapper, {}) for wrapper in ("qwen3_5", "gemma3", "mistral3")),
+        *((name, {}) for name, family in FAMILIES.items() if family.block and name != "qwen2_moe"),
+        ("qwen2_moe", {"use_sliding_window": False, "layer_types": None}),
+        *((wrapper, {}) for wrapper in ("qwen3_5", "gemma3", "gemma4", "mistral3")),
     ],
 )
 def test_the_fused_step_matches_the_models_forward(sampler_for, family, changes):
@@ -61,6 +63,17 @@ def test_the_fused_step_matches_the_models_forward(sampler_for, family, changes)
 def test_a_hook_between_fused_layers_sees_and_changes_the_real_hidden_states(sampler_for, hooked):
     model = randomised(build("gemma3_text", DEVICE, num_hidden_layers=3, layer_types=["sliding_attention"] * 3))
     model.get_submodule(hooked).register_forward_pre_hook(lambda _, args: (args[0].flip(-1),))
+    sampler = sampler_for(model)
+    groups = sampler.sample(PROMPTS[:1], 1, seeds=SEEDS[:1])
+    assert sampler._engine.decoder.fused
+    assert_logprobs(model, PROMPTS[:1], groups)
+
+
+@pytest.mark.slow
+def test_a_hook_on_attention_that_borrows_keys_leaves_its_lender_a_module(sampler_for):
+    model = randomised(build("gemma4_text", DEVICE))
+    assert fused_parts(model) == [(True, True)] * len(model.model.layers)
+    model.model.layers[-1].self_attn.register_forward_hook(lambda *_: None)
     sampler = sampler_for(model)
     groups = sampler.sample(PROMPTS[:1], 1, seeds=SEEDS[:1])
     assert sampler._engine.decoder.fused

@@ -11,31 +11,15 @@ PROMPTS = [[5, 9, 33, 2, 71, 8, 40, 12, 6], [7], [11, 3, 60, 3], [90, 4, 4, 18]]
 SEEDS = [10, 11, 12, 13]
 
 _SIZES = {"vocab_size": VOCAB, "hidden_size": 64, "max_position_embeddings": 128, "initializer_range": 0.2}
-_VISION = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1, "image_size": 32}
 _QWEN_VISION = {"hidden_size": 8, "intermediate_size": 8, "depth": 1, "num_heads": 1, "out_hidden_size": 64}
 _MROPE = {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [4, 2, 2], "mrope_interleaved": True}
 # The prompts hold each of these, as a completion may.
 _TOKENS = {"image_token_id": 33, "video_token_id": 4}
 _QWEN_TOKENS = {**_TOKENS, "vision_start_token_id": 9, "vision_end_token_id": 2}
 _UNKNOWN_WRAPPERS = {  # the language model's family, the vision tower, and the placeholder tokens
-    "gemma4": ("gemma4_text", {**_VISION, "num_key_value_heads": 1}, {**_TOKENS, "audio_token_id": 60}),
     "qwen3_vl": ("qwen3_vl_text", {**_QWEN_VISION, "deepstack_visual_indexes": [0]}, _QWEN_TOKENS),
 }
 _UNKNOWN_FAMILIES = {
-    "gemma4_text": {
-        "num_hidden_layers": 4,
-        "sliding_window": 5,
-        "layer_types": ["sliding_attention", "full_attention"] * 2,
-        "head_dim": 8,
-        "global_head_dim": 16,
-        "attention_k_eq_v": True,
-        "num_global_key_value_heads": 1,
-        "num_kv_shared_layers": 2,
-        "hidden_size_per_layer_input": 4,
-        "vocab_size_per_layer_input": VOCAB,
-        "final_logit_softcapping": 5.0,
-        "use_bidirectional_attention": "vision",
-    },
     "qwen3_vl_text": {"head_dim": 16, "rope_parameters": _MROPE},
 }
 

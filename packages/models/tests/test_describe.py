@@ -27,15 +27,20 @@ DYNAMIC = {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}
 
 def observed_attention(model):
     """Each layer's attention as the model calls it, with the window that its mask would have."""
-    seen = []
+    seen, keys = [], []
 
     def attend(module, query, key, value, mask, softcap=None, s_aux=None, **_):
-        seen.append(Attention(key.shape[1], key.shape[3], mask.window, softcap, s_aux is not None))
+        lender = next((number for number, earlier in enumerate(keys) if earlier is key), None)
+        keys.append(key)
+        seen.append(Attention(key.shape[1], key.shape[3], mask.window, softcap, s_aux is not None, lender))
         return query.transpose(1, 2), None
 
     class Mask:
         def __init__(self, local_size=None, **_):
             self.window = local_size
+
+        def __getitem__(self, index):
+            return self
 
     AttentionInterface.register("observed", attend)
     AttentionMaskInterface.register("observed", Mask)
@@ -57,7 +62,8 @@ def test_a_family_is_made_of_the_parts_that_it_names(name):
     assert mixers == observed_attention(model)
     assert any(mixer.window for mixer in mixers) == family.sliding_window
     if not family.recurrent:
-        assert cached_values_per_token(model.config) == sum(2 * mixer.kv_heads * mixer.head_dim for mixer in mixers)
+        owners = [mixer for mixer in mixers if mixer.keys_from is None]
+        assert cached_values_per_token(model.config) == sum(2 * mixer.kv_heads * mixer.head_dim for mixer in owners)
     assert {type(layer.mlp) for layer in spec.layers} == {family.mlp}
     assert spec.reason_against_shared_prompts() is None
     if family.block:

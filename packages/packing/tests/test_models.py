@@ -117,7 +117,7 @@ def test_the_model_is_restored_after_nesting_and_exceptions(tiny, rollout):
     [
         ({"attention_dropout": 0.1}, {}, "dropout is 0.1"),
         ({"is_causal": False}, {}, "not plain causal"),
-        ({}, {"s_aux": torch.zeros(4)}, "s_aux"),
+        ({}, {"position_bias": torch.zeros(4)}, "position_bias"),
         ({}, {"input_ids": torch.tensor([[1]]), "position_ids": torch.tensor([[0]])}, "1 x 1 tokens"),
     ],
 )

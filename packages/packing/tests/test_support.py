@@ -32,8 +32,6 @@ PER_LAYER = {"full_attention": DYNAMIC, "sliding_attention": {"rope_type": "defa
         ("mamba", {}, "mamba|linear_attention"),
         ("lfm2_moe", {"layer_types": ["conv", "full_attention"]}, "conv"),
         ("llama4_text", {}, "chunked_attention"),
-        ("gpt_oss", {}, "'gpt_oss' architecture"),
-        ("gemma4_text", {"use_bidirectional_attention": "vision"}, "'gemma4_text' architecture"),
         ("gemma4_text", {"use_bidirectional_attention": "all"}, "bidirectional"),
     ],
 )
@@ -47,7 +45,6 @@ def test_the_config_gives_a_reason(family, overrides, reason):
 @pytest.mark.parametrize(
     ("family", "text", "reason"),
     [
-        ("gemma4", {}, "'gemma4' architecture"),
         ("qwen3_5", {"hidden_act": "gelu"}, "linear_attention"),
         ("qwen3_vl", {}, "'qwen3_vl' architecture"),
         ("mistral3", {"model_type": "ministral3"}, "'ministral3' architecture"),

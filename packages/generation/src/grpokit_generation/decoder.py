@@ -88,18 +88,20 @@ class Decoder:
         attention = PrefillAttention(self._cache, lengths, pages)
         recurrence = SequenceRecurrence.of_prompts(self._cache, lengths, pages) if self._cache.state_pools else None
         tokens = upload([token for prompt in prompts for token in prompt], self._cache.device)
-        self._forward(tokens[None], attention.positions[None], attention, recurrence)
+        self._forward(tokens[None], attention.positions[None], attention, recurrence, not self._spec.borrows_keys)
 
     def decode(self, step: Step, attention: Backend, recurrence: Recurrence | None = None) -> Tensor:
         """The logits after each of the step's tokens. CUDA graphs capture this, so it may read nothing on the host."""
         self.experts.widths = step.widths
-        return self._forward(step.tokens[:, None], step.positions[:, None], attention, recurrence)
+        return self._forward(step.tokens[:, None], step.positions[:, None], attention, recurrence, may_fuse=True)
 
-    def _forward(self, tokens: Tensor, positions: Tensor, attention: Backend, recurrence: Recurrence | None) -> Tensor:
+    def _forward(
+        self, tokens: Tensor, positions: Tensor, attention: Backend, recurrence: Recurrence | None, may_fuse: bool
+    ) -> Tensor:
         current = AttentionPass(attention, self._spec)
         with ExitStack() as stack:
             # The first forward runs the model's own modules, to learn what their attention asks for.
-            if self._fused_step and self._layers is not None:
+            if may_fuse and self._fused_step and self._layers is not None:
                 stack.enter_context(self._fused_step.active(self._layers, positions))
             output = self._model(
                 input_ids=tokens,

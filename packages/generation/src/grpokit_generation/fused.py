@@ -19,12 +19,13 @@ from grpokit_generation.attention import AttentionLayer
 from grpokit_generation.interface import AttentionPass
 from grpokit_generation.kernels.heads import rotation
 from grpokit_generation.kernels.residual import Stream
-from grpokit_generation.parts import attention, delta_net, gated_mlp
+from grpokit_generation.parts import attention, borrowing_attention, delta_net, gated_mlp, layer_input
 from grpokit_generation.support import Unsupported
 from grpokit_models import (
     RECURRENCE_ARGUMENT,
     Attention,
     AttentionWeights,
+    BorrowerWeights,
     DeltaRule,
     DeltaWeights,
     LayerWeights,
@@ -71,18 +72,26 @@ class _Pass:
         self._rotations: dict[str, tuple[Tensor, Tensor]] = {}
         self._streams: dict[Tensor, Stream] = {}  # by its placeholder, while a fused layer's result is on its way
 
-    def layer(self, number: int, weights: LayerWeights, hidden_states: Tensor, **options: Any) -> Tensor:
+    def layer(
+        self, number: int, weights: LayerWeights, hidden_states: Tensor, *own_input: Tensor, **options: Any
+    ) -> Tensor:
         step = self._step
         follows_fused = number > 0 and step.weights[number - 1]
         stream = self._take(hidden_states) if follows_fused else Stream(hidden_states.flatten(0, 1))
-        if isinstance(weights.mixer, AttentionWeights):  # Attention reads it before it waits for the kernel ahead.
+        if isinstance(weights.mixer, AttentionWeights | BorrowerWeights):
+            # Attention reads it before it waits for the kernel ahead.
             self._rotation(number, hidden_states.dtype)
 
         x = stream.read(weights.mixer_norm, step.dtype)
         stream.add(self._mix(number, weights, x, hidden_states, options), weights.mixer_output_norm)
         x = stream.read(weights.mlp_norm, step.dtype)
         update = gated_mlp(x, weights.mlp) if weights.mlp else _as_update(weights.mlp_module(x.view_as(hidden_states)))
-        stream.add(update, weights.mlp_output_norm)
+        norm = weights.mlp_output_norm
+        if weights.layer_input:
+            stream.add(update, norm)
+            update = layer_input(stream.read(None, step.dtype), own_input[0], weights.layer_input)
+            norm = weights.layer_input.norm
+        stream.add(update, norm, weights.scale)
 
         following = step.weights[number + 1] if number + 1 < len(step.weights) else step.last_norm
         if following is None:
@@ -99,10 +108,13 @@ class _Pass:
         return self._streams.pop(placeholder)
 
     def _mix(self, number: int, weights: LayerWeights, x: Tensor, like: Tensor, options: dict[str, Any]) -> Tensor:
-        if isinstance(weights.mixer, AttentionWeights):
+        if isinstance(weights.mixer, AttentionWeights | BorrowerWeights):
             current: AttentionPass = options["grpokit_pass"]
             current.layers.append(self._asked[number])
-            return attention(x, weights.mixer, self._rotation(number, like.dtype), self._asked[number], current.backend)
+            arguments = self._rotation(number, like.dtype), self._asked[number], current.backend
+            if isinstance(weights.mixer, BorrowerWeights):
+                return borrowing_attention(x, weights.mixer, *arguments)
+            return attention(x, weights.mixer, *arguments)
         if isinstance(weights.mixer, DeltaWeights):
             rule = self._step.spec.layers[number].mixer
             assert isinstance(rule, DeltaRule)

@@ -34,15 +34,23 @@ def fusable_weights(model: Any, spec: ModelSpec, dtype: torch.dtype) -> list[Lay
         is_stock = is_stock_code(type(module).forward) and not is_hooked(module)
         weights = read_layer(module, described) if is_stock else None
         layers.append(weights and _served_parts(weights, dtype))
+    if spec.borrows_keys and not all(layer and layer.mixer for layer in layers):
+        # A module that borrows keys takes them from its lender's module.
+        layers = [layer and layer._replace(mixer=None) for layer in layers]
     return layers if any(layer and (layer.mixer or layer.mlp) for layer in layers) else []
 
 
-def _served_parts(weights: LayerWeights, dtype: torch.dtype) -> LayerWeights:
-    mixer_is_served = all(_serves(part, dtype) for part in weights.mixer or () if isinstance(part, Linear))
+def _served_parts(weights: LayerWeights, dtype: torch.dtype) -> LayerWeights | None:
+    if not _serves_all(weights.layer_input, dtype):
+        return None
     return weights._replace(
-        mixer=weights.mixer if mixer_is_served else None,
+        mixer=weights.mixer if _serves_all(weights.mixer, dtype) else None,
         mlp=weights.mlp if _serves_mlp(weights.mlp, dtype) else None,
     )
+
+
+def _serves_all(part: tuple[object, ...] | None, dtype: torch.dtype) -> bool:
+    return all(_serves(linear, dtype) for linear in part or () if isinstance(linear, Linear))
 
 
 def _serves_mlp(weights: MLPWeights | None, dtype: torch.dtype) -> bool:

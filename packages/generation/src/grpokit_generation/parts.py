@@ -9,7 +9,15 @@ from grpokit_generation.kernels.gating import decay_and_strength, gate
 from grpokit_generation.kernels.heads import RawHeads, finish_heads
 from grpokit_generation.kernels.projection import project, project_gated
 from grpokit_generation.prefill import PrefillAttention
-from grpokit_models import AttentionWeights, DeltaRule, DeltaWeights, MLPWeights, Recurrence
+from grpokit_models import (
+    AttentionWeights,
+    BorrowerWeights,
+    DeltaRule,
+    DeltaWeights,
+    LayerInputWeights,
+    MLPWeights,
+    Recurrence,
+)
 
 
 def gated_mlp(x: Tensor, weights: MLPWeights) -> Tensor:
@@ -36,9 +44,24 @@ def attention(
     return project(mixed.flatten(1).contiguous(), [weights.out])
 
 
+def borrowing_attention(
+    x: Tensor, weights: BorrowerWeights, rotation: tuple[Tensor, Tensor], layer: AttentionLayer, backend: Any
+) -> Tensor:
+    """For a step only. A prefill would need its lender's keys, which the cache may not keep."""
+    norm, eps, _ = weights.query_norm
+    mixed = backend.from_parts(layer, RawHeads(project(x, [weights.query]), *rotation, norm, norm, eps))
+    return project(mixed.flatten(1), [weights.out])
+
+
+def layer_input(x: Tensor, own_input: Tensor, weights: LayerInputWeights) -> Tensor:
+    logits = project(x, [weights.gate])[:, :, None]
+    gated = gate(logits, own_input.reshape(len(x), 1, -1), weights.activation, x.dtype)
+    return project(gated[:, 0], [weights.out])
+
+
 def _raw_heads(joint: Tensor, weights: AttentionWeights, rotation: tuple[Tensor, Tensor]) -> RawHeads | None:
     """Decode attention finishes Llama's kind of heads itself, which saves a kernel."""
-    if weights.gated or rotation[0].shape[-1] != weights.head_dim:
+    if weights.gated or weights.value_norm or rotation[0].shape[-1] != weights.head_dim:
         return None
     if not (weights.query_norm and weights.key_norm):
         return RawHeads(joint, *rotation, None, None, 0.0)

@@ -16,7 +16,9 @@ from grpokit_models.expert_weights import (
 from grpokit_models.head import read_head
 from grpokit_models.layer_weights import (
     AttentionWeights,
+    BorrowerWeights,
     DeltaWeights,
+    LayerInputWeights,
     LayerWeights,
     MLPWeights,
     Norm,
@@ -69,6 +71,7 @@ __all__ = [
     "Attention",
     "AttentionWeights",
     "Block",
+    "BorrowerWeights",
     "DeltaRule",
     "DeltaWeights",
     "ExpertWeights",
@@ -77,6 +80,7 @@ __all__ = [
     "GatedMLP",
     "Gating",
     "Layer",
+    "LayerInputWeights",
     "LayerWeights",
     "Linear",
     "LinearHead",

@@ -66,8 +66,11 @@ def length_dependent_rope(config: "PreTrainedConfig") -> str | None:
 
 
 def _layer(family: Family | None, index: int, config: "PreTrainedConfig", layer_type: str | None) -> Layer:
-    block = family.block if family else None
-    return Layer(block, _mixer(family, index, config, layer_type), _mlp(family, index, config))
+    mlp = _mlp(family, index, config)
+    # Experts in a dense family stand beside its MLP, with norms of their own.
+    is_known = family is not None and (family.mlp is Experts or not isinstance(mlp, Experts))
+    block = family.block if family and is_known else None
+    return Layer(block, _mixer(family, index, config, layer_type), mlp)
 
 
 def _mixer(family: Family | None, index: int, config: "PreTrainedConfig", layer_type: str | None) -> Mixer:

@@ -32,6 +32,15 @@ class AttentionWeights(NamedTuple):
     head_dim: int
     gated: bool = False  # Whether `query` follows each head with the logits of a gate on that head's output.
     sinks: Tensor | None = None
+    value_norm: bool = False  # Whether each value has an RMS norm too, with no weight and the queries' `eps`.
+
+
+class BorrowerWeights(NamedTuple):
+    """Of attention that reads an earlier layer's keys and values."""
+
+    query: Linear
+    out: Linear
+    query_norm: Norm  # of each head
 
 
 class DeltaWeights(NamedTuple):
@@ -56,17 +65,28 @@ class MLPWeights(NamedTuple):
     activation: str  # "silu" or "gelu_pytorch_tanh"
 
 
+class LayerInputWeights(NamedTuple):
+    """After its MLP, a layer adds `norm(out(activation(gate(stream)) * input))` for an input of its own."""
+
+    gate: Linear
+    out: Linear
+    norm: Norm
+    activation: str
+
+
 class LayerWeights(NamedTuple):
     """A part is None if it must run as its own module."""
 
     mixer_module: nn.Module
     mlp_module: nn.Module
-    mixer: AttentionWeights | DeltaWeights | None
+    mixer: AttentionWeights | BorrowerWeights | DeltaWeights | None
     mlp: MLPWeights | None
     mixer_norm: Norm
     mlp_norm: Norm
     mixer_output_norm: Norm | None = None
     mlp_output_norm: Norm | None = None
+    layer_input: LayerInputWeights | None = None
+    scale: Tensor | None = None  # of the layer's whole result
 
 
 def read_layer(module: Any, layer: Layer) -> LayerWeights | None:
@@ -81,16 +101,24 @@ def read_layer(module: Any, layer: Layer) -> LayerWeights | None:
     norms = [norm for norm in found if norm]
     if len(norms) < len(found):
         return None
-    mixer: AttentionWeights | DeltaWeights | None
+    mixer: AttentionWeights | BorrowerWeights | DeltaWeights | None
     if isinstance(layer.mixer, Attention):
         mixer_module = module.self_attn
-        mixer = _read_attention(mixer_module, block)
+        read = _read_attention if layer.mixer.keys_from is None else _read_borrower
+        mixer = read(mixer_module, block) if _is_plain_attention(mixer_module) else None
     else:
         mixer_module = recurrent_module(module, layer.mixer)
         mixer = _read_delta_net(mixer_module) if isinstance(layer.mixer, DeltaRule) else None
     mlp_module = getattr(module, block.name("mlp"))
     mlp = _read_mlp(mlp_module, layer.mlp.activation, block) if isinstance(layer.mlp, GatedMLP) else None
-    return LayerWeights(mixer_module, mlp_module, mixer, mlp, *norms)
+    weights = LayerWeights(mixer_module, mlp_module, mixer, mlp, *norms[:2])
+    if block.output_norms:
+        weights = weights._replace(mixer_output_norm=norms[2], mlp_output_norm=norms[3])
+    if "per_layer_input_gate" in module._modules:
+        if (layer_input := _read_layer_input(module, block)) is None:
+            return None
+        weights = weights._replace(layer_input=layer_input)
+    return weights._replace(scale=getattr(module, "layer_scalar", None))
 
 
 def read_norm(module: Any, offset: float = 0.0) -> Norm | None:
@@ -107,12 +135,15 @@ def _norm_names(block: Block) -> list[str]:
     return [block.name("input_layernorm"), block.name("post_attention_layernorm")]
 
 
-def _read_attention(module: Any, block: Block) -> AttentionWeights | None:
+def _is_plain_attention(module: Any) -> bool:
     if not is_stock_module(module, "Attention") or not _rotates_as_stock(module):
-        return None
-    if (module.training and getattr(module, "attention_dropout", 0)) or getattr(module.config, "clip_qkv", None):
-        return None
-    names = "q_proj", "k_proj", "v_proj", "o_proj"
+        return False
+    drops_out = module.training and getattr(module, "attention_dropout", 0)
+    return not (drops_out or getattr(module.config, "clip_qkv", None))
+
+
+def _read_attention(module: Any, block: Block) -> AttentionWeights | None:
+    names = "q_proj", "k_proj", "k_proj" if module.v_proj is None else "v_proj", "o_proj"
     query, key, value, out = (read_linear(getattr(module, block.name(name))) for name in names)
     if query is None or key is None or value is None or out is None:
         return None
@@ -125,7 +156,26 @@ def _read_attention(module: Any, block: Block) -> AttentionWeights | None:
     query_norm, key_norm = (read_norm(getattr(module, block.name(f"{kind}_norm")), block.norm_offset) for kind in "qk")
     if query_norm is None or key_norm is None or query_norm.eps != key_norm.eps:
         return None
-    return weights._replace(query_norm=query_norm, key_norm=key_norm)
+    value_norm = "v_norm" in module._modules
+    if value_norm and read_norm(module.v_norm) != Norm(None, query_norm.eps):
+        return None
+    return weights._replace(query_norm=query_norm, key_norm=key_norm, value_norm=value_norm)
+
+
+def _read_borrower(module: Any, block: Block) -> BorrowerWeights | None:
+    query, out, norm = read_linear(module.q_proj), read_linear(module.o_proj), read_norm(module.q_norm)
+    if query is None or out is None or norm is None or block.norm_offset:
+        return None
+    return BorrowerWeights(query, out, norm)
+
+
+def _read_layer_input(module: Any, block: Block) -> LayerInputWeights | None:
+    gate, out = read_linear(module.per_layer_input_gate), read_linear(module.per_layer_projection)
+    norm = read_norm(module.post_per_layer_input_norm, block.norm_offset)
+    kinds = [name for name, kind in _ACTIVATION_CLASSES.items() if is_stock_module(module.act_fn, kind)]
+    if gate is None or out is None or norm is None or not kinds:
+        return None
+    return LayerInputWeights(gate, out, norm, kinds[0])
 
 
 def _rotates_as_stock(attention: nn.Module) -> bool:

@@ -117,6 +117,10 @@ class ModelSpec:
     per_layer_settings: tuple[str, ...]  # What the config overrides for some layers, beyond the shape of their keys.
     image_blocks: bool = False  # Whether its masks let the tokens of an image see each other.
 
+    @property
+    def borrows_keys(self) -> bool:
+        return any(isinstance(layer.mixer, Attention) and layer.mixer.keys_from is not None for layer in self.layers)
+
     def reason_against_shared_prompts(self) -> str | None:
         """Why completions cannot share one pass over their prompt, in a batch with other rows, or None."""
         others = [layer.mixer for layer in self.layers if isinstance(layer.mixer, UnknownMixer)]

@@ -7,11 +7,11 @@ from typing import Any
 
 import torch
 from peft import PeftConfig, PeftModel, load_peft_weights
-from transformers import AutoModelForCausalLM, Mxfp4Config, PretrainedConfig
+from transformers import AutoModelForCausalLM, PretrainedConfig
 
 from grpokit.config import GRPOConfig, settings
 from grpokit.distributed.tensors import is_sharded
-from grpokit.model import adapters, multimodal
+from grpokit.model import adapters, multimodal, mxfp4
 from grpokit.model.identity import Identity, identify
 from grpokit.model.origin import Origin
 from grpokit.model.places import HUB_OPTIONS, Model, Place, base_place, is_adapter, load_config, place_of
@@ -46,6 +46,7 @@ def load_model(given: Model | str, args: GRPOConfig, peft_config: PeftConfig | N
         raise TypeError(f"{type(model).__name__} is not a causal language model. Load it with AutoModelForCausalLM.")
     if any(map(is_sharded, model.parameters())):
         raise ValueError("The model is already sharded. Save it with save_model, and pass that folder.")
+    mxfp4.finish_unpacking(model)
     adapters.forget_stored_adapter_names(model)
     origin = Origin(base.name, base.options)
     name = given if by_name else base.name
@@ -71,20 +72,16 @@ def _from_pretrained(name: str, args: GRPOConfig, quantization: Any, trains_adap
             raise ValueError("quantization_config is both an argument and in model_init_kwargs. Drop one of them.")
         options["quantization_config"] = quantization
     asked = options.get("quantization_config")
-    if asked is not None and not (isinstance(asked, Mxfp4Config) and asked.dequantize):
+    if asked is not None and not mxfp4.unpacks(asked):
         if not trains_adapter:
             raise ValueError(_QUANTIZED)
         options.setdefault("device_map", {"": args.device})  # Some quantized weights cannot move once loaded.
-    elif _is_mxfp4(config):  # Its kernels have no backward pass, and transformers takes them wherever it finds them.
-        options["quantization_config"] = Mxfp4Config(dequantize=True)
+    elif unpacking := mxfp4.unpacking(config):
+        options["quantization_config"] = unpacking
     if base.name == name:
         model = multimodal.auto_class(config).from_pretrained(name, **options)
         return adapters.continue_adapter(model) if adapters.has_adapter(model) else model
     return _with_stored_adapter(place_of(name, args), base, config, options)
-
-
-def _is_mxfp4(config: PretrainedConfig) -> bool:
-    return (getattr(config, "quantization_config", None) or {}).get("quant_method") == "mxfp4"
 
 
 def _with_stored_adapter(adapter: Place, base: Place, config: PretrainedConfig, options: dict[str, Any]) -> Model:

@@ -126,7 +126,8 @@ def _finish(
 def _finish_heads(
     parts_ptr, part_stride, stride, cos_ptr, sin_ptr, query_norm_ptr, key_norm_ptr, eps, offset, out_ptr,
     HEADS: tl.constexpr, KV_HEADS: tl.constexpr, DIM: tl.constexpr, QUERY_STEP: tl.constexpr, TURNED: tl.constexpr,
-    PARTS: tl.constexpr, QUERY_NORM: tl.constexpr, KEY_NORM: tl.constexpr, PDL: tl.constexpr,
+    PARTS: tl.constexpr, QUERY_NORM: tl.constexpr, KEY_NORM: tl.constexpr, VALUE_NORM: tl.constexpr,
+    PDL: tl.constexpr,
 ):  # fmt: skip
     """A program finishes one token's queries, its keys or its values."""
     row, kind = tl.program_id(0).to(tl.int64), tl.program_id(1)
@@ -146,7 +147,7 @@ def _finish_heads(
     else:
         _finish(
             keys + KV_HEADS * DIM, out_ptr + (HEADS + KV_HEADS) * DIM, part_stride, cos_ptr, sin_ptr, None, eps, offset,
-            KV_HEADS, DIM, DIM, 0, PARTS, 0,
+            KV_HEADS, DIM, DIM, 0, PARTS, VALUE_NORM,
         )  # fmt: skip
 
 
@@ -165,7 +166,7 @@ def finish_heads(
     _finish_heads[rows, 3](
         parts, *parts.stride()[:2], cos, sin, query_norm, key_norm, eps, offset, out,
         HEADS=heads, KV_HEADS=kv_heads, DIM=dim, QUERY_STEP=query_step, TURNED=cos.shape[-1], PARTS=splits,
-        QUERY_NORM=query_width, KEY_NORM=key_width,
+        QUERY_NORM=query_width, KEY_NORM=key_width, VALUE_NORM=dim * weights.value_norm,
         num_warps=4 if heads * dim <= 1024 else 8, **pdl_options(out.device), enable_fp_fusion=True,
     )  # fmt: skip
     return list(out.split([heads, kv_heads, kv_heads], dim=1))

@@ -1,7 +1,7 @@
 """Gemma 4: wider heads in the layers without a window, and last layers that borrow the keys of earlier ones."""
 
 from grpokit_models.family import Family, LogitEffect, Wrapper
-from grpokit_models.spec import GatedMLP
+from grpokit_models.spec import Block, GatedMLP
 
 _CAP = {"final_logit_softcapping": LogitEffect.SOFTCAP}
 _TINY = {
@@ -9,15 +9,16 @@ _TINY = {
     "layer_types": ["sliding_attention", "sliding_attention", "full_attention", "sliding_attention", "full_attention"],
     "num_kv_shared_layers": 2,
     "sliding_window": 4,
-    "head_dim": 8,
-    "global_head_dim": 16,
+    "head_dim": 16,
+    "global_head_dim": 32,
     "attention_k_eq_v": True,
     "num_global_key_value_heads": 1,
     "use_double_wide_mlp": True,
     "final_logit_softcapping": 2.0,
     "use_bidirectional_attention": "vision",
 }
-_PER_LAYER_INPUTS = {"hidden_size_per_layer_input": 4, "vocab_size_per_layer_input": 128}
+_PER_LAYER_INPUTS = {"hidden_size_per_layer_input": 16, "vocab_size_per_layer_input": 128}
+_BLOCK = Block(output_norms=True)
 _TOKENS = {"video_token_id": 4, "audio_token_id": 60}
 _AUDIO = {"hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1, "output_proj_dims": 8}
 
@@ -25,6 +26,7 @@ GEMMA4 = Family(
     "gemma4_text",
     "Gemma 4",
     mlp=GatedMLP,
+    block=_BLOCK,
     sliding_window=True,
     borrowed_keys=True,
     logits=_CAP,
@@ -34,6 +36,7 @@ UNIFIED = Family(
     "gemma4_unified_text",
     "Gemma 4 Unified",
     mlp=GatedMLP,
+    block=_BLOCK,
     sliding_window=True,
     borrowed_keys=True,
     logits=_CAP,
