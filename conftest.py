@@ -7,9 +7,12 @@ import re
 import subprocess
 import sys
 from contextlib import redirect_stdout
+from importlib.util import find_spec
 
 import pytest
 import torch
+
+NEWEST_FAMILIES = {"lfm3"}  # which the oldest supported transformers lacks
 
 # hypothesis keeps a cache even with no database.
 os.environ.setdefault("HYPOTHESIS_STORAGE_DIRECTORY", os.path.abspath(".pytest_cache/hypothesis"))
@@ -45,6 +48,10 @@ def pytest_unconfigure():
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a CUDA device")
+    parameters = item.callspec.params.values() if hasattr(item, "callspec") else ()
+    for name in parameters:
+        if isinstance(name, str) and name in NEWEST_FAMILIES and not find_spec(f"transformers.models.{name}"):
+            pytest.skip(f"this release of transformers has no {name}")
 
 
 def _examples(readme):

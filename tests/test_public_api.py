@@ -16,18 +16,22 @@ EXPORTS = {
     "grpokit": "GRPOConfig GRPOTrainer",
     "grpokit_checkpointing": "autocast checkpointable_layers disable_checkpointing enable_checkpointing "
     "keep_master_weights parameters_without_gradient suspend_checkpointing",
-    "grpokit_generation": "Completion RolloutStats Sampler SamplingConfig",
+    "grpokit_generation": "Completion RolloutStats Routes Sampler SamplingConfig",
     "grpokit_loss": "Advantages Head LossBatch LossOutput Objective PolicyTokens TokenLogprobs UnsupportedError "
     "check_liger group_advantages grpo_loss head_of liger_grpo_loss logprobs_from_logits loss_from_logits row_weights "
     "token_logprobs",
-    "grpokit_models": "FAMILIES WRAPPERS Attention AttentionWeights Block Experts GatedMLP Layer LayerWeights "
-    "Linear LinearHead Lora MLPWeights ModelSpec OtherMLP Patches Reference UnknownHead "
-    "UnknownMixer UnsupportedError attention_implementation cached_values_per_token describe "
-    "eval_mode exact_attention is_eight_bit is_hooked is_stock_code is_stock_module "
-    "length_dependent_rope logit_errors models_table patch probe_tokens read_head read_layer "
-    "read_linear read_lora reason_against_adapters reason_against_triton rounding_of run_probe "
-    "tiny_config tiny_model unwrap",
-    "grpokit_packing": "FusedLayers Pack pack packed_attention unsupported_reason",
+    "grpokit_models": "DELTA_CHUNK FAMILIES RECURRENCE_ARGUMENT UNIT_EPS WRAPPERS Attention AttentionWeights "
+    "Block BorrowerWeights DeltaRule DeltaWeights ExpertWeights Experts Gate GatedMLP Gating Layer "
+    "LayerInputWeights LayerWeights Linear LinearHead Lora MLPWeights ModelSpec Norm OtherMLP Patches Recurrence "
+    "Recurrent Reference Routers ShortConv Stacked StandIn UnknownHead UnknownMixer UnsupportedError apply_gate "
+    "attention_implementation cached_values_per_token describe eval_mode exact_attention experts_modules "
+    "forced_routes gated_delta_rule has_experts is_eight_bit is_hooked is_stock_code is_stock_module "
+    "length_dependent_rope logit_errors map_tensors mix_experts models_table patch probe_tokens read_experts "
+    "read_head read_layer read_linear read_lora read_norm read_router read_routers reason_against_adapters "
+    "reason_against_delta_kernels reason_against_recurrent_layers reason_against_triton recorded_routes "
+    "recurrent_layers recurrent_projections replaced_routing rounding_of run_probe tiny_config tiny_model unwrap "
+    "watched_routing without_failing_fla",
+    "grpokit_packing": "FusedLayers GroupedExperts Pack pack packed_attention unsupported_reason",
     "grpokit_rewards": "RewardModel Rewards accuracy_reward answer_reward gather get_cosine_scaled_reward "
     "get_repetition_penalty_reward get_soft_overlong_punishment reasoning_accuracy_reward think_format_reward",
     "grpokit_profiling": "Profiler current_profiler profiling_context profiling_decorator",

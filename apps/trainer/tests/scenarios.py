@@ -64,6 +64,7 @@ def head_only():
     return model
 
 
+ON_EXPERTS = {"target_modules": ["q_proj"], "target_parameters": ["experts.gate_up_proj", "experts.down_proj"]}
 SAME = {
     "plain": lambda: {"max_grad_norm": 0.5, "token_budget": 24, "model": make_model(tie_word_embeddings=True)},
     "one-group": lambda: {"num_generations": 8, "loss_type": "grpo", "scale_rewards": "batch"},
@@ -78,7 +79,10 @@ SAME = {
     },
     "entropy": lambda: {"top_entropy_quantile": 0.55, "entropy_coef": 0.1, "gradient_checkpointing": True},
     "unpacked": lambda: {"model": make_model("bloom"), "importance_sampling_level": "sequence"},
-    "experts": lambda: {"model": make_model("mixtral"), "router_aux_loss_coef": 0.5, "per_device": 2},
+    "experts": lambda: {"model": make_model("mixtral"), "router_aux_loss_coef": 0.5, "num_iterations": 2},
+    "unrecorded-routes": lambda: {"model": make_model("olmoe"), "routing_replay": False, "token_budget": 24},
+    "sinks": lambda: {"model": make_model("gpt_oss"), "peft_config": LoraConfig(**LORA | ON_EXPERTS), "beta": 0.1},
+    "borrowed-keys": lambda: {"model": make_model("gemma4_text"), "gradient_checkpointing": True},
     "delta-rule": lambda: {"model": make_model("qwen3_5_text"), "beta": 0.1, "checkpointed_layers": 1},
     "short-conv": lambda: {"model": make_model("lfm2"), "peft_config": LoraConfig(**LORA), "token_budget": 24},
     "head-only": lambda: {"model": head_only()},

@@ -44,6 +44,7 @@ def sampler_for(monkeypatch):
     ("family", "changes"),
     [
         ("llama", {"rope_parameters": LLAMA3_ROPE, "attention_bias": True}),
+        ("lfm3", {"use_attention_gate": False}),
         ("olmoe", {"clip_qkv": 0.5}),
         *((name, {}) for name, family in FAMILIES.items() if family.block and name != "qwen2_moe"),
         ("qwen2_moe", {"use_sliding_window": False, "layer_types": None}),

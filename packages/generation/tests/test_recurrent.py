@@ -2,6 +2,7 @@
 
 import copy
 from dataclasses import replace
+from itertools import chain
 from types import SimpleNamespace
 
 import pytest
@@ -12,8 +13,9 @@ from tiny_models import DEVICE, VOCAB, assert_logprobs, build, logprob_errors, p
 
 from grpokit_generation import Sampler, SamplingConfig, engine
 from grpokit_generation.cache import Cache
+from grpokit_generation.draft_states import DraftedRecurrence
 from grpokit_generation.rows import Field, RowTable
-from grpokit_models import DeltaRule, ShortConv
+from grpokit_models import DeltaRule, ShortConv, without_failing_fla
 
 GENERATOR = torch.Generator().manual_seed(0)
 # Longer than the delta rule's chunk, shorter than the convolution, and with no shared part.
@@ -84,6 +86,29 @@ def test_preempted_rows_get_their_state_back(monkeypatch, family):
     assert_logprobs(model, PROMPTS[:2], groups, CONFIG.temperature)
 
 
+@FAMILIES
+@pytest.mark.parametrize("drafts", [1, 3])
+def test_drafts_give_the_tokens_of_plain_decoding(family, drafts):
+    def respond(rows):
+        return {key: [3, 60, 7] for key, row in rows.items() if len(row.token_ids) < 20}
+
+    model = hybrid(family)
+    sampler = on_engine(model, replace(CONFIG, temperature=0.1, max_new_tokens=30), draft_tokens=0, max_rows=3)
+    plain = sampler.sample(PROMPTS, 4, seeds=SEEDS, respond=respond)
+    sampler.draft_tokens = drafts
+    drafted = sampler.sample(PROMPTS, 4, seeds=SEEDS, respond=respond)
+    assert 1.1 < sampler.stats.tokens_per_pass < 1 + 0.8 * drafts  # Some drafts hold, and some do not.
+    assert token_ids(drafted) == token_ids(plain)
+    for ours, theirs in zip(chain(*drafted), chain(*plain), strict=True):
+        assert ours.sampler_logprobs == pytest.approx(theirs.sampler_logprobs, abs=2e-4)
+
+
+@FAMILIES
+def test_the_probe_notices_states_that_miss_their_drafts(monkeypatch, family):
+    monkeypatch.setattr(DraftedRecurrence, "keep_accepted", lambda self: None)
+    assert "logits differ" in Sampler(hybrid(family), CONFIG).fallback_reason
+
+
 def test_a_model_without_attention():
     model = hybrid("lfm2", layer_types=["conv", "conv"])
     assert_logprobs(model, PROMPTS, on_engine(model).sample(PROMPTS, 2, seeds=SEEDS), CONFIG.temperature)
@@ -93,7 +118,10 @@ def test_a_model_without_attention():
 @pytest.mark.parametrize("widths", [[1] * 5, [2, 6, 1, 3, 2]])
 @pytest.mark.parametrize(("key_heads", "key_dim", "value_dim", "taps"), [(1, 6, 5, 3), (2, 128, 48, 4)])
 def test_the_kernels_match_their_twin(widths, key_heads, key_dim, value_dim, taps):
-    """Rows 0 and 1 are new and share a prompt, row 2 is new and has none, row 3 goes on, and row 4 is done."""
+    """Rows 0 and 1 are new and share a prompt, row 2 is new and has none, row 3 goes on, and row 4 is done.
+
+    In the wide step, row 1 has two known tokens beside three drafts, of which it keeps two. Row 3 keeps one of its two.
+    """
     keys = key_heads * key_dim
     mixer = DeltaRule(ShortConv(2 * keys + 2 * value_dim, taps), key_heads, 2, key_dim, value_dim)
     tokens, results = sum(widths) + 1, []
@@ -111,7 +139,9 @@ def test_the_kernels_match_their_twin(widths, key_heads, key_dim, value_dim, tap
         table.load([row(0, [1, 1]), row(1, [1, 1]), row(2, [1]), row(3, [1, 1], [1]), row(4, [1, 1])])
         table[Field.DONE][4] = 1
         operations = engine.operations(with_kernels)
-        step = operations.recurrence(cache, table, operations.locate(table, layout(widths, tokens), max(widths) > 1))
+        table[Field.COUNT][1] = 2
+        located = operations.locate(table, layout(widths, tokens), max(widths) > 1)
+        step = DraftedRecurrence(operations.recurrence, cache, table, located)
         channels = mixer.conv.channels
         x = step.convolve(1, random(tokens, channels + 3)[:, 3:], random(channels, taps), random(channels), silu=True)
         heads = [
@@ -119,7 +149,14 @@ def test_the_kernels_match_their_twin(widths, key_heads, key_dim, value_dim, tap
             for part, count in zip(x.split([keys, keys, 2 * value_dim], 1), [key_heads, key_heads, 2], strict=True)
         ]
         output = step.delta_rule(1, *heads, -random(tokens, 2).abs(), random(tokens, 2).sigmoid())
-        results.append([x.double(), output.double(), cache.data[1].double()])
+        before = cache.data[1].double().clone()
+        if located.wide:
+            for slot, kept in ((1, 5), (3, 3)):
+                table[Field.FED][slot] = table[Field.COUNT][slot] = kept
+        step.keep_accepted()
+        moved = (cache.data[1].nan_to_num() != before.nan_to_num().to(dtype)).any(1).nonzero().flatten()
+        assert moved.tolist() == ([2, 7] if located.wide else [])
+        results.append([x.double(), output.double(), before, cache.data[1].double()])
     assert results[1][1].isfinite().all()
     torch.testing.assert_close(*results, atol=2e-5, rtol=0, equal_nan=True)
 
@@ -129,17 +166,20 @@ REAL_DELTA = {"linear_key_head_dim": 128, "linear_value_head_dim": 128}
 
 
 @pytest.mark.gpu
+@pytest.mark.parametrize("drafts", [0, 3])
 @pytest.mark.parametrize(("family", "settings"), [("qwen3_5_text", REAL_DELTA), ("lfm2", {})])
-def test_graphs_in_bf16_are_as_close_as_the_models_own_forward(family, settings):
+def test_graphs_in_bf16_are_as_close_as_the_models_own_forward(family, settings, drafts):
     model = hybrid(family, dtype=torch.bfloat16, **REAL_HEADS, **settings)
     exact = copy.deepcopy(model).float()
-    sampler = on_engine(model, SamplingConfig(max_new_tokens=48))
+    sampler = on_engine(model, SamplingConfig(max_new_tokens=48), draft_tokens=drafts)
     groups = sampler.sample(PROMPTS, 4, seeds=SEEDS)
     assert sampler.no_graphs_reason is None, sampler.no_graphs_reason
     eager = []
-    for prompt, group in zip(PROMPTS, token_ids(groups), strict=True):
-        for ids in group:
-            own, expected = (plain_logits(scorer, prompt, ids).log_softmax(-1) for scorer in (model, exact))
-            eager.append((own - expected)[range(len(ids)), ids])
+    with without_failing_fla(model).active():
+        for prompt, group in zip(PROMPTS, token_ids(groups), strict=True):
+            for ids in group:
+                own, expected = (plain_logits(scorer, prompt, ids).log_softmax(-1) for scorer in (model, exact))
+                eager.append((own - expected)[range(len(ids)), ids])
+        errors = logprob_errors(exact, PROMPTS, groups)
     # Both errors are rounding noise of one size over 576 tokens, and a fault would be many times larger.
-    assert logprob_errors(exact, PROMPTS, groups).norm() <= 1.25 * torch.cat(eager).norm()
+    assert errors.norm() <= 1.25 * torch.cat(eager).norm()

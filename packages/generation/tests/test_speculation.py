@@ -61,8 +61,8 @@ def test_a_rollout_does_not_depend_on_those_before_it():
     assert (sampler.sample(PROMPTS, 3, seeds=SEEDS), sampler.stats) == first
 
 
-def drafts_after(rates, cached_tokens=0):
-    policy, slots = DraftPolicy(None, StepCost(1500, 4, 0.01, 50)), list(range(len(rates)))
+def drafts_after(rates, cached_tokens=0, **costs):
+    policy, slots = DraftPolicy(None, StepCost(1500, 4, 0.01, 50, **costs)), list(range(len(rates)))
     policy.observe(slots, [(100, 100 * rate) for rate in rates])
     return policy.drafts_for(slots, cached_tokens)
 
@@ -74,6 +74,12 @@ def test_drafts_are_verified_only_where_they_pay():
     assert drafts_after([0.12] * 128) == 0
     assert drafts_after([0.12] * 128, cached_tokens=10**6) == 1
     assert drafts_after([0.0] * 32 + [0.3] * 32) == 0  # The slowest rows would gain nothing.
+
+
+def test_drafts_pay_for_the_experts_that_they_read():
+    assert drafts_after([0.3] * 4) > 0
+    assert drafts_after([0.3] * 4, experts=20_000, routed_share=1 / 16) == 0
+    assert drafts_after([0.3] * 64, experts=20_000, routed_share=1 / 16) > 0  # A plain step reads nearly all anyway.
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="is about a CPU")

@@ -69,7 +69,8 @@ def test_a_family_is_made_of_the_parts_that_it_names(name):
     if family.block:
         for module, layer in zip(model.model.layers, spec.layers, strict=True):
             weights = read_layer(module, layer)
-            assert weights.mixer or not isinstance(layer.mixer, Attention)
+            if isinstance(layer.mixer, Attention):
+                assert bool(weights.mixer) == (name != "lfm3")  # Its gate is a part that no kernel knows.
             assert bool(weights.mlp) == (family.mlp is GatedMLP)
     elif family.mlp is GatedMLP:
         mlp, x = model.model.layers[0].mlp, torch.randn(3, 32)

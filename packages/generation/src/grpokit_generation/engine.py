@@ -12,6 +12,7 @@ from grpokit_generation import attention, drafts, recurrence, routers, steps
 from grpokit_generation.cache import Cache
 from grpokit_generation.config import MAX_DRAFT, SamplingConfig
 from grpokit_generation.decoder import Decoder
+from grpokit_generation.draft_states import DraftedRecurrence
 from grpokit_generation.experts import DecodeExperts
 from grpokit_generation.graphs import BUCKETS, CHEAP_TOKENS, Shape, StepGraphs, bucket_for
 from grpokit_generation.interface import Backend
@@ -26,6 +27,7 @@ from grpokit_generation.transfers import upload
 from grpokit_models import Recurrence, Routers, UnsupportedError, describe, read_routers, reason_against_triton
 
 PREFILL_TOKENS = 8192
+_USUAL_ROUTED_SHARE = 1 / 16  # of the experts that a token takes, where the routers are not known
 _BURST = RECENT // (1 + MAX_DRAFT)
 
 
@@ -95,6 +97,7 @@ class Engine:
         self.device: torch.device = model.device
         self.cache = Cache(describe(model.config), dtype, self.device)
         routers, self.no_routes_reason = _routers_of(model)
+        self.routed_share = routers.gating.top_k / routers.gating.experts if routers else _USUAL_ROUTED_SHARE
         self.extra_tokens = 1 if routers and record_routes else 0  # that a row is fed, for `RouteTable`'s reason
         config = replace(config, max_new_tokens=config.max_new_tokens + self.extra_tokens)
         self.table = RowTable(config, model.config.get_text_config().vocab_size, self.device)
@@ -171,11 +174,20 @@ class Engine:
         for _ in range(steps):
             run(shape)
 
-    def logits(self, step: Step) -> Tensor:
+    @contextmanager
+    def verifying(self, step: Step) -> Iterator[Tensor]:
+        """Yields the step's logits. The block advances the rows, and recurrent states then take the drafts it kept."""
         state = self.cache, self.table, step
-        recurrence = self.operations.recurrence(*state) if self.cache.state_pools else None
+        recurrence: Recurrence | None = None
+        if self.cache.state_pools and step.wide:
+            recurrence = DraftedRecurrence(self.operations.recurrence, *state)
+        elif self.cache.state_pools:
+            recurrence = self.operations.recurrence(*state)
         with self._recording_step(step):
-            return self.decoder.decode(step, self.operations.attention(*state), recurrence)
+            logits = self.decoder.decode(step, self.operations.attention(*state), recurrence)
+        yield logits
+        if isinstance(recurrence, DraftedRecurrence):
+            recurrence.keep_accepted()
 
     @contextmanager
     def _routed(self) -> Iterator[None]:
@@ -209,7 +221,8 @@ class Engine:
         if shape.wide:
             self.operations.draft(self.table, layout)
         step = self.operations.locate(self.table, layout, shape.wide)
-        self.operations.advance(self.table, step, self.logits(step))
+        with self.verifying(step) as logits:
+            self.operations.advance(self.table, step, logits)
         if self._routes:
             self._routes.hold_ended_rows()
 

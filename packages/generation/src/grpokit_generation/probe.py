@@ -125,8 +125,10 @@ def _forced_logits(engine: Engine, scheduler: Scheduler, tokens: Tensor) -> Tens
         positions = engine.table[Field.SHARED][slots] + first + offsets
         given = tokens.gather(1, positions.view(len(requests), width)).flatten()
         step = Step(slots, offsets, widths, first + offsets, given, positions, wide=width > 1)
-        logits.append(engine.logits(step).unflatten(0, (len(requests), width)))
         first += width
+        with engine.verifying(step) as found:  # A row's further tokens are drafts, and they hold.
+            engine.table[Field.COUNT][slots] = engine.table[Field.FED][slots] = first
+        logits.append(found.unflatten(0, (len(requests), width)))
     return torch.cat(logits, dim=1)
 
 

@@ -14,8 +14,10 @@ from grpokit_generation.config import MAX_DRAFT
 from grpokit_generation.engine import Engine
 from grpokit_generation.graphs import BUCKETS, CHEAP_TOKENS, bucket_for
 from grpokit_generation.rows import MAX_ROWS
+from grpokit_models import experts_modules
 
 _LEAST_GAIN = 1.03
+_SECOND_PASS = 10  # microseconds for a recurrent layer's four launches. It is an estimate, not a fit.
 _MEMORY = 0.97  # What is left of a try's weight after each report.
 _PRIOR_TRIES = 16  # A row's own rate counts once it has had about this many.
 
@@ -27,6 +29,9 @@ class StepCost(NamedTuple):
     per_token: float
     per_cached_token: float
     wide: float  # what drafting and a wide step's attention add
+    per_row: float = 0.0  # to read and write its recurrent states
+    experts: float = 0.0  # to read all of them
+    routed_share: float = 1.0  # of the experts, for one token
 
 
 def step_cost(model: Any, engine: Engine) -> StepCost | None:
@@ -36,14 +41,28 @@ def step_cost(model: Any, engine: Engine) -> StepCost | None:
     is_hopper = torch.cuda.get_device_properties(engine.device).shared_memory_per_block_optin > 200_000
     bytes_per_us, flops_per_us = (2.7e6, 1.2e9) if is_hopper else (0.9e6, 1.2e8)
     layers = len(engine.cache.data)
-    weights = sum(weight.numel() for weight in model.parameters())
+    dense, experts = _weights_read(model)
+    a_weight = engine.cache.dtype.itemsize / bytes_per_us
     return StepCost(
-        fixed=layers * (18 if engine.decoder.fused else 80) + weights * engine.cache.dtype.itemsize / bytes_per_us,
-        per_token=0.01 * layers + 2 * weights / flops_per_us,
+        fixed=layers * (18 if engine.decoder.fused else 80) + dense * a_weight,
+        per_token=0.01 * layers + 2 * (dense + experts * engine.routed_share) / flops_per_us,
         per_cached_token=sum(pool.shape.token_bytes for pool in engine.cache.pools if not pool.shape.window)
         / bytes_per_us,
-        wide=15 + 2.5 * layers,
+        wide=15 + 2.5 * layers + _SECOND_PASS * len(engine.cache.state_pools),
+        per_row=2 * sum(pool.shape.state_bytes for pool in engine.cache.pools) / bytes_per_us,
+        experts=experts * a_weight,
+        routed_share=engine.routed_share,
     )
+
+
+def _weights_read(model: Any) -> tuple[int, int]:
+    """Those that every step reads, and the experts'. Embeddings and towers are neither."""
+    decoder = model.get_decoder()
+    modules = [module for module in decoder.modules() if not isinstance(module, torch.nn.Embedding)]
+    modules.append(model.get_output_embeddings())
+    weights = sum(weight.numel() for module in modules for weight in module.parameters(recurse=False))
+    experts = sum(weight.numel() for module in experts_modules(decoder) for weight in module.parameters())
+    return weights - experts, experts
 
 
 class DraftPolicy:
@@ -79,6 +98,8 @@ class DraftPolicy:
             """The slowest rows decide how many steps there are, and all rows what the steps hold."""
             shared = cost.fixed + cost.wide * bool(drafts)
             own = cost.per_token * bucket_for(len(slots) * (1 + drafts)) + cost.per_cached_token * cached_tokens
+            own += cost.per_row * len(slots) * (1 + mean * bool(drafts))  # An accepted draft takes a second pass.
+            shared += cost.experts * (1 - (1 - cost.routed_share) ** (len(slots) * (1 + drafts)))
             total = shared / _tokens_per_pass(slowest, drafts) + own / _tokens_per_pass(mean, drafts)
             return total * (_LEAST_GAIN if drafts else 1)
 

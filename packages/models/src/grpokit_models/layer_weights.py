@@ -11,6 +11,7 @@ from grpokit_models.spec import Attention, Block, DeltaRule, GatedMLP, Layer
 from grpokit_models.stock import is_stock_code, is_stock_module
 
 _ROTARY_HELPERS = ("rotate_half", "_apply_rotary_emb")
+_ATTENTION_MODULES = ("q_proj", "k_proj", "v_proj", "o_proj", "q_norm", "k_norm", "v_norm")
 _ACTIVATION_CLASSES = {"silu": "SiLU", "gelu_pytorch_tanh": "GELUTanh"}
 
 
@@ -105,13 +106,13 @@ def read_layer(module: Any, layer: Layer) -> LayerWeights | None:
     if isinstance(layer.mixer, Attention):
         mixer_module = module.self_attn
         read = _read_attention if layer.mixer.keys_from is None else _read_borrower
-        mixer = read(mixer_module, block) if _is_plain_attention(mixer_module) else None
+        mixer = read(mixer_module, block) if _is_plain_attention(mixer_module, block) else None
     else:
         mixer_module = recurrent_module(module, layer.mixer)
         mixer = _read_delta_net(mixer_module) if isinstance(layer.mixer, DeltaRule) else None
     mlp_module = getattr(module, block.name("mlp"))
     mlp = _read_mlp(mlp_module, layer.mlp.activation, block) if isinstance(layer.mlp, GatedMLP) else None
-    weights = LayerWeights(mixer_module, mlp_module, mixer, mlp, *norms[:2])
+    weights = LayerWeights(mixer_module, mlp_module, mixer, mlp, norms[0], norms[1])
     if block.output_norms:
         weights = weights._replace(mixer_output_norm=norms[2], mlp_output_norm=norms[3])
     if "per_layer_input_gate" in module._modules:
@@ -131,12 +132,15 @@ def read_norm(module: Any, offset: float = 0.0) -> Norm | None:
 def _norm_names(block: Block) -> list[str]:
     """In the order of `LayerWeights`."""
     if block.output_norms:
-        return [f"{name}_layernorm" for name in ("input", "pre_feedforward", "post_attention", "post_feedforward")]
+        places = "input", "pre_feedforward", "post_attention", "post_feedforward"
+        return [block.name(f"{place}_layernorm") for place in places]
     return [block.name("input_layernorm"), block.name("post_attention_layernorm")]
 
 
-def _is_plain_attention(module: Any) -> bool:
+def _is_plain_attention(module: Any, block: Block) -> bool:
     if not is_stock_module(module, "Attention") or not _rotates_as_stock(module):
+        return False
+    if module._modules.keys() - set(map(block.name, _ATTENTION_MODULES)):
         return False
     drops_out = module.training and getattr(module, "attention_dropout", 0)
     return not (drops_out or getattr(module.config, "clip_qkv", None))

@@ -3,7 +3,8 @@
 from typing import Any
 
 import torch
-from transformers import Mxfp4Config, PretrainedConfig
+from transformers import PretrainedConfig
+from transformers.utils.quantization_config import Mxfp4Config
 
 from grpokit_models import experts_modules, unwrap
 

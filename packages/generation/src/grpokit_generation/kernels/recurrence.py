@@ -10,7 +10,7 @@ import triton.language as tl
 from torch import Tensor
 
 from grpokit_generation.cache import Cache
-from grpokit_generation.kernels.records import RECORD, SHARED
+from grpokit_generation.kernels.records import COUNT, RECORD, SHARED
 from grpokit_generation.rows import RowTable
 from grpokit_generation.steps import Step
 from grpokit_models import UNIT_EPS
@@ -31,6 +31,14 @@ def _row(step, token):
     source = tl.load(table_ptr + slot * columns + tl.where(is_new, 0, own_column)).to(tl.int64)
     states_ptr = tl.multiple_of(tl.load(address_ptr).to(tl.pointer_type(tl.float32)), 16)
     return width, states_ptr + source * page_size, tl.where(is_new, own_column, 1), states_ptr + own * page_size
+
+
+@triton.jit
+def _last_certain(step, token, width):
+    """The offset of the row's last token that is no draft. The state after it is the one to store."""
+    slots_ptr, numbers_ptr, records_ptr = step[0], step[3], step[4]
+    count = tl.load(records_ptr + tl.load(slots_ptr + token) * RECORD + COUNT)
+    return tl.minimum(width - 1, count - tl.load(numbers_ptr + token).to(tl.int32))
 
 
 @triton.jit
@@ -56,10 +64,11 @@ def _convolve(
     inside = (taps < WIDTH) & (channels < CHANNELS)[None, :]
     weights = tl.load(weight_ptr + channels[None, :] * WIDTH + taps, inside, 0.0).to(tl.float32)
     x_ptr += token * stride
-    inputs = tl.zeros([TAPS, _CHANNELS], tl.float32)
+    stored, last = tl.zeros([TAPS, _CHANNELS], tl.float32), _last_certain(step, token, width)
     for offset in range(width):
         offsets = offset + 1 - WIDTH + taps
         inputs = _inputs(x_ptr, stride, source_ptr, has_source, offsets, channels[None, :], inside, CHANNELS, WIDTH)
+        stored = tl.where(offset == last, inputs, stored)
         output = tl.sum(inputs * weights, 0)
         if bias_ptr is not None:
             output += tl.load(bias_ptr + channels, channels < CHANNELS, 0.0).to(tl.float32)
@@ -67,7 +76,7 @@ def _convolve(
             output *= tl.sigmoid(output)
         tl.store(out_ptr + (token + offset) * CHANNELS + channels, output, channels < CHANNELS)
     tl.debug_barrier()  # Every thread has read the window that the next line moves on.
-    tl.store(target_ptr + (taps - 1) * CHANNELS + channels[None, :], inputs, inside & (taps > 0))
+    tl.store(target_ptr + (taps - 1) * CHANNELS + channels[None, :], stored, inside & (taps > 0))
 
 
 @triton.jit
@@ -91,6 +100,7 @@ def _delta_rule(
     entries = START + (head * KEY_DIM + keys[:, None]) * VALUE_DIM + values[None, :]
     in_values = values < VALUE_DIM
     state = tl.load(source_ptr + entries, (keys < KEY_DIM * has_source)[:, None] & in_values[None, :], 0.0)
+    last = _last_certain(step, first, width)
     for offset in range(width):
         token = first + offset
         query = _unit(query_ptr + token * query_stride + head // GROUP * KEY_DIM + keys, keys < KEY_DIM) * scale
@@ -100,11 +110,12 @@ def _delta_rule(
         beta = tl.load(beta_ptr + token * heads + head).to(tl.float32)
         state += key[:, None] * (beta * (value - tl.sum(key[:, None] * state, 0)))[None, :]
         tl.store(out_ptr + (token * heads + head) * VALUE_DIM + values, tl.sum(query[:, None] * state, 0), in_values)
-    tl.store(target_ptr + entries, state, (keys < KEY_DIM)[:, None] & in_values[None, :])
+        if offset == last:
+            tl.store(target_ptr + entries, state, (keys < KEY_DIM)[:, None] & in_values[None, :])
 
 
 class StepRecurrence:
-    """Padding touches no state, and gets zeros."""
+    """Padding and drafts change no state. Padding gets zeros."""
 
     def __init__(self, cache: Cache, table: RowTable, step: Step) -> None:
         self._cache = cache
