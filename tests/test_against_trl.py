@@ -154,8 +154,7 @@ def test_the_off_policy_mask_falls_back_on_the_old_policy(tmp_path):
 @pytest.mark.parametrize("settings", [{}, {"router_aux_loss_coef": 0.5, "mask_truncated_completions": True}], ids=name)
 def test_a_mixture_of_experts_has_its_load_balancing_loss(tmp_path, settings):
     save_model(tmp_path, "mixtral", num_local_experts=4, router_aux_loss_coef=0.2)
-    one_micro_batch = {"per_device_train_batch_size": 8, "gradient_accumulation_steps": 1}
-    compare(tmp_path, {"gradient_checkpointing": True, **one_micro_batch, **settings})
+    compare(tmp_path, {"gradient_checkpointing": True, **settings})
 
 
 def test_lora_with_a_reference(tmp_path):

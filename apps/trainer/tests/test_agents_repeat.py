@@ -13,6 +13,7 @@ from tiny import Recorder, flat
 from grpokit import GRPOConfig, GRPOTrainer
 from grpokit.rollout.agents.chat import ToolChat
 from grpokit.rollout.agents.tools import Call
+from grpokit_models import tiny_model
 
 
 @pytest.fixture
@@ -25,7 +26,7 @@ def sampling_agent(tmp_path, monkeypatch):
 
     monkeypatch.setattr(ToolChat, "read_reply", read_reply)
 
-    def make(name, **settings):
+    def make(name, family=None, **settings):
         delays = random.Random(name)
 
         def look(key: int) -> str:
@@ -39,6 +40,9 @@ def sampling_agent(tmp_path, monkeypatch):
 
         tokenizer = byte_tokenizer()
         model = model_for(tokenizer)
+        if family:
+            sizes = {"vocab_size": len(tokenizer), "vocab_size_per_layer_input": len(tokenizer)}
+            model = tiny_model(family, **sizes, max_position_embeddings=4096)
         model.generation_config.eos_token_id = [tokenizer.eos_token_id, *range(40)]
         run = {"max_steps": 4, "max_completion_length": 70, "per_device_train_batch_size": 16, "num_generations": 4}
         args = GRPOConfig(str(tmp_path / name), **SETTINGS | run | settings)
@@ -64,6 +68,20 @@ def test_a_resumed_run_ends_on_the_same_bits(sampling_agent, tmp_path, settings,
     assert whole.state.log_history[0]["tools/call_frequency"] > 1
     assert (whole.fast_paths["Decoding during tool calls"] is None) == overlaps
     assert torch.equal(flat(resumed.model), flat(whole.model))
+
+
+@pytest.mark.parametrize(
+    "family",
+    ["qwen3_5_moe_text", *(pytest.param(name, marks=pytest.mark.slow) for name in ("lfm2", "gemma4_text", "gpt_oss"))],
+)
+def test_newer_families_score_their_turns_as_they_sampled_them(sampling_agent, family):
+    trainer = sampling_agent("run", family, max_steps=1, per_device_train_batch_size=8, draft_tokens=1)
+    trainer.train()
+    log = trainer.state.log_history[0]
+    assert trainer.fast_paths["Rollout engine"] is trainer.fast_paths["Packing"] is None
+    assert log["tools/call_frequency"] > 1
+    assert log["sampling/sampling_logp_difference/max"] < 2e-4
+    assert log.get("sampling/flipped_routes") == (0 if "Routing replay" in trainer.fast_paths else None)
 
 
 @pytest.mark.parametrize("settings", [{"tool_workers": 0}, {"draft_tokens": 3}, {"cache_implementation": "dynamic"}])

@@ -46,8 +46,9 @@ def with_default_targets(model: Any, config: PeftConfig) -> PeftConfig:
     if not isinstance(config, LoraConfig) or config.target_modules is not None or config.target_parameters:
         return config
     recurrent = recurrent_projections(model)
-    if not recurrent and model.config.model_type in TRANSFORMERS_MODELS_TO_LORA_TARGET_MODULES_MAPPING:
-        return config
+    usual = TRANSFORMERS_MODELS_TO_LORA_TARGET_MODULES_MAPPING.get(model.config.model_type)
+    if usual and not recurrent:  # PEFT does not find its own default for Mixtral.
+        return replace(config, target_modules=usual)
     decoder = model.get_decoder()
     found = {name.rpartition(".")[2] for name, _ in decoder.named_modules()}
     targets = [*(name for name in ("q_proj", "v_proj", "qkv_proj") if name in found), *recurrent]
