@@ -172,10 +172,10 @@ def not_finite(folder, mode, steps=(3,), **settings):
     trainer, loss = build(folder, mode, **ADAM, **settings), Policy.loss
 
     def poisoned(policy, micro):
-        output, balance = loss(policy, micro)
+        output = loss(policy, micro)
         if RANK == RANKS - 1 and trainer.state.global_step + 1 in steps:
             output.loss.register_hook(lambda gradient: gradient * torch.nan)
-        return output, balance
+        return output
 
     with mock.patch.object(Policy, "loss", poisoned):
         return train(trainer)

@@ -48,7 +48,7 @@ def with_default_targets(model: Any, config: PeftConfig) -> PeftConfig:
     recurrent = recurrent_projections(model)
     usual = TRANSFORMERS_MODELS_TO_LORA_TARGET_MODULES_MAPPING.get(model.config.model_type)
     if usual and not recurrent:  # PEFT does not find its own default for Mixtral.
-        return replace(config, target_modules=usual)
+        return replace(config, target_modules=usual if isinstance(usual, str) else list(usual))
     decoder = model.get_decoder()
     found = {name.rpartition(".")[2] for name, _ in decoder.named_modules()}
     targets = [*(name for name in ("q_proj", "v_proj", "qkv_proj") if name in found), *recurrent]
