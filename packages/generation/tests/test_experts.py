@@ -97,6 +97,15 @@ def test_under_autocast_the_experts_compute_on_fresh_16_bit_copies(monkeypatch):
     assert own.dtype == torch.float32
 
 
+def test_decoding_skips_a_balancing_loss_that_the_config_asks_for(monkeypatch):
+    model = mixture(output_router_logits=True)
+    sampler = on_engine(model)
+    with monkeypatch.context() as patched:
+        patched.setattr(f"{type(model).__module__}.load_balancing_loss_func", lambda *_, **__: pytest.fail("it ran"))
+        groups = sampler.sample(PROMPTS, 1, seeds=SEEDS)
+    assert_logprobs(model, PROMPTS, groups)
+
+
 def test_altered_experts_run_as_themselves():
     model = mixture()
     experts_modules(model)[0].act_fn = torch.nn.Tanh()

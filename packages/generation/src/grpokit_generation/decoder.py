@@ -43,6 +43,9 @@ class Decoder:
         self.experts = experts or DecodeExperts(model, cache.dtype, with_kernels=False, enabled=False)
         self._low_precision = None if autocast_dtype is None else LowPrecisionWeights(autocast_dtype)
         self._layers: list[AttentionLayer] | None = None  # What each attention asked for in the last forward.
+        # A config may ask for the balancing loss in every pass, which would wait for the host.
+        asks = getattr(model.config.get_text_config(), "output_router_logits", False)
+        self._options = {"output_router_logits": False} if asks else {}
         self._fuse = fuse
         self._fused_step: FusedStep | None = None  # It holds the weights, so it lives only inside `installed`.
         self._has_fused = False
@@ -110,6 +113,7 @@ class Decoder:
                 logits_to_keep=1,
                 return_dict=True,
                 grpokit_pass=current,
+                **self._options,
                 **({RECURRENCE_ARGUMENT: recurrence} if recurrence else {}),
             )
         if not current.is_complete:
