@@ -5,17 +5,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from tiny_models import (
-    DEVICE,
-    PROMPTS,
-    SEEDS,
-    assert_logprobs,
-    build,
-    logprob_errors,
-    plain_logits,
-    token_ids,
-    with_lora,
-)
+from tiny_models import DEVICE, PROMPTS, SEEDS, assert_as_close_as_own_forward, assert_logprobs, build, with_lora
 
 from grpokit_generation import Sampler, SamplingConfig, engine
 from grpokit_models import (
@@ -239,10 +229,4 @@ def test_graphs_in_bf16_are_as_close_as_the_models_own_forward():
     captures = sampler.captures
     assert sampler.sample(PROMPTS, 3, seeds=SEEDS) == groups
     assert sampler.captures == captures
-    eager = []
-    for prompt, group in zip(PROMPTS, token_ids(groups), strict=True):
-        for ids in group:
-            own, expected = (plain_logits(scorer, prompt, ids).log_softmax(-1) for scorer in (model, exact))
-            eager.append((own - expected)[range(len(ids)), ids])
-    # Both errors are rounding noise of one size over 576 tokens, and a fault would be many times larger.
-    assert logprob_errors(exact, PROMPTS, groups).norm() <= 1.25 * torch.cat(eager).norm()
+    assert_as_close_as_own_forward(model, exact, PROMPTS, groups)

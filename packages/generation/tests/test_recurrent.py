@@ -9,7 +9,16 @@ import pytest
 import torch
 from tables import layout, row
 from test_stop_strings import LETTERS, STRINGS
-from tiny_models import DEVICE, VOCAB, assert_logprobs, build, logprob_errors, plain_logits, token_ids, with_lora
+from tiny_models import (
+    DEVICE,
+    VOCAB,
+    assert_as_close_as_own_forward,
+    assert_logprobs,
+    build,
+    plain_logits,
+    token_ids,
+    with_lora,
+)
 
 from grpokit_generation import Sampler, SamplingConfig, engine
 from grpokit_generation.cache import Cache
@@ -174,12 +183,5 @@ def test_graphs_in_bf16_are_as_close_as_the_models_own_forward(family, settings,
     sampler = on_engine(model, SamplingConfig(max_new_tokens=48), draft_tokens=drafts)
     groups = sampler.sample(PROMPTS, 4, seeds=SEEDS)
     assert sampler.no_graphs_reason is None, sampler.no_graphs_reason
-    eager = []
     with without_failing_fla(model).active():
-        for prompt, group in zip(PROMPTS, token_ids(groups), strict=True):
-            for ids in group:
-                own, expected = (plain_logits(scorer, prompt, ids).log_softmax(-1) for scorer in (model, exact))
-                eager.append((own - expected)[range(len(ids)), ids])
-        errors = logprob_errors(exact, PROMPTS, groups)
-    # Both errors are rounding noise of one size over 576 tokens, and a fault would be many times larger.
-    assert errors.norm() <= 1.25 * torch.cat(eager).norm()
+        assert_as_close_as_own_forward(model, exact, PROMPTS, groups)

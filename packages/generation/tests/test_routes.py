@@ -198,7 +198,7 @@ def test_the_kernel_matches_its_twin(experts, top_k, renormalised, records):
         table = torch.rand(9, 3, experts, generator=generator).topk(top_k).indices.to(DEVICE, gating.route_dtype)
         places, known, leaders = torch.tensor([[7, 0, 3, 4, 8], [0, 1, 0, 0, 1], [0, 1, 2, 2, 2]], device=DEVICE)
         routes = RoutePlaces(table, places, known.bool(), leaders) if records else None
-        weights, indices = engine.gate_for(with_kernels)(gating, logits, routes, 1)
+        weights, indices = engine.operations(with_kernels).gate(gating, logits, routes, 1)
         results.append([weights.double(), indices, table])
     torch.testing.assert_close(*results, atol=1e-6, rtol=1e-5)
 
@@ -206,7 +206,7 @@ def test_the_kernel_matches_its_twin(experts, top_k, renormalised, records):
 @pytest.mark.usefixtures("kernels")
 def test_broken_logits_give_nan_weights_for_experts_that_exist():
     logits = torch.tensor([[torch.nan] * 5, [-torch.inf] * 5], device=DEVICE)
-    weights, indices = engine.gate_for(True)(Gating(5, 3, True, False, False), logits, None, 0)
+    weights, indices = engine.operations(True).gate(Gating(5, 3, True, False, False), logits, None, 0)
     assert weights.isnan().all()
     assert all(len(set(row) & set(range(5))) == 3 for row in indices.tolist())
 

@@ -65,6 +65,17 @@ def assert_logprobs(model, prompts, groups, temperature=1.0):
     assert error < 2e-4, f"log-probs are up to {error:.3g} from the model's own"
 
 
+def assert_as_close_as_own_forward(model, exact, prompts, groups):
+    """`exact` is a wider copy of the 16-bit `model`."""
+    eager = []
+    for prompt, group in zip(prompts, token_ids(groups), strict=True):
+        for ids in group:
+            own, expected = (plain_logits(scorer, prompt, ids).log_softmax(-1) for scorer in (model, exact))
+            eager.append((own - expected)[range(len(ids)), ids])
+    # Both errors are rounding noise of one size over hundreds of tokens, and a fault would be many times larger.
+    assert logprob_errors(exact, prompts, groups).norm() <= 1.25 * torch.cat(eager).norm()
+
+
 def assert_greedy(model, prompts, groups):
     """Each token is the argmax after those before it, which makes the whole the plain greedy sequence."""
     for prompt, group in zip(prompts, groups, strict=True):

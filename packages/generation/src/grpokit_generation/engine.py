@@ -43,26 +43,22 @@ class Operations(NamedTuple):
     locate: Callable[[RowTable, Tensor, bool], Step]
     attention: Callable[[Cache, RowTable, Step], Backend]
     recurrence: Callable[[Cache, RowTable, Step], Recurrence]
+    gate: Gate
     advance: Callable[[RowTable, Step, Tensor], None]
 
 
 def operations(with_kernels: bool) -> Operations:
     if not with_kernels:
-        return Operations(drafts.draft, steps.locate, attention.StepAttention, recurrence.StepRecurrence, steps.advance)
+        return Operations(
+            drafts.draft, steps.locate, attention.StepAttention, recurrence.StepRecurrence, routers.gate, steps.advance
+        )
     from grpokit_generation.kernels.attention import StepAttention
     from grpokit_generation.kernels.drafts import draft
     from grpokit_generation.kernels.recurrence import StepRecurrence
+    from grpokit_generation.kernels.routers import gate
     from grpokit_generation.kernels.steps import advance, locate
 
-    return Operations(draft, locate, StepAttention, StepRecurrence, advance)
-
-
-def gate_for(with_kernels: bool) -> Gate:
-    if not with_kernels:
-        return routers.gate
-    from grpokit_generation.kernels.routers import gate
-
-    return gate
+    return Operations(draft, locate, StepAttention, StepRecurrence, gate, advance)
 
 
 def _routers_of(model: Any) -> tuple[Routers | None, str | None]:
@@ -102,10 +98,10 @@ class Engine:
         config = replace(config, max_new_tokens=config.max_new_tokens + self.extra_tokens)
         self.table = RowTable(config, model.config.get_text_config().vocab_size, self.device)
         self.has_kernels = kernels_serve(self.device, dtype)
-        self._routing = Routing(routers, gate_for(self.has_kernels)) if routers else None
+        self.operations = operations(self.has_kernels)
+        self._routing = Routing(routers, self.operations.gate) if routers else None
         self._routes = RouteTable(routers, self.table) if routers and record_routes else None
         self.route_log: RouteLog | None = None  # during a rollout that records routes
-        self.operations = operations(self.has_kernels)
         experts = DecodeExperts(model, dtype, with_kernels=self.has_kernels, enabled=serve_experts)
         self.decoder = Decoder(model, self.cache, autocast_dtype, fuse and self.has_kernels, experts)
         self.graphs: StepGraphs | None = None

@@ -4,14 +4,12 @@ from collections.abc import Hashable
 from contextlib import ExitStack
 from itertools import count
 from typing import Any
-from weakref import WeakValueDictionary
 
 import torch
 from torch import Tensor
 
+from grpokit_generation.weights import lasting_copy
 from grpokit_models import ExpertWeights, StandIn, experts_modules, map_tensors, mix_experts, patch, read_experts
-
-_SHARED: WeakValueDictionary[Hashable, Tensor] = WeakValueDictionary()  # by all samplers of a model
 
 
 class DecodeExperts:
@@ -48,13 +46,11 @@ class DecodeExperts:
         numbers = count()
 
         def prepare(source: Tensor) -> Tensor:
-            key = module, next(numbers), dtype, source.device, source.shape
+            owner = module, next(numbers)
             dense = source.is_contiguous() or source.mT.is_contiguous()
             if dense and source.dtype == dtype:
                 return source
-            if (copy := _SHARED.get(key)) is None:
-                layout = torch.preserve_format if dense else torch.contiguous_format
-                _SHARED[key] = copy = torch.empty_like(source, dtype=dtype, memory_format=layout)
+            copy = lasting_copy(owner, source, dtype, torch.preserve_format if dense else torch.contiguous_format)
             copies.append(copy.copy_(source))
             return copy
 

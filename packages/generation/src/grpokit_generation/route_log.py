@@ -15,7 +15,7 @@ from grpokit_generation.completion import Routes
 from grpokit_generation.routers import RoutePlaces
 from grpokit_generation.routing import RouteTable
 from grpokit_generation.scheduler import Prefix, Request
-from grpokit_generation.transfers import Download
+from grpokit_generation.transfers import Download, send
 
 
 class BurstRoutes(NamedTuple):
@@ -43,7 +43,7 @@ class RouteLog:
         known = torch.zeros(tokens, dtype=torch.bool, device=device)
         for prefix, span in zip(prefixes, spans, strict=True):
             if prefix in self._prefills or prefix in self._prompts:
-                routes[span] = self._table.upload(self._shared(prefix).copy())
+                routes[span] = send(torch.from_numpy(self._shared(prefix).copy()), device)
                 known[span].fill_(True)
         places = torch.arange(tokens, device=device)
         return RoutePlaces(routes, places, known, leaders=places)

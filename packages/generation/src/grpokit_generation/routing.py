@@ -16,7 +16,7 @@ from grpokit_generation.routers import RoutePlaces
 from grpokit_generation.rows import EMPTY_SLOT, SLOTS, Field, RowTable
 from grpokit_generation.steps import Step
 from grpokit_generation.support import Unsupported
-from grpokit_generation.transfers import Download, upload
+from grpokit_generation.transfers import Download, send, upload
 from grpokit_models import Gating, Routers, UnsupportedError, replaced_routing
 
 Gate = Callable[[Gating, Tensor, RoutePlaces | None, int], tuple[Tensor, Tensor]]
@@ -91,11 +91,7 @@ class RouteTable:
     def restore(self, slots: np.ndarray, numbers: np.ndarray, routes: np.ndarray) -> None:
         """Hand back the routes of tokens that the next burst feeds again."""
         places = upload(slots * _RING + numbers % _RING, self.device)
-        self._ring.index_copy_(0, places, self.upload(routes))
-
-    def upload(self, routes: np.ndarray) -> Tensor:
-        host = torch.from_numpy(routes)
-        return host.pin_memory().to(self.device, non_blocking=True) if self.device.type == "cuda" else host
+        self._ring.index_copy_(0, places, send(torch.from_numpy(routes), self.device))
 
     def places_of(self, step: Step) -> RoutePlaces:
         slots = step.slots.masked_fill(step.widths == 0, EMPTY_SLOT)

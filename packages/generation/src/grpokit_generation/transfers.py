@@ -9,7 +9,10 @@ from torch import Tensor
 
 
 def upload(values: Sequence[Any] | np.ndarray, device: torch.device, dtype: torch.dtype = torch.int64) -> Tensor:
-    host = torch.from_numpy(np.array(values, dtype=np.int64)).to(dtype)
+    return send(torch.from_numpy(np.array(values, dtype=np.int64)).to(dtype), device)
+
+
+def send(host: Tensor, device: torch.device) -> Tensor:
     return host.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else host.to(device)
 
 

@@ -16,6 +16,17 @@ from grpokit_models import Lora, patch, read_lora
 _SHARED: WeakValueDictionary[Hashable, Tensor] = WeakValueDictionary()  # by all samplers of a model
 
 
+def lasting_copy(
+    owner: Hashable, source: Tensor, dtype: torch.dtype, layout: torch.memory_format = torch.preserve_format
+) -> Tensor:
+    """Unfilled memory for `source` in another type. It is the same for each call while any sampler holds it."""
+    key = owner, dtype, source.device, source.shape
+    if (copy := _SHARED.get(key)) is None:
+        empty = torch.empty_like(source, dtype=dtype, memory_format=layout)
+        _SHARED[key] = copy = nn.Parameter(empty, requires_grad=False)
+    return copy
+
+
 class LowPrecisionWeights:
     """Copies of the matmul weights in the autocast type. They keep their addresses, as graphs need."""
 
@@ -33,9 +44,7 @@ class LowPrecisionWeights:
             for name, weight in list(module.named_parameters(recurse=False)):
                 if weight.dtype != torch.float32:
                     continue
-                key = module, name, self._dtype, weight.device, weight.shape
-                if (copy := _SHARED.get(key)) is None:
-                    _SHARED[key] = copy = nn.Parameter(torch.empty_like(weight, dtype=self._dtype), requires_grad=False)
+                copy = lasting_copy((module, name), weight, self._dtype)
                 copies.append(copy)
                 sources.append(weight)
                 patch(stack, module._parameters, name, copy)

@@ -67,9 +67,9 @@ def length_dependent_rope(config: "PreTrainedConfig") -> str | None:
 
 def _layer(family: Family | None, index: int, config: "PreTrainedConfig", layer_type: str | None) -> Layer:
     mlp = _mlp(family, index, config)
-    # Experts in a dense family stand beside its MLP, with norms of their own.
-    is_known = family is not None and (family.mlp is Experts or not isinstance(mlp, Experts))
-    block = family.block if family and is_known else None
+    block = family.block if family else None
+    if family and family.mlp is not Experts and isinstance(mlp, Experts):
+        block = None  # Experts in a dense family stand beside its MLP, with norms of their own.
     return Layer(block, _mixer(family, index, config, layer_type), mlp)
 
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from grpokit_models import reason_against_triton
+from grpokit_packing.devices import kernels_serve
 from grpokit_packing.layout import Layout
 
 
@@ -39,16 +39,12 @@ def serves(query: Tensor, scale: float) -> bool:
     if query.dtype not in (torch.bfloat16, torch.float16) or scale <= 0:
         return False
     is_faster = width == _WIDE_HEAD or (width in (64, 128) and _is_hopper(device))
-    return is_faster and _is_nvidia(device) and reason_against_triton(device) is None
-
-
-def _is_nvidia(device: torch.device) -> bool:
-    return device.type == "cuda" and torch.version.hip is None
+    return is_faster and kernels_serve(device)
 
 
 @cache
 def _is_hopper(device: torch.device) -> bool:
-    return _is_nvidia(device) and torch.cuda.get_device_capability(device)[0] == 9
+    return device.type == "cuda" and torch.cuda.get_device_capability(device)[0] == 9
 
 
 class OnePassAttention(torch.autograd.Function):

@@ -6,7 +6,7 @@ from contextlib import AbstractContextManager
 import torch
 from torch import Tensor, nn
 
-from grpokit_models import Experts, Reference, describe, exact_attention, logit_errors, probe_tokens, run_probe, unwrap
+from grpokit_models import Reference, exact_attention, has_experts, logit_errors, probe_tokens, run_probe
 from grpokit_packing.interface import packed_attention
 from grpokit_packing.packs import Pack, pack
 
@@ -71,13 +71,13 @@ def _check_packing(trial: _Trial) -> str | None:
         return "its packed logits are not finite"
     reference = Reference.measure(trial.model, trial.unpacked, median=True)
     prompt_effect = logit_errors(trial.packed(prompt=1), packed).median()
-    has_experts = any(isinstance(layer.mlp, Experts) for layer in describe(unwrap(trial.model).config).layers)
+    is_mixture = has_experts(trial.model)
 
     # Half-precision rounding can hide a leak or a wrong position, so these checks compare passes of equal shapes,
     # which repeat their arithmetic. Experts are the exception: their batches change with the neighbours.
     def differ(first: Tensor, second: Tensor) -> bool:
         errors = logit_errors(first, second)
-        if has_experts:
+        if is_mixture:
             return bool(errors.median() > reference.tolerance)
         return bool(errors.max() > _REPEATED * prompt_effect)
 

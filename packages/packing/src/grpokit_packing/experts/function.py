@@ -13,7 +13,8 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 from torch.nn.functional import pad
 
-from grpokit_models import ExpertWeights, Gate, Stacked, reason_against_triton
+from grpokit_models import ExpertWeights, Gate, Stacked
+from grpokit_packing.devices import kernels_serve
 from grpokit_packing.experts import rowwise
 from grpokit_packing.experts.groups import ALIGNMENT, Groups
 
@@ -40,10 +41,6 @@ def grouped_experts(x: Tensor, routes: Tensor, shares: Tensor, weights: ExpertWe
             return out
         by_expert = x.new_zeros((len(x), len(down.bias))).scatter_add(1, routes.long(), shares.to(x.dtype))
         return torch.addmm(out, by_expert, down.bias.to(x.dtype))
-
-
-def kernels_serve(device: torch.device) -> bool:
-    return torch.version.hip is None and reason_against_triton(device) is None
 
 
 def _rowwise(device: torch.device, dtype: torch.dtype) -> ModuleType:

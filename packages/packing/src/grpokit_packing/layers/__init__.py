@@ -23,6 +23,7 @@ from grpokit_models import (
     unwrap,
 )
 from grpokit_packing.attention import attend
+from grpokit_packing.devices import kernels_serve
 from grpokit_packing.interface import PackedAttentionMask
 from grpokit_packing.layout import Layout
 from grpokit_packing.probe import probe_change
@@ -75,10 +76,6 @@ class FusedLayers:
 
         # Newer transformers wrap each subclass's `forward` in their own checkpointing, which must stay outside.
         return vars(type(kind.__name__, (kind,), {"forward": forward}))["forward"]
-
-
-def kernels_serve(device: torch.device) -> bool:
-    return torch.version.hip is None and reason_against_triton(device) is None
 
 
 def _obstacle(model: Any) -> str | None:
