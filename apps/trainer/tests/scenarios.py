@@ -14,7 +14,16 @@ from unittest import mock
 import torch
 import torch.distributed as dist
 from peft import LoraConfig
-from tiny import PROMPTS, SETTINGS, TRAINER_ARGUMENTS, Recorder, make_model, make_tokenizer, own_mlp_runs
+from tiny import (
+    PROMPTS,
+    SETTINGS,
+    TRAINER_ARGUMENTS,
+    Recorder,
+    make_model,
+    make_tokenizer,
+    own_mlp_runs,
+    with_unknown_routers,
+)
 from transformers import TrainerCallback
 
 from grpokit import GRPOConfig, GRPOTrainer
@@ -80,6 +89,7 @@ SAME = {
     "entropy": lambda: {"top_entropy_quantile": 0.55, "entropy_coef": 0.1, "gradient_checkpointing": True},
     "unpacked": lambda: {"model": make_model("bloom"), "importance_sampling_level": "sequence"},
     "experts": lambda: {"model": make_model("mixtral"), "router_aux_loss_coef": 0.5, "num_iterations": 2},
+    "unknown-routers": lambda: {"model": with_unknown_routers(), "router_aux_loss_coef": 0.5, "per_device": 2},
     "unrecorded-routes": lambda: {"model": make_model("olmoe"), "routing_replay": False, "token_budget": 24},
     "sinks": lambda: {"model": make_model("gpt_oss"), "peft_config": LoraConfig(**LORA | ON_EXPERTS), "beta": 0.1},
     "borrowed-keys": lambda: {"model": make_model("gemma4_text"), "gradient_checkpointing": True},

@@ -10,7 +10,7 @@ import pytest
 import torch
 from peft import LoraConfig, PeftModel
 from safetensors.torch import load_file, save_file
-from tiny import STOP_IDS, Recorder, flat, make_model, make_tokenizer, sgd_step, update_error
+from tiny import STOP_IDS, Recorder, flat, make_model, make_tokenizer, sgd_step, update_error, with_unknown_routers
 from transformers import AutoModelForCausalLM
 
 from grpokit.metrics.averages import Averages
@@ -98,6 +98,12 @@ def test_unknown_routers_compute_their_own_loss(make_trainer, monkeypatch, caplo
     assert "Packing is off" in caplog.text
     with pytest.raises(ValueError, match="Reentrant"):
         make_trainer(make_model("mixtral"), gradient_checkpointing_kwargs={"use_reentrant": True})
+
+
+@pytest.mark.parametrize("options", [None, {"offload": True}])
+def test_checkpointing_keeps_a_models_own_balancing_loss(make_trainer, options):
+    settings = {"gradient_checkpointing": True, "gradient_checkpointing_kwargs": options}
+    assert check_step(make_trainer, with_unknown_routers(), **settings).fast_paths["Packing"]
 
 
 def gradient(model):

@@ -97,6 +97,19 @@ def make_model(family="qwen2", **changes):
     return model
 
 
+def with_unknown_routers():
+    """Mixtral, whose routers run code of their own that computes the same."""
+    model = make_model("mixtral")
+    for layer in model.model.layers:
+
+        class OwnRouter(type(layer.mlp.gate)):
+            def forward(self, hidden):
+                return super().forward(hidden)
+
+        layer.mlp.gate.__class__ = OwnRouter
+    return model
+
+
 class Recorder:
     """A reward that varies within groups and remembers what it was called with."""
 

@@ -1,13 +1,14 @@
 """Drafts save passes, and change no token."""
 
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 import torch
 from tiny_models import DEVICE, PROMPTS, SEEDS, VOCAB, assert_logprobs, build, token_ids
 
 from grpokit_generation import Sampler, SamplingConfig
-from grpokit_generation.speculation import DraftPolicy, StepCost
+from grpokit_generation.speculation import DraftPolicy, StepCost, step_cost
 
 # At this temperature a tiny model repeats itself and its siblings.
 CONFIG = SamplingConfig(max_new_tokens=41, temperature=0.25)
@@ -80,6 +81,23 @@ def test_drafts_pay_for_the_experts_that_they_read():
     assert drafts_after([0.3] * 4) > 0
     assert drafts_after([0.3] * 4, experts=20_000, routed_share=1 / 16) == 0
     assert drafts_after([0.3] * 64, experts=20_000, routed_share=1 / 16) > 0  # A plain step reads nearly all anyway.
+
+
+@pytest.mark.parametrize("family", ["llama", "gpt2", "qwen3_moe", "qwen3_5"])
+def test_a_steps_cost_counts_the_weights_and_states_that_it_reads(monkeypatch, family):
+    """Only a GPU has a cost, so one is pretended."""
+    model = build(family, tie_word_embeddings=False)
+    engine = Sampler(model, CONFIG)._engine
+    engine.graphs = SimpleNamespace(obstacle=None)
+    hopper = SimpleNamespace(shared_memory_per_block_optin=227 * 1024)
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: hopper)
+    cost, a_weight = step_cost(model, engine), 4 / 2.7e6
+    unread = ("embed_tokens", "wte", "wpe", "visual")
+    read = {name: one.numel() for name, one in model.named_parameters() if not any(part in name for part in unread)}
+    experts = sum(size for name, size in read.items() if ".experts." in name)
+    assert cost.experts / a_weight == pytest.approx(experts)
+    assert (cost.fixed - 2 * 80) / a_weight == pytest.approx(sum(read.values()) - experts)
+    assert (cost.per_row > 0, cost.routed_share == 2 / 4) == (family == "qwen3_5", family == "qwen3_moe")
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="is about a CPU")
