@@ -26,7 +26,7 @@ EXPORTS = {
     "Recurrent Reference Routers ShortConv Stacked StandIn UnknownHead UnknownMixer UnsupportedError apply_gate "
     "attention_implementation cached_values_per_token describe eval_mode exact_attention experts_modules "
     "forced_routes gated_delta_rule has_experts is_eight_bit is_hooked is_stock_code is_stock_module "
-    "length_dependent_rope logit_errors map_tensors mix_experts models_table patch probe_tokens read_experts "
+    "length_dependent_rope logit_errors map_tensors mix_by_delta_rule mix_experts models_table patch probe_tokens read_experts "
     "read_head read_layer read_linear read_lora read_norm read_router read_routers reason_against_adapters "
     "reason_against_delta_kernels reason_against_recurrent_layers reason_against_triton recorded_routes "
     "recurrent_layers recurrent_projections replaced_routing rounding_of run_probe tiny_config tiny_model unwrap "

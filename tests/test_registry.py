@@ -140,8 +140,8 @@ def assert_as_close_as_eager(name, model):
     assert (sampler.no_graphs_reason is None) == table_says(name, "Rollout engine"), sampler.no_graphs_reason
     assert unsupported_reason(model) is None
     layers = FusedLayers(model)
-    assert (layers.unsupported_reason is None) == table_says(name, "Fused layers")
-    assert sampler._engine.decoder.fused == table_says(name, "Fused step")
+    assert (layers.unsupported_reason is None) == table_says(name, "Fused step and layers")
+    assert sampler._engine.decoder.fused == table_says(name, "Fused step and layers")
     experts = GroupedExperts(model)
     assert (experts.unsupported_reason is None) == has_experts(model), experts.unsupported_reason
 

@@ -27,7 +27,7 @@ def test_bf16_error_is_no_worse_than_eager_autocasts(make_trainer, caplog, famil
     assert not [record for record in caplog.records if record.name == "grpokit"], caplog.text
     assert trainer.args.bf16
     assert trainer.fast_paths["CUDA graphs"] is trainer.fast_paths["Liger's layer kernels"] is None
-    assert (trainer.fast_paths["Fused layers"] is None) == family.startswith("qwen")
+    assert trainer.fast_paths["Fused layers"] is None
 
     exact, eager = copy.deepcopy(start).double(), copy.deepcopy(start).cuda()
     sgd_step(exact, reward.rows(0), trainer.args)
@@ -47,7 +47,7 @@ def test_newer_families_learn_on_their_fast_paths(make_trainer, family):
     trainer = make_trainer(model, reward, bf16=True, **run)
     trainer.train()
     off = {name: reason for name, reason in trainer.fast_paths.items() if reason}
-    assert off.keys() <= {"Fused layers", "Liger's layer kernels"}, off
+    assert off.keys() <= {"Liger's layer kernels"}, off
     logs = trainer.state.log_history[:20]
     assert logs[-1]["reward"] > logs[0]["reward"] + 0.25, [log["reward"] for log in logs]
     assert max(log["sampling/sampling_logp_difference/mean"] for log in logs) < 0.03

@@ -12,8 +12,8 @@ from peft import LoraConfig, get_peft_model
 from torch.utils.checkpoint import create_selective_checkpoint_contexts
 from transformers.models.qwen2 import modeling_qwen2
 
-from grpokit_models import Linear, Lora
-from grpokit_packing import FusedLayers, layers, pack, packed_attention
+from grpokit_models import FAMILIES, WRAPPERS, Linear, Lora
+from grpokit_packing import FusedLayers, layers, pack, packed_attention, recurrence
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 SHAPES = ((5, (4, 1, 3)), (2, (2,)))
@@ -28,17 +28,21 @@ pytestmark = pytest.mark.usefixtures("kernels")
 def fused_calls(monkeypatch):
     calls, forward = [], layers._fused_forward
     monkeypatch.setattr(layers, "kernels_serve", lambda _: True)
-    monkeypatch.setattr(layers, "_fused_forward", lambda layer, *rest: calls.append(layer) or forward(layer, *rest))
+    monkeypatch.setattr(recurrence, "kernels_serve", lambda _: True)
+    monkeypatch.setattr(layers, "_fused_forward", lambda *args: calls.append(args[1]) or forward(*args))
     return calls
 
 
 @pytest.fixture
 def build(tiny):
-    def run(family="qwen2", lora=None, **overrides):
-        model = tiny(family, torch.float32, **AWKWARD | overrides)
+    def run(family="qwen2", lora=None, sizes=AWKWARD, **overrides):
+        model = tiny(family, torch.float32, **sizes | overrides)
         with torch.no_grad():  # Biases of 0 and norm weights of 1 would hide a mix-up.
             for weight in model.parameters():
                 weight += 0.3 * torch.randn_like(weight) * (weight.ndim == 1)
+            for name, buffer in model.named_buffers():
+                if name.endswith("layer_scalar"):
+                    buffer *= 0.7
         if lora is not None:
             model = get_peft_model(model, LoraConfig(r=3, lora_alpha=5, init_lora_weights=False, **lora))
         return model.to(DEVICE)
@@ -85,6 +89,43 @@ def test_every_gradient_equals_the_unbatched_one(build, assert_exact, family, op
     assert_exact(model, fused, calls=2)
 
 
+WITH_BLOCKS = [name for name, family in FAMILIES.items() if family.block]
+WITH_BLOCKS += [name for name, wrapper in WRAPPERS.items() if wrapper.tiny_text in WITH_BLOCKS]
+QUICK = ("gemma4_text", "qwen3_5_text")
+AS_PUBLISHED = {"qwen2_moe": {"use_sliding_window": False, "layer_types": None}}
+
+
+@pytest.mark.parametrize(
+    "family", [name if name in QUICK else pytest.param(name, marks=pytest.mark.slow) for name in WITH_BLOCKS]
+)
+def test_every_known_block_has_the_unbatched_gradient(build, assert_exact, fused_calls, family):
+    model = build(family, sizes={}, **AS_PUBLISHED.get(family, {}))
+    fused = FusedLayers(model)
+    assert fused.unsupported_reason is None
+    own_modules = family == "qwen3_next"  # Its first layer has experts, and projections in another order.
+    assert_exact(model, fused, calls=len(model.get_decoder().layers) - own_modules)
+    if not family.startswith("lfm"):
+        assert all(weights.mixer for weights in fused_calls)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("family", ["gemma3_text", "gemma4_text", "qwen3_5_text", "olmoe"])
+def test_other_blocks_with_adapters_and_checkpointing(build, assert_exact, family):
+    targets = r".*\.(\w+_proj|in_proj_\w+|per_layer_input_gate)"
+    model = build(family, {"target_modules": "q_proj|.*o_proj" if family == "olmoe" else targets}, sizes={})
+    model.gradient_checkpointing_enable({"use_reentrant": False})
+    assert_exact(model, FusedLayers(model), calls=2 * len(model.get_decoder().layers))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("own", [1, 3])
+def test_a_module_and_a_fused_layer_share_keys_either_way(build, assert_exact, fused_calls, own):
+    model = build("gemma4_text", sizes={})
+    double_the_output(model.model.layers[own].self_attn.q_proj)
+    assert_exact(model, FusedLayers(model), calls=5)
+    assert [weights.mixer is None for weights in fused_calls] == [number == own for number in range(5)]
+
+
 def test_one_layer_with_every_kind_of_weight_trained(build, assert_exact):
     model = build("qwen3", {"target_modules": ["k_proj", "up_proj"]}, attention_bias=True, **ONE_LAYER)
     assert_exact(model.requires_grad_(), FusedLayers(model), calls=1)
@@ -102,10 +143,11 @@ def test_checkpointed_and_partly_frozen_layers(build, assert_exact, reentrant):
 
 @pytest.mark.slow
 def test_a_norms_weight_gradient_sums_several_tokens_in_one_program(build, assert_exact, monkeypatch):
-    from grpokit_packing.layers import norm
+    from grpokit_packing.layers import heads, norm
 
     monkeypatch.setattr(norm, "_PROGRAMS", 5)
-    model = build(**ONE_LAYER)
+    monkeypatch.setattr(heads, "_PROGRAMS", 5)
+    model = build("qwen3", **ONE_LAYER)
     assert_exact(model, FusedLayers(model), calls=1)
 
 
@@ -130,9 +172,9 @@ def test_adapters_inside_swiglu_sum_over_several_tiles_and_programs(kernels, mon
     expected = plain(torch.nn.functional.silu(plain(x, gate)) * plain(x, up), down)
     expected.backward(grad)
     with torch.no_grad():
-        gated, last, saved = adapted_mlp.forward(x, linears)
+        gated, last, saved = adapted_mlp.forward(x, linears, "silu")
         actual = project(gated, [down], last)
-        grad_x, gradients = adapted_mlp.backward(grad, x, linears, saved)
+        grad_x, gradients = adapted_mlp.backward(grad, x, linears, "silu", saved)
     pairs = [
         (ours, tensor.grad) for ours, tensor in zip(gradients, tensors_of(linears), strict=True) if ours is not None
     ]
@@ -162,7 +204,7 @@ def test_matmuls_add_to_a_gradient_unless_a_hook_waits_for_it(build, fused_calls
 
 @pytest.mark.slow
 def test_a_checkpoints_second_run_stops_short_of_the_last_matmul(build, fused_calls, rollout, packed, monkeypatch):
-    from grpokit_packing.layers.halves import _LastMatmul
+    from grpokit_packing.layers.feed_forward import _LastMatmul
 
     model, runs, apply = build(**ONE_LAYER), [], _LastMatmul.apply
     model.gradient_checkpointing_enable({"use_reentrant": False})
@@ -197,26 +239,26 @@ def replace_the_forward(module):
 @pytest.mark.slow
 @pytest.mark.parametrize("change", [double_the_output, double_the_gradient, replace_the_forward])
 @pytest.mark.parametrize("name", ["mlp", "mlp.act_fn", "mlp.down_proj", "self_attn.o_proj", "input_layernorm"])
-def test_a_layer_that_is_changed_later_runs_its_own_modules(build, assert_exact, change, name):
+def test_a_part_that_is_changed_later_runs_as_its_own_module(build, assert_exact, fused_calls, change, name):
     model = build()
     fused = FusedLayers(model)
     change(model.model.layers[1].get_submodule(name))
-    assert_exact(model, fused, calls=1)
-    change(model.model.layers[0].get_submodule(name))
+    expected = {"mlp": [(True, False)], "self_attn": [(False, True)], "input_layernorm": []}[name.partition(".")[0]]
+    assert_exact(model, fused, calls=1 + len(expected))
+    assert [(bool(weights.mixer), bool(weights.mlp)) for weights in fused_calls] == [(True, True), *expected]
+
+
+def test_an_unknown_part_leaves_the_others_fused(build, assert_exact, fused_calls):
+    model = build(hidden_act="relu", **ONE_LAYER)
+    assert_exact(model, FusedLayers(model), calls=1)
+    assert fused_calls[0].mlp is None
+    double_the_output(model.model.layers[0].self_attn)
     assert "a hook, custom code" in FusedLayers(model).unsupported_reason
-
-
-def test_an_unknown_part_leaves_the_other_layers_fused(build, assert_exact):
-    model = build()
-    double_the_output(model.model.layers[1].mlp)
-    fused = FusedLayers(model)
-    assert fused.unsupported_reason is None
-    assert_exact(model, fused, calls=1)
 
 
 @pytest.mark.slow
 def test_an_adapter_that_drops_out_or_is_off_runs_its_own_modules(build, assert_exact, fused_calls, rollout, packed):
-    model = build(lora={"target_modules": ["q_proj"], "lora_dropout": 0.5}).eval()
+    model = build(lora={"target_modules": ["q_proj", "up_proj"], "lora_dropout": 0.5}).eval()
     fused = FusedLayers(model)
     fused_calls.clear()
     with fused.active():
@@ -230,10 +272,9 @@ def test_an_adapter_that_drops_out_or_is_off_runs_its_own_modules(build, assert_
 @pytest.mark.parametrize(
     ("family", "options", "reason"),
     [
-        ("gemma", {}, "they serve llama"),
-        ("llama", {"hidden_act": "gelu"}, "with SiLU"),
-        ("llama", {"lora": {"target_modules": ["q_proj"], "use_dora": True}}, "other than plain LoRA"),
-        ("qwen2", {"lora": {"target_modules": ["q_proj"], "lora_bias": True}}, "other than plain LoRA"),
+        ("granite", {}, "not known how"),
+        ("llama", {"lora": {"target_modules": ["q_proj", "down_proj"], "use_dora": True}}, "other than plain LoRA"),
+        ("qwen2", {"lora": {"target_modules": ["q_proj", "up_proj"], "lora_bias": True}}, "other than plain LoRA"),
     ],
 )
 def test_other_models_are_left_alone(build, assert_exact, family, options, reason):
@@ -250,19 +291,22 @@ def test_the_probe_finds_a_patch_to_torch(build, fused_calls, monkeypatch):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("owner", "name"),
+    ("owner", "name", "part"),
     [
-        (modeling_qwen2, "apply_rotary_pos_emb"),
-        (modeling_qwen2.Qwen2MLP, "forward"),
-        (modeling_qwen2.Qwen2DecoderLayer, "forward"),
+        (modeling_qwen2, "apply_rotary_pos_emb", "mixer"),
+        (modeling_qwen2.Qwen2MLP, "forward", "mlp"),
+        (modeling_qwen2.Qwen2DecoderLayer, "forward", None),
     ],
 )
-def test_a_patch_that_no_probe_could_see_is_found_by_its_origin(build, assert_exact, monkeypatch, owner, name):
+def test_a_patch_that_no_probe_could_see_is_found_by_its_origin(
+    build, assert_exact, fused_calls, monkeypatch, owner, name, part
+):
     model, stock = build(), getattr(owner, name)
     fused = FusedLayers(model)
     monkeypatch.setattr(owner, name, functools.wraps(stock)(lambda *args, **options: stock(*args, **options)))
-    assert_exact(model, fused, calls=0)
-    assert "custom code" in FusedLayers(model).unsupported_reason
+    assert_exact(model, fused, calls=2 if part else 0)
+    assert all(getattr(weights, part) is None for weights in fused_calls)
+    assert part or "custom code" in FusedLayers(model).unsupported_reason
 
 
 @pytest.mark.slow
@@ -284,7 +328,7 @@ def test_selective_checkpointing_keeps_the_adapters_gradient(build, assert_exact
 
 @pytest.mark.slow
 def test_wider_adapters_need_autocast(build, fused_calls):
-    model = get_peft_model(build().half(), LoraConfig(target_modules=["q_proj"]))
+    model = get_peft_model(build().half(), LoraConfig(target_modules=["q_proj", "up_proj"]))
     assert "in its dtype" in FusedLayers(model).unsupported_reason
     with torch.autocast(DEVICE, torch.float16):
         assert FusedLayers(model).unsupported_reason is None

@@ -31,6 +31,7 @@ from grpokit_models.probe import Reference, exact_attention, logit_errors, probe
 from grpokit_models.recurrent import (
     RECURRENCE_ARGUMENT,
     Recurrence,
+    mix_by_delta_rule,
     reason_against_recurrent_layers,
     recurrent_layers,
     recurrent_projections,
@@ -117,6 +118,7 @@ __all__ = [
     "length_dependent_rope",
     "logit_errors",
     "map_tensors",
+    "mix_by_delta_rule",
     "mix_experts",
     "models_table",
     "patch",

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 from torch import Tensor, nn
 
 from grpokit_models.linear import Linear, read_linear
-from grpokit_models.recurrent import recurrent_module
+from grpokit_models.recurrent import is_stock_recurrent, recurrent_module
 from grpokit_models.spec import Attention, Block, DeltaRule, GatedMLP, Layer
 from grpokit_models.stock import is_stock_code, is_stock_module
 
@@ -189,7 +189,7 @@ def _rotates_as_stock(attention: nn.Module) -> bool:
 
 
 def _read_delta_net(module: Any) -> DeltaWeights | None:
-    if not is_stock_module(module, "GatedDeltaNet") or "in_proj_qkv" not in module._modules:
+    if not is_stock_recurrent(module, DeltaRule) or "in_proj_qkv" not in module._modules:
         return None
     modules = module.in_proj_qkv, module.in_proj_z, module.in_proj_b, module.in_proj_a, module.out_proj
     linears = [linear for linear in map(read_linear, modules) if linear and linear.bias is None]

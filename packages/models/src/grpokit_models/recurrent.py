@@ -16,7 +16,7 @@ from torch.nn.functional import softplus
 from grpokit_models.describe import describe
 from grpokit_models.patching import patch, unwrap
 from grpokit_models.spec import DeltaRule, Mixer, Recurrent, ShortConv
-from grpokit_models.stock import is_stock_module
+from grpokit_models.stock import is_hooked, is_stock_module
 
 # The one keyword argument that every family hands down to these layers. It tells them which text a token belongs to.
 RECURRENCE_ARGUMENT = "seq_idx"
@@ -36,20 +36,26 @@ class Recurrence(Protocol):
 
 
 def reason_against_recurrent_layers(model: nn.Module) -> str | None:
-    for _, mixer, module in _recurrent_modules(model):
-        is_ours = isinstance(forward := vars(module).get("forward"), partial) and forward.func is _forward
-        if not is_ours and not is_stock_module(module, _MODULES[type(mixer)][1], hooks_allowed=True):
+    for mixer, module in _recurrent_modules(model):
+        if not is_stock_recurrent(module, type(mixer), hooks_allowed=True):
             return f"its {type(module).__name__} runs custom code"
     return None
+
+
+def is_stock_recurrent(module: nn.Module, kind: type[Recurrent], *, hooks_allowed: bool = False) -> bool:
+    """Whether it runs stock code, or did until `recurrent_layers` took it over."""
+    if isinstance(forward := vars(module).get("forward"), partial) and forward.func is _forward:
+        return hooks_allowed or not is_hooked(module)
+    return is_stock_module(module, _MODULES[kind][1], hooks_allowed=hooks_allowed)
 
 
 @contextmanager
 def recurrent_layers(model: nn.Module) -> Iterator[None]:
     """Inside, the model must be called with a `Recurrence` as its `RECURRENCE_ARGUMENT`, if it has such layers."""
     with ExitStack() as stack:
-        for number, mixer, module in _recurrent_modules(model):
+        for mixer, module in _recurrent_modules(model):
             mix = _short_conv if isinstance(mixer, ShortConv) else partial(_delta_net, mixer)
-            patch(stack, vars(module), "forward", partial(_forward, partial(mix, module, number)))
+            patch(stack, vars(module), "forward", partial(_forward, partial(mix, module)))
         yield
 
 
@@ -57,7 +63,7 @@ def recurrent_projections(model: nn.Module) -> set[str]:
     """How the names of the recurrent layers' linear modules end, such as `conv.in_proj`."""
     return {
         f"{_MODULES[type(mixer)][0]}.{name}"
-        for _, mixer, module in _recurrent_modules(model)
+        for mixer, module in _recurrent_modules(model)
         for name, child in module.named_children()
         if isinstance(child, nn.Linear)
     }
@@ -67,11 +73,11 @@ def recurrent_module(layer: nn.Module, mixer: Mixer) -> nn.Module:
     return getattr(layer, _MODULES[type(mixer)][0])
 
 
-def _recurrent_modules(model: nn.Module) -> Iterator[tuple[int, Recurrent, Any]]:
+def _recurrent_modules(model: nn.Module) -> Iterator[tuple[Recurrent, Any]]:
     inner = unwrap(model)
     for number, layer in enumerate(describe(inner.config).layers):
         if isinstance(layer.mixer, Recurrent):
-            yield number, layer.mixer, recurrent_module(inner.get_decoder().layers[number], layer.mixer)
+            yield layer.mixer, recurrent_module(inner.get_decoder().layers[number], layer.mixer)
 
 
 def _forward(mix: Callable[[Recurrence, Tensor], Tensor], hidden_states: Tensor, **options: Any) -> Tensor:
@@ -84,20 +90,29 @@ def _forward(mix: Callable[[Recurrence, Tensor], Tensor], hidden_states: Tensor,
     return mix(recurrence, hidden_states.flatten(0, -2)).unflatten(0, hidden_states.shape[:-1])
 
 
-def _short_conv(module: Any, number: int, recurrence: Recurrence, x: Tensor) -> Tensor:
+def _short_conv(module: Any, recurrence: Recurrence, x: Tensor) -> Tensor:
     gate_in, gate_out, values = module.in_proj(x).chunk(3, dim=-1)
-    mixed = recurrence.convolve(number, gate_in * values, module.conv.weight[:, 0], module.conv.bias, silu=False)
+    conv = module.conv
+    mixed = recurrence.convolve(module.layer_idx, gate_in * values, conv.weight[:, 0], conv.bias, silu=False)
     return module.out_proj(gate_out * mixed)
 
 
-def _delta_net(mixer: DeltaRule, module: Any, number: int, recurrence: Recurrence, x: Tensor) -> Tensor:
-    joint, gate, strength, step = _delta_inputs(mixer, module, x)
-    joint = recurrence.convolve(number, joint, module.conv1d.weight[:, 0], module.conv1d.bias, silu=True)
+def mix_by_delta_rule(
+    mixer: DeltaRule, module: Any, recurrence: Recurrence, joint: Tensor, strength: Tensor, step: Tensor
+) -> Tensor:
+    """From a layer's projections, as `_delta_inputs` names them, to its heads [T, V, Dv] ahead of their norm."""
+    joint = recurrence.convolve(module.layer_idx, joint, module.conv1d.weight[:, 0], module.conv1d.bias, silu=True)
     keys = mixer.key_heads * mixer.key_dim
-    query, key = joint[:, : 2 * keys].unflatten(1, (2, mixer.key_heads, -1)).unbind(1)
-    value = joint[:, 2 * keys :].unflatten(1, (mixer.value_heads, -1))
+    query, key, value = joint.split([keys, keys, mixer.value_heads * mixer.value_dim], dim=1)
+    query, key = (heads.unflatten(1, (mixer.key_heads, -1)) for heads in (query, key))
+    value = value.unflatten(1, (mixer.value_heads, -1))
     log_decay = -module.A_log.float().exp() * softplus(step.float() + module.dt_bias)
-    mixed = recurrence.delta_rule(number, query, key, value, log_decay, strength.sigmoid())
+    return recurrence.delta_rule(module.layer_idx, query, key, value, log_decay, strength.sigmoid())
+
+
+def _delta_net(mixer: DeltaRule, module: Any, recurrence: Recurrence, x: Tensor) -> Tensor:
+    joint, gate, strength, step = _delta_inputs(mixer, module, x)
+    mixed = mix_by_delta_rule(mixer, module, recurrence, joint, strength, step)
     normed = module.norm(mixed.reshape(-1, mixer.value_dim), gate.reshape(-1, mixer.value_dim))
     return module.out_proj(normed.view(len(x), -1))
 

@@ -79,6 +79,7 @@ class Block:
     norm_offset: float = 0.0  # A norm multiplies by this plus its weight.
     output_norms: bool = False  # Whether the mixer's and the MLP's results have norms too.
     gated_attention: bool = False  # Whether the queries' projection also gives a gate for each head's output.
+    half_tables: bool = False  # Whether the rotary tables hold each angle once, and not for both halves.
     renamed: tuple[tuple[str, str], ...] = ()  # Llama's name of a module, and this family's
 
     def name(self, llama_name: str) -> str:

@@ -2,9 +2,8 @@
 
 from grpokit_models.family import Family
 from grpokit_models.registry import FAMILIES, HEADS_ONLY, WRAPPERS
-from grpokit_models.spec import Block, GatedMLP
 
-_COLUMNS = ("Family", "`model_type`", "Rollout engine", "Packing", "Fused step", "Fused layers", "Fused head")
+_COLUMNS = ("Family", "`model_type`", "Rollout engine", "Packing", "Fused step and layers", "Fused head")
 
 
 def models_table() -> str:
@@ -12,15 +11,12 @@ def models_table() -> str:
     rows = [_family_row(family) for family in sorted(FAMILIES.values(), key=lambda family: family.title.lower())]
     for wrapper in WRAPPERS.values():
         inherited = "as its language model"
-        rows.append(
-            (f"{wrapper.title}, on text", f"`{wrapper.model_type}`", inherited, inherited, inherited, "no", "yes")
-        )
+        rows.append((f"{wrapper.title}, on text", f"`{wrapper.model_type}`", inherited, inherited, inherited, "yes"))
     heads_only = ", ".join(f"`{model_type}`" for model_type in sorted(HEADS_ONLY))
-    rows.append(("Others that scale or cap their logits", heads_only, "no", "no", "no", "no", "yes"))
+    rows.append(("Others that scale or cap their logits", heads_only, "no", "no", "no", "yes"))
     lines = [_COLUMNS, ("---",) * len(_COLUMNS), *rows]
     return "\n".join(f"| {' | '.join(cells)} |" for cells in lines)
 
 
 def _family_row(family: Family) -> tuple[str, ...]:
-    fused = family.block is not None, family.block == Block() and family.mlp is GatedMLP
-    return family.title, f"`{family.model_type}`", "yes", "yes", *("yes" if on else "no" for on in fused), "yes"
+    return family.title, f"`{family.model_type}`", "yes", "yes", "yes" if family.block else "no", "yes"

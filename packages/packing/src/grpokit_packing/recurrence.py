@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from grpokit_models import gated_delta_rule
+from grpokit_packing.devices import kernels_serve
 from grpokit_packing.layout import Layout, send
 
 
@@ -21,9 +22,16 @@ class PackedRecurrence:
         self._completions = tuple(chain.from_iterable(layout.completions))
         owners = [prompt for prompt, rows in enumerate(layout.completions) for _ in rows]
         self._owners = send(torch.tensor(owners, dtype=torch.int64, device="cpu"), device)
+        lengths = torch.tensor([*layout.prompts, *self._completions], device="cpu")
+        self._ends = send(lengths.cumsum(0).int().repeat_interleave(lengths), device)  # of each token's run
         self._windows: dict[int, _Windows] = {}
 
     def convolve(self, layer: int, x: Tensor, weight: Tensor, bias: Tensor | None, *, silu: bool) -> Tensor:
+        if x.dtype != torch.float64 and kernels_serve(x.device):
+            from grpokit_packing import convolution  # It imports Triton.
+
+            tiles = self._layout.tiles(x.device, convolution.TILE)
+            return convolution.convolve(x, weight, bias, tiles, self._ends, silu)
         channels, width = weight.shape
         if width not in self._windows:
             self._windows[width] = _Windows(self._layout, width - 1, x.device)

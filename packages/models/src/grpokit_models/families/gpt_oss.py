@@ -7,7 +7,7 @@ GPT_OSS = Family(
     "gpt_oss",
     "gpt-oss",
     mlp=Experts,
-    block=Block(),
+    block=Block(half_tables=True),
     sliding_window=True,
     sinks=True,
     tiny={**TINY_MIXED_WINDOWS, "head_dim": 16, "num_local_experts": 4, "num_experts_per_tok": 2},

@@ -1,6 +1,6 @@
-"""Run Llama-shaped decoder layers on packs in fewer kernels, on the modules' own weights."""
+"""Run decoder layers on packs in fewer kernels, on the modules' own weights."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import wraps
 from typing import Any
@@ -10,9 +10,8 @@ import torch
 from torch import Tensor, nn
 
 from grpokit_models import (
-    AttentionWeights,
-    Block,
-    GatedMLP,
+    RECURRENCE_ARGUMENT,
+    Attention,
     Layer,
     LayerWeights,
     describe,
@@ -22,11 +21,10 @@ from grpokit_models import (
     reason_against_triton,
     unwrap,
 )
-from grpokit_packing.attention import attend
 from grpokit_packing.devices import kernels_serve
 from grpokit_packing.interface import PackedAttentionMask
-from grpokit_packing.layout import Layout
 from grpokit_packing.probe import probe_change
+from grpokit_packing.recurrence import PackedRecurrence
 
 
 class FusedLayers:
@@ -67,12 +65,12 @@ class FusedLayers:
 
         @wraps(stock)
         def forward(layer: nn.Module, *args: Any, **options: Any) -> Any:
-            fits = layer in self._layers and len(args) == 1 and _is_usual(args[0], options)
-            if not fits or (weights := _read_whole_layer(layer, self._layers[layer][1])) is None:
-                return stock(layer, *args, **options)
-            rotation = options["position_embeddings"]
-            window = options["attention_mask"].window
-            return _fused_forward(layer, weights, args[0], rotation, options["packed_layout"], window, accumulate)
+            if layer in self._layers:
+                _, described = self._layers[layer]
+                weights = _fusable_weights(layer, described)
+                if weights and _is_usual(described, weights, args, options):
+                    return _fused_forward(described, weights, args, options, accumulate)
+            return stock(layer, *args, **options)
 
         # Newer transformers wrap each subclass's `forward` in their own checkpointing, which must stay outside.
         return vars(type(kind.__name__, (kind,), {"forward": forward}))["forward"]
@@ -81,57 +79,50 @@ class FusedLayers:
 def _obstacle(model: Any) -> str | None:
     if not kernels_serve(model.device):
         return "they need an NVIDIA GPU" if torch.version.hip else reason_against_triton(model.device)
-    spec = describe(model.config)
-    if spec.multimodal or any(layer.block != Block() or layer.mlp != GatedMLP("silu") for layer in spec.layers):
-        return "they serve llama-style layers with SiLU, in text-only models"
+    if not any(layer.block for layer in describe(model.config).layers):
+        return "it is not known how this family's layers join their parts"
     if model.get_output_embeddings() is None:
         return f"{type(model).__name__} has no language-model head"
     if model.dtype == torch.float64:
         return "the kernels do not compute in float64"
-    if not any(is_stock_code(type(pair[0]).forward) and _read_whole_layer(*pair) for pair in _layers_of(model)):
+    if not any(is_stock_code(type(pair[0]).forward) and _fusable_weights(*pair) for pair in _layers_of(model)):
         return "every layer has a hook, custom code, quantized weights or an adapter other than plain LoRA in its dtype"
     return None
 
 
 def _layers_of(model: Any) -> Iterator[tuple[nn.Module, Layer]]:
-    return zip(model.model.layers, describe(model.config).layers, strict=True)
+    return zip(model.get_decoder().layers, describe(model.config).layers, strict=True)
 
 
-def _read_whole_layer(module: nn.Module, layer: Layer) -> LayerWeights | None:
-    """The hand-written gradients span attention and the MLP, so a layer with any unknown part runs its own modules."""
+def _fusable_weights(module: nn.Module, layer: Layer) -> LayerWeights | None:
+    """None if both the mixer and the MLP must run as their own modules."""
     weights = read_layer(module, layer)
-    return weights if weights and weights.mixer and weights.mlp and weights.mlp.down else None
+    if weights and weights.mlp and weights.mlp.down is None:
+        weights = weights._replace(mlp=None)
+    return weights if weights and (weights.mixer or weights.mlp) else None
 
 
-def _is_usual(hidden: Tensor, options: dict[str, Any]) -> bool:
-    """Any other call goes to the stock layer, whose attention says if something is wrong with it."""
+def _is_usual(layer: Layer, weights: LayerWeights, args: Sequence[Any], options: dict[str, Any]) -> bool:
+    """Any other call goes to the stock layer, whose mixer says if something is wrong with it."""
     layout, mask = options.get("packed_layout"), options.get("attention_mask")
-    if layout is None or not (isinstance(mask, PackedAttentionMask) and mask.causal):
+    if isinstance(layer.mixer, Attention):
+        is_packed = isinstance(mask, PackedAttentionMask) and mask.causal
+    else:
+        is_packed = isinstance(options.get(RECURRENCE_ARGUMENT), PackedRecurrence)
+    tensors = [argument for argument in args if argument is not None]
+    if layout is None or not is_packed or len(tensors) != 1 + bool(weights.layer_input):
         return False
     cached = any(options.get(name) is not None for name in ("cache", "past_key_values"))
-    learns_rotation = any(part.requires_grad for part in options["position_embeddings"])
+    learns_rotation = any(part.requires_grad for part in options.get("position_embeddings") or ())
     # Selective checkpointing is such a mode. It keeps matmuls that the adapters here add to in place.
     watched = torch._C._len_torch_dispatch_stack() > 0
-    return hidden.shape[:2] == (1, layout.size) and not (cached or learns_rotation or watched)
+    return args[0].shape[:2] == (1, layout.size) and not (cached or learns_rotation or watched)
 
 
 def _fused_forward(
-    layer: Any,
-    weights: LayerWeights,
-    hidden: Tensor,
-    rotation: tuple[Tensor, ...],
-    layout: Layout,
-    window: int | None,
-    accumulate: bool,
+    layer: Layer, weights: LayerWeights, args: Sequence[Tensor], options: dict[str, Any], accumulate: bool
 ) -> Tensor:
-    from grpokit_packing.layers.halves import after_attention, before_attention
+    from grpokit_packing.layers.block import run_layer  # It imports Triton.
 
-    assert isinstance(weights.mixer, AttentionWeights)
-    assert weights.mlp
-    assert weights.mlp.down
-    device = hidden.device.type
-    dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else hidden.dtype
-    stream, q, k, v = before_attention(hidden, rotation, weights.mixer_norm, weights.mixer, dtype)
-    mixed = attend(q, k, v, layout, scale=layer.self_attn.scaling, window=window, softcap=None)
-    linears = weights.mixer.out, weights.mlp.gate, weights.mlp.up, weights.mlp.down
-    return after_attention(stream, mixed, weights.mlp_norm, linears, accumulate)
+    with torch.cuda.device_of(args[0]):
+        return run_layer(layer, weights, args, options, accumulate)

@@ -1,4 +1,4 @@
-"""SwiGLU of [T, I] together with the adapters on either side of it, forward and backward.
+"""An MLP's gating of [T, I] together with the adapters on either side of it, forward and backward.
 
 The adapters of the gates and the values, `first`, are added as a tile is read. The next matmul's adapter takes its
 input from the tile that is written. All three have rank R. Each program leaves fp32 sums, added in a fixed order.
@@ -15,6 +15,7 @@ import triton.language as tl
 from torch import Tensor
 
 from grpokit_packing.layers.adapters import Joined
+from grpokit_packing.layers.gating import activate
 
 # A program takes STEPS tiles: along a row in the forward pass, and down a column in the backward pass.
 FORWARD = {"ROWS": 64, "COLUMNS": 64, "STEPS": 8, "num_warps": 4}
@@ -57,7 +58,7 @@ def _transposed(tile, identity):
 @triton.jit(do_not_specialize=["tokens"])
 def _gate(
     gates_ptr, values_ptr, low_ptr, up_ptr, last_down_ptr, out_ptr, sums_ptr, tokens,
-    WIDTH: tl.constexpr, RANK: tl.constexpr, RANKS: tl.constexpr,
+    ACTIVATION: tl.constexpr, WIDTH: tl.constexpr, RANK: tl.constexpr, RANKS: tl.constexpr,
     ROWS: tl.constexpr, COLUMNS: tl.constexpr, STEPS: tl.constexpr, STAGES: tl.constexpr,
 ):  # fmt: skip
     parts: tl.constexpr = (WIDTH + STEPS * COLUMNS - 1) // (STEPS * COLUMNS)
@@ -75,7 +76,8 @@ def _gate(
         last_down = _load(last_down_ptr, ranks, columns, WIDTH, RANK, WIDTH)
         gates = _add_product(gates, gate_low, tl.trans(gate_up))
         values = _add_product(values, value_low, tl.trans(value_up))
-        gated = (gates * tl.sigmoid(gates) * values).to(last_down.dtype)
+        opened, _ = activate(gates, ACTIVATION)
+        gated = (opened * values).to(last_down.dtype)
         _store(out_ptr + start * WIDTH, gated, rows, columns, WIDTH, count, WIDTH)
         last_low = _add_product(last_low, gated, tl.trans(last_down))
     _store(sums_ptr + (part.to(tl.int64) * tokens + top) * RANK, last_low, rows, ranks, RANK, count, RANK)
@@ -85,7 +87,7 @@ def _gate(
 def _gate_backward(
     grad_ptr, gates_ptr, values_ptr, low_ptr, up_ptr, last_down_ptr, grad_last_ptr,
     grad_values_ptr, token_sums_ptr, weight_sums_ptr, tokens,
-    WIDTH: tl.constexpr, RANK: tl.constexpr, RANKS: tl.constexpr,
+    ACTIVATION: tl.constexpr, WIDTH: tl.constexpr, RANK: tl.constexpr, RANKS: tl.constexpr,
     ROWS: tl.constexpr, COLUMNS: tl.constexpr, STEPS: tl.constexpr, STAGES: tl.constexpr,
 ):  # fmt: skip
     """Tiles are transposed, [COLUMNS, ROWS], so that the sums over tokens take them straight from registers."""
@@ -111,10 +113,10 @@ def _gate_backward(
         grad = _add_product(grad, last_down, tl.trans(grad_last))
         gates = _add_product(gates, gate_up, tl.trans(gate_low))
         values = _add_product(values, value_up, tl.trans(value_low))
-        opening = tl.sigmoid(gates)
-        gated = (gates * opening * values).to(gate_up.dtype)
-        grad_gates = (grad * values * opening * (1 + gates * (1 - opening))).to(gate_up.dtype)
-        grad_values = (grad * gates * opening).to(gate_up.dtype)
+        opened, slope = activate(gates, ACTIVATION)
+        gated = (opened * values).to(gate_up.dtype)
+        grad_gates = (grad * values * slope).to(gate_up.dtype)
+        grad_values = (grad * opened).to(gate_up.dtype)
         grad_last_down = _add_product(grad_last_down, gated, grad_last)
         grad_gate_up = _add_product(grad_gate_up, grad_gates, gate_low)
         grad_value_up = _add_product(grad_value_up, grad_values, value_low)
@@ -136,21 +138,27 @@ def holds(rank: int, dtype: torch.dtype) -> bool:
     return 0 < rank * dtype.itemsize <= _MOST_RANK_BYTES
 
 
-def forward(gates: Tensor, values: Tensor, first: Joined, last_down: Tensor) -> tuple[Tensor, Tensor]:
+def forward(gates: Tensor, values: Tensor, first: Joined, last_down: Tensor, activation: str) -> tuple[Tensor, Tensor]:
     """The product, and that times `last_down.T`."""
     tokens, width = gates.shape
     parts = -(-width // (FORWARD["STEPS"] * FORWARD["COLUMNS"]))
     out = torch.empty_like(gates)
     sums = gates.new_empty((parts, tokens, last_down.shape[0]), dtype=torch.float32)
     _gate[(parts * -(-tokens // FORWARD["ROWS"]),)](
-        gates, values, first.low, first.up, last_down, out, sums, tokens,
+        gates, values, first.low, first.up, last_down, out, sums, tokens, activation,
         **_sizes(last_down), **FORWARD, enable_fp_fusion=True,
     )  # fmt: skip
     return out, sums.sum(0).to(gates.dtype)
 
 
 def backward(
-    grad: Tensor, gates: Tensor, values: Tensor, first: Joined, last_down: Tensor, grad_last_low: Tensor
+    grad: Tensor,
+    gates: Tensor,
+    values: Tensor,
+    first: Joined,
+    last_down: Tensor,
+    grad_last_low: Tensor,
+    activation: str,
 ) -> Gradients:
     """`grad` is the product's gradient without the last adapter's share. That of the gates overwrites it."""
     tokens, width = gates.shape
@@ -161,7 +169,7 @@ def backward(
     weight_sums = gates.new_empty((parts, 3, width, rank), dtype=torch.float32)
     _gate_backward[strips, parts](
         grad, gates, values, first.low, first.up, last_down, grad_last_low, grad_values, token_sums, weight_sums,
-        tokens, **_sizes(last_down), **BACKWARD, enable_fp_fusion=True,
+        tokens, activation, **_sizes(last_down), **BACKWARD, enable_fp_fusion=True,
     )  # fmt: skip
     grad_gate_up, grad_value_up, grad_last_down = weight_sums.sum(0)
     grad_low = token_sums.sum(0).to(gates.dtype)

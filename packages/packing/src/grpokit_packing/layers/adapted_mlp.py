@@ -1,4 +1,4 @@
-"""A frozen gated MLP with LoRA on gate, up and down, whose adapters touch the wide tensors only inside SwiGLU.
+"""A frozen gated MLP with LoRA on gate, up and down, whose adapters touch the wide tensors only inside its gating.
 
 The gates and values are saved without their adapters' share, and their product is not.
 """
@@ -22,20 +22,20 @@ def serves(linears: Sequence[Linear], dtype: torch.dtype) -> bool:
     return alike and adapted_gating.holds(rank, dtype) and not any(tensor.requires_grad for tensor in tensors)
 
 
-def forward(x: Tensor, linears: Sequence[Linear]) -> tuple[Tensor, Joined, list[Tensor]]:
+def forward(x: Tensor, linears: Sequence[Linear], activation: str) -> tuple[Tensor, Joined, list[Tensor]]:
     gate, up, down = linears
     first_down, first_up = joined_weights([gate, up], x.dtype)
     first = Joined(first_down, first_up, x @ first_down.T)
     last_down, last_up = joined_weights([down], x.dtype)
     gates = project(x, [gate], None)
     values = project(x, [up], None)
-    gated, last_low = adapted_gating.forward(gates, values, first, last_down.contiguous())
+    gated, last_low = adapted_gating.forward(gates, values, first, last_down.contiguous(), activation)
     last = Joined(last_down, last_up, last_low)
     return gated, last, [gates, values, *first, *last]
 
 
 def backward(
-    grad: Tensor, x: Tensor, linears: Sequence[Linear], saved: Sequence[Any]
+    grad: Tensor, x: Tensor, linears: Sequence[Linear], activation: str, saved: Sequence[Any]
 ) -> tuple[Tensor, list[Tensor | None]]:
     gate, up, down = linears
     gates, values = saved[:2]
@@ -43,7 +43,7 @@ def backward(
     grad_last_low = grad @ last.up
     grad_last_up = grad.T @ last.low
     grad_gated = grad @ down.weight.to(x.dtype)
-    grads = adapted_gating.backward(grad_gated, gates, values, first, last.down.contiguous(), grad_last_low)
+    grads = adapted_gating.backward(grad_gated, gates, values, first, last.down.contiguous(), grad_last_low, activation)
     grad_x = grads.low @ first.down
     grad_x.addmm_(grads.gates, gate.weight.to(x.dtype))
     grad_x.addmm_(grads.values, up.weight.to(x.dtype))
