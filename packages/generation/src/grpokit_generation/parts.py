@@ -60,15 +60,15 @@ def layer_input(x: Tensor, own_input: Tensor, weights: LayerInputWeights) -> Ten
 
 
 def _raw_heads(joint: Tensor, weights: AttentionWeights, rotation: tuple[Tensor, Tensor]) -> RawHeads | None:
-    """Decode attention finishes Llama's kind of heads itself, which saves a kernel."""
+    """Decode attention finishes the usual kind of heads itself, which saves a kernel."""
     if weights.gated or weights.value_norm or rotation[0].shape[-1] != weights.head_dim:
         return None
     if not (weights.query_norm and weights.key_norm):
         return RawHeads(joint, *rotation, None, None, 0.0)
     weight, eps, offset = weights.query_norm
-    if offset or weight is None or len(weight) != weights.head_dim:
+    if weight is None or len(weight) != weights.head_dim:
         return None
-    return RawHeads(joint, *rotation, weight, weights.key_norm.weight, eps)
+    return RawHeads(joint, *rotation, weight, weights.key_norm.weight, eps, offset)
 
 
 def delta_net(x: Tensor, weights: DeltaWeights, rule: DeltaRule, layer: int, recurrence: Recurrence) -> Tensor:

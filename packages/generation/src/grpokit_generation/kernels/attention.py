@@ -107,8 +107,8 @@ def _add_sinks(sinks, peak, total, mixed):
 
 @triton.jit
 def _add_fresh_keys(
-    query, later, span, pages, inputs, cos_ptr, sin_ptr, norm_ptr, eps, peak, total, mixed, window, scale,
-    SOFTCAP: tl.constexpr, DIM: tl.constexpr, PARTS: tl.constexpr, BORROWS: tl.constexpr,
+    query, later, span, pages, inputs, cos_ptr, sin_ptr, norm_ptr, eps, norm_offset, peak, total, mixed, window,
+    scale, SOFTCAP: tl.constexpr, DIM: tl.constexpr, PARTS: tl.constexpr, BORROWS: tl.constexpr,
 ):  # fmt: skip
     """Attend to the row's tokens in this step, up to the span's last, and store those of the span."""
     first, count, offset, fresh = span
@@ -122,7 +122,7 @@ def _add_fresh_keys(
         if BORROWS:
             keys, values = tl.load(targets, exists, 0.0), tl.load(targets + PAGE * DIM, exists, 0.0)
         else:
-            turn = load_rotation(cos_ptr, sin_ptr, norm_ptr, tokens, dims, DIM)
+            turn = load_rotation(cos_ptr, sin_ptr, norm_ptr, norm_offset, tokens, dims, DIM)
             loaded = load_heads(key_ptr + tokens * key_stride, dims, exists, part_stride, DIM, PARTS)
             values = sum_parts(value_ptr + tokens * value_stride + dims, exists, part_stride, PARTS).to(query.dtype)
             keys = rotated(loaded, turn, eps, DIM, PARTS, norm_ptr is not None).to(query.dtype)
@@ -157,7 +157,7 @@ def _write(
 
 @triton.jit(do_not_specialize=["layer", "window", "columns"])
 def _attend(
-    query_ptr, key_ptr, value_ptr, cos_ptr, sin_ptr, query_norm_ptr, key_norm_ptr, eps,
+    query_ptr, key_ptr, value_ptr, cos_ptr, sin_ptr, query_norm_ptr, key_norm_ptr, eps, norm_offset,
     query_stride, query_head_stride, key_stride, key_head_stride, value_stride, value_head_stride, part_stride,
     out_ptr, parts_ptr, spans_ptr, addresses_ptr, table_ptr, columns, layer, window, scale, sinks_ptr,
     DTYPE: tl.constexpr, SOFTCAP: tl.constexpr, GROUP: tl.constexpr, DIM: tl.constexpr, PARTS: tl.constexpr,
@@ -189,8 +189,8 @@ def _attend(
     key_ptr += kv_head * key_head_stride
     value_ptr += kv_head * value_head_stride
     inputs = key_ptr, key_stride, value_ptr, value_stride, part_stride
-    query_turn = load_rotation(cos_ptr, sin_ptr, query_norm_ptr, first + later, dims[None, :], DIM)
-    key_turn = load_rotation(cos_ptr, sin_ptr, key_norm_ptr, first, dims, DIM)
+    query_turn = load_rotation(cos_ptr, sin_ptr, query_norm_ptr, norm_offset, first + later, dims[None, :], DIM)
+    key_turn = load_rotation(cos_ptr, sin_ptr, key_norm_ptr, norm_offset, first, dims, DIM)
     target = _locate(pages, fresh, DIM) + dims
 
     query, key = tl.zeros([LINES, BLOCK_DIM], DTYPE), tl.zeros([BLOCK_DIM], DTYPE)
@@ -227,7 +227,7 @@ def _attend(
         if WIDE:
             peak, total, mixed = _add_fresh_keys(
                 query, later, (first, count, offset, fresh), pages, inputs, cos_ptr, sin_ptr, key_norm_ptr, eps,
-                peak, total, mixed, window, scale, SOFTCAP, DIM, PARTS, BORROWS,
+                norm_offset, peak, total, mixed, window, scale, SOFTCAP, DIM, PARTS, BORROWS,
             )  # fmt: skip
         else:
             if not WAITS_INSIDE:
@@ -254,7 +254,7 @@ class StepAttention:
     def __call__(self, layer: AttentionLayer, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
         """[T, heads, 1, head_dim] -> [T, 1, heads, head_dim]"""
         heads = [tensor if tensor.stride(3) == 1 else tensor.contiguous() for tensor in (query, key, value)]
-        return self._launch(layer, heads, [None] * 5, 0)
+        return self._launch(layer, heads, [None] * 6, 0)
 
     def from_parts(self, layer: AttentionLayer, raw: RawHeads) -> Tensor:
         """The same for heads that are not finished. The kernel just before it must be their matmul.

@@ -21,6 +21,7 @@ class RawHeads(NamedTuple):
     query_norm: Tensor | None
     key_norm: Tensor | None
     eps: float
+    offset: float = 0.0  # of both norms' weights
 
 
 @triton.jit
@@ -49,7 +50,7 @@ def _partners(dims, DIM: tl.constexpr):
 
 
 @triton.jit
-def load_rotation(cos_ptr, sin_ptr, norm_ptr, row, dims, DIM: tl.constexpr):
+def load_rotation(cos_ptr, sin_ptr, norm_ptr, norm_offset, row, dims, DIM: tl.constexpr):
     """The factors of an entry and of its partner, with the norm's weights. Both are 0 without `cos_ptr`."""
     cos, sin = 0.0, 0.0
     if cos_ptr is not None:
@@ -57,8 +58,8 @@ def load_rotation(cos_ptr, sin_ptr, norm_ptr, row, dims, DIM: tl.constexpr):
         sin = tl.load(sin_ptr + row * DIM + dims, dims < DIM, 0.0).to(tl.float32)
         sin = tl.where(dims < DIM // 2, -sin, sin)
     if norm_ptr is not None:
-        cos *= tl.load(norm_ptr + dims, dims < DIM, 0.0).to(tl.float32)
-        sin *= tl.load(norm_ptr + _partners(dims, DIM), dims < DIM, 0.0).to(tl.float32)
+        cos *= norm_offset + tl.load(norm_ptr + dims, dims < DIM, 0.0).to(tl.float32)
+        sin *= norm_offset + tl.load(norm_ptr + _partners(dims, DIM), dims < DIM, 0.0).to(tl.float32)
     return cos, sin
 
 

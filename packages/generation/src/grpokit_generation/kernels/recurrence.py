@@ -10,6 +10,7 @@ import triton.language as tl
 from torch import Tensor
 
 from grpokit_generation.cache import Cache
+from grpokit_generation.kernels.pdl import pdl_options, wait_for_inputs
 from grpokit_generation.kernels.records import COUNT, RECORD, SHARED
 from grpokit_generation.rows import RowTable
 from grpokit_generation.steps import Step
@@ -34,6 +35,11 @@ def _row(step, token):
 
 
 @triton.jit
+def _is_padding(step, token):
+    return tl.load(step[2] + token) == 0
+
+
+@triton.jit
 def _last_certain(step, token, width):
     """The offset of the row's last token that is no draft. The state after it is the one to store."""
     slots_ptr, numbers_ptr, records_ptr = step[0], step[3], step[4]
@@ -54,15 +60,18 @@ def _inputs(
 @triton.jit
 def _convolve(
     step, x_ptr, stride, weight_ptr, bias_ptr, out_ptr,
-    CHANNELS: tl.constexpr, WIDTH: tl.constexpr, TAPS: tl.constexpr, SILU: tl.constexpr,
+    CHANNELS: tl.constexpr, WIDTH: tl.constexpr, TAPS: tl.constexpr, SILU: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
     token = tl.program_id(1).to(tl.int64)
-    width, source_ptr, has_source, target_ptr = _row(step, token)
-    if width == 0:
-        return
     channels, taps = tl.program_id(0) * _CHANNELS + tl.arange(0, _CHANNELS), tl.arange(0, TAPS)[:, None]
     inside = (taps < WIDTH) & (channels < CHANNELS)[None, :]
+    wait_for_inputs(PDL)
     weights = tl.load(weight_ptr + channels[None, :] * WIDTH + taps, inside, 0.0).to(tl.float32)
+    width, source_ptr, has_source, target_ptr = _row(step, token)
+    if width == 0:
+        if _is_padding(step, token):
+            tl.store(out_ptr + token * CHANNELS + channels, 0.0, channels < CHANNELS)
+        return
     x_ptr += token * stride
     stored, last = tl.zeros([TAPS, _CHANNELS], tl.float32), _last_certain(step, token, width)
     for offset in range(width):
@@ -89,16 +98,19 @@ def _unit(pointers, inside):
 def _delta_rule(
     step, query_ptr, query_stride, key_ptr, key_stride, value_ptr, value_stride, log_decay_ptr, beta_ptr, out_ptr,
     scale, START: tl.constexpr, GROUP: tl.constexpr, KEY_DIM: tl.constexpr, VALUE_DIM: tl.constexpr,
-    KEYS: tl.constexpr, VALUES: tl.constexpr,
+    KEYS: tl.constexpr, VALUES: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
     """A state's columns do not depend on each other, so a program holds some of them."""
     head, heads, first = tl.program_id(1), tl.num_programs(1), tl.program_id(2).to(tl.int64)
-    width, source_ptr, has_source, target_ptr = _row(step, first)
-    if width == 0:
-        return
     keys, values = tl.arange(0, KEYS), tl.program_id(0) * VALUES + tl.arange(0, VALUES)
     entries = START + (head * KEY_DIM + keys[:, None]) * VALUE_DIM + values[None, :]
     in_values = values < VALUE_DIM
+    wait_for_inputs(PDL)
+    width, source_ptr, has_source, target_ptr = _row(step, first)
+    if width == 0:
+        if _is_padding(step, first):
+            tl.store(out_ptr + (first * heads + head) * VALUE_DIM + values, 0.0, in_values)
+        return
     state = tl.load(source_ptr + entries, (keys < KEY_DIM * has_source)[:, None] & in_values[None, :], 0.0)
     last = _last_certain(step, first, width)
     for offset in range(width):
@@ -127,10 +139,11 @@ class StepRecurrence:
 
     def convolve(self, layer: int, x: Tensor, weight: Tensor, bias: Tensor | None, *, silu: bool) -> Tensor:
         channels, width = weight.shape
-        x, output = _dense_rows(x), x.new_zeros(x.shape)
+        x, output = _dense_rows(x), x.new_empty(x.shape)
         _convolve[triton.cdiv(channels, _CHANNELS.value), len(x)](
             self._step(layer), x, x.stride(0), weight.contiguous(), bias, output,
-            CHANNELS=channels, WIDTH=width, TAPS=triton.next_power_of_2(width), SILU=silu, enable_fp_fusion=True,
+            CHANNELS=channels, WIDTH=width, TAPS=triton.next_power_of_2(width), SILU=silu,
+            **pdl_options(x.device), enable_fp_fusion=True,
         )  # fmt: skip
         return output
 
@@ -141,12 +154,12 @@ class StepRecurrence:
         keys = triton.next_power_of_2(key_dim)
         values = min(triton.next_power_of_2(value_dim), max(1, _MATRIX_TILE // keys))
         inputs = [_dense_rows(tensor) for tensor in (query, key, value)]
-        output = value.new_zeros(value.shape)
+        output = value.new_empty(value.shape)
         _delta_rule[triton.cdiv(value_dim, values), heads, size](
             self._step(layer), *(argument for tensor in inputs for argument in (tensor, tensor.stride(0))),
             log_decay.contiguous(), beta.contiguous(), output, key_dim**-0.5,
             START=self._cache.state_pools[layer].matrix_start, GROUP=heads // key.shape[1], KEY_DIM=key_dim,
-            VALUE_DIM=value_dim, KEYS=keys, VALUES=values, enable_fp_fusion=True,
+            VALUE_DIM=value_dim, KEYS=keys, VALUES=values, **pdl_options(output.device), enable_fp_fusion=True,
         )  # fmt: skip
         return output
 
