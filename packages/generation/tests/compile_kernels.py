@@ -49,6 +49,7 @@ class Compiler(triton_harness.Compiler):
                 page_numbers = kwargs["num_stages"] if self.kernel.__name__ == "_attend" else 0
                 small = compiled.asm["ptx"].count("cp.async.ca")
                 assert small <= page_numbers, "some memory is read in pieces of under 16 bytes"
+        return compiled
 
 
 def step_of(tokens, wide):

@@ -140,6 +140,12 @@ def test_a_whole_rollout_through_the_kernels(monkeypatch):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("capability", ["86", "90"])
+def test_real_matmuls_compile_into_shared_memory_and_registers(run_compiler, capability):
+    assert f"_project sm_{capability}" in run_compiler(Path(__file__).with_name("compile_projections.py"), capability)
+
+
+@pytest.mark.slow
 def test_kernels_compile_for_ampere_and_hopper(run_compiler):
     printed = run_compiler(Path(__file__).with_name("compile_kernels.py"))
     sampling = "_find_thresholds", "_weigh_chunks", "_draw", "_locate", "_append", "_draft", "_convolve", "_delta_rule"

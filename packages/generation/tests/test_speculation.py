@@ -91,7 +91,7 @@ def test_a_steps_cost_counts_the_weights_and_states_that_it_reads(monkeypatch, f
     engine.graphs = SimpleNamespace(obstacle=None)
     hopper = SimpleNamespace(shared_memory_per_block_optin=227 * 1024)
     monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: hopper)
-    cost, a_weight = step_cost(model, engine), 4 / 2.7e6
+    cost, a_weight = step_cost(engine), 4 / 2.7e6
     unread = ("embed_tokens", "wte", "wpe", "visual")
     read = {name: one.numel() for name, one in model.named_parameters() if not any(part in name for part in unread)}
     experts = sum(size for name, size in read.items() if ".experts." in name)

@@ -24,6 +24,7 @@ from grpokit_generation.scheduler import Prefix, Scheduler
 from grpokit_generation.steps import Step, lay_out
 from grpokit_generation.support import reason_against_graphs
 from grpokit_generation.transfers import upload
+from grpokit_generation.weights import weights_read
 from grpokit_models import Recurrence, Routers, UnsupportedError, describe, read_routers, reason_against_triton
 
 PREFILL_TOKENS = 8192
@@ -92,6 +93,7 @@ class Engine:
     ) -> None:
         self.device: torch.device = model.device
         self.cache = Cache(describe(model.config), dtype, self.device)
+        self.weights_read = weights_read(model)
         routers, self.no_routes_reason = _routers_of(model)
         self.routed_share = routers.gating.top_k / routers.gating.experts if routers else _USUAL_ROUTED_SHARE
         self.extra_tokens = 1 if routers and record_routes else 0  # that a row is fed, for `RouteTable`'s reason

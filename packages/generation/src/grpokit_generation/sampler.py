@@ -187,7 +187,7 @@ class Sampler:
     def _sample_on(self, engine: Engine, turns: Turns) -> bool:
         """Returns False if the engine has given up."""
         longest, budget, max_rows = self._limits(turns)
-        policy = DraftPolicy(self.draft_tokens, step_cost(self._inner, engine))
+        policy = DraftPolicy(self.draft_tokens, step_cost(engine))
         try:
             with engine.rollout(longest, self._config.max_new_tokens, max_rows, budget) as scheduler:
                 engine.prepare(max_rows, beside_threads=turns.may_start_threads)

@@ -5,7 +5,7 @@ decides the batches, and so the rounding, which a resumed run must repeat.
 """
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -14,7 +14,6 @@ from grpokit_generation.config import MAX_DRAFT
 from grpokit_generation.engine import Engine
 from grpokit_generation.graphs import BUCKETS, CHEAP_TOKENS, bucket_for
 from grpokit_generation.rows import MAX_ROWS
-from grpokit_models import experts_modules
 
 _LEAST_GAIN = 1.03
 _SECOND_PASS = 10  # microseconds for a recurrent layer's four launches. It is an estimate, not a fit.
@@ -34,14 +33,14 @@ class StepCost(NamedTuple):
     routed_share: float = 1.0  # of the experts, for one token
 
 
-def step_cost(model: Any, engine: Engine) -> StepCost | None:
+def step_cost(engine: Engine) -> StepCost | None:
     """Fitted to an H100. Other cards are taken to have the bandwidth and the arithmetic of a desktop card."""
     if engine.graphs is None or engine.graphs.obstacle:
         return None
     is_hopper = torch.cuda.get_device_properties(engine.device).shared_memory_per_block_optin > 200_000
     bytes_per_us, flops_per_us = (2.7e6, 1.2e9) if is_hopper else (0.9e6, 1.2e8)
     layers = len(engine.cache.data)
-    dense, experts = _weights_read(model)
+    dense, experts = engine.weights_read
     a_weight = engine.cache.dtype.itemsize / bytes_per_us
     return StepCost(
         fixed=layers * (18 if engine.decoder.fused else 80) + dense * a_weight,
@@ -53,16 +52,6 @@ def step_cost(model: Any, engine: Engine) -> StepCost | None:
         experts=experts * a_weight,
         routed_share=engine.routed_share,
     )
-
-
-def _weights_read(model: Any) -> tuple[int, int]:
-    """Those that every step reads, and the experts'. Embeddings and towers are neither."""
-    decoder = model.get_decoder()
-    modules = [module for module in decoder.modules() if not isinstance(module, torch.nn.Embedding)]
-    modules.append(model.get_output_embeddings())
-    weights = sum(weight.numel() for module in modules for weight in module.parameters(recurse=False))
-    experts = sum(weight.numel() for module in experts_modules(decoder) for weight in module.parameters())
-    return weights - experts, experts
 
 
 class DraftPolicy:

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.nn.functional import linear
 from transformers.pytorch_utils import Conv1D
 
-from grpokit_models import Lora, patch, read_lora
+from grpokit_models import Lora, experts_modules, patch, read_lora
 
 _SHARED: WeakValueDictionary[Hashable, Tensor] = WeakValueDictionary()  # by all samplers of a model
 
@@ -67,6 +67,16 @@ def swap_in_lean_lora(stack: ExitStack, modules: Sequence[Any], dtype: torch.dty
         lora = read_lora(module)
         if lora and lora.down.dtype == lora.up.dtype == module.base_layer.weight.dtype == dtype:
             patch(stack, vars(module), "forward", partial(_lora_forward, module.base_layer, lora))
+
+
+def weights_read(model: Any) -> tuple[int, int]:
+    """How many every step reads, and the experts'. Embeddings and towers are neither."""
+    decoder = model.get_decoder()
+    modules = [module for module in decoder.modules() if not isinstance(module, nn.Embedding)]
+    modules.append(model.get_output_embeddings())
+    weights = sum(weight.numel() for module in modules for weight in module.parameters(recurse=False))
+    experts = sum(weight.numel() for module in experts_modules(decoder) for weight in module.parameters())
+    return weights - experts, experts
 
 
 def fingerprint(modules: Sequence[Any]) -> Hashable:

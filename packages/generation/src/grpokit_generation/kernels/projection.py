@@ -3,8 +3,7 @@
 # mypy: allow-untyped-defs, allow-incomplete-defs
 
 from collections.abc import Sequence
-from functools import cache
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 import triton
@@ -13,26 +12,14 @@ from torch import Tensor
 
 from grpokit_generation.kernels import gating
 from grpokit_generation.kernels.gating import activate
-from grpokit_generation.kernels.gpu import Gpu, gpu_of
+from grpokit_generation.kernels.gpu import gpu_of
 from grpokit_generation.kernels.pdl import pdl_options, prefetch, wait_for_inputs
+from grpokit_generation.kernels.projection_tiles import ceil_div, choose_tiles, power_of_two
 from grpokit_models import Linear
 
 # Weights for each output that are fetched while the previous kernel runs. More only takes bandwidth from that kernel.
 _PREFETCHED = tl.constexpr(256)
-_MIN_SPLIT_DEPTH = 512
-_GATED_BLOCKS = ((16, 0), (32, 0), (32, 16), (64, 0), (64, 8), (64, 16), (64, 32))
 MAX_ROWS = 256  # With more, a matmul is bound by arithmetic, where cuBLAS does better.
-
-
-class Tiles(NamedTuple):
-    rows: int
-    outputs: int
-    more_outputs: int  # Blocks are powers of two, and a second one lets the tiles match the number of SMs.
-    inputs: int
-    splits: int  # of the inputs, so that a narrow matmul still fills the GPU
-    transposed: bool  # Tensor cores want 64 on the left side, which few rows cannot give.
-    warps: int
-    stages: int
 
 
 @triton.jit
@@ -40,6 +27,13 @@ def _block(ptr, first, size, depth, inputs, end, COUNT: tl.constexpr):
     """Rows past the end repeat the last one, which spares the load a mask for them."""
     starts = tl.minimum(first + tl.arange(0, COUNT), size - 1).to(tl.int64) * depth
     return tl.load(ptr + starts[:, None] + inputs[None, :], (inputs < end)[None, :], 0.0)
+
+
+@triton.jit
+def _shared_block(ptr, first, size, depth, inputs, end, COUNT: tl.constexpr):
+    """Of what all programs read. Rows past the end are masked, or they would queue for the last one's cache lines."""
+    lines = first + tl.arange(0, COUNT)[:, None]
+    return tl.load(ptr + lines * depth + inputs[None, :], (lines < size) & (inputs < end)[None, :], 0.0)
 
 
 @triton.jit
@@ -138,16 +132,16 @@ def _project(
     low2 = low
     for block in range(begin, end, INPUTS):
         inputs = block + tl.arange(0, INPUTS)
-        x = _block(x_ptr, top, rows, depth, inputs, end, ROWS)
+        x = _shared_block(x_ptr, top, rows, depth, inputs, end, ROWS)
         weights = _weights(weight_ptr, weight2_ptr, first, size, depth, inputs, end, OUTPUTS, GATED)
         total = _add_matmul(total, x, weights, TRANSPOSED)
         if MORE:
             others = _weights(weight_ptr, weight2_ptr, first + OUTPUTS, size, depth, inputs, end, MORE, True)
             more = _add_matmul(more, x, others, False)
         if RANK:
-            low = _add_matmul(low, x, _block(down_ptr, 0, tl.maximum(rank, 1), depth, inputs, end, RANK), False)
+            low = _add_matmul(low, x, _shared_block(down_ptr, 0, rank, depth, inputs, end, RANK), False)
         if RANK and GATED:
-            low2 = _add_matmul(low2, x, _block(down2_ptr, 0, tl.maximum(rank2, 1), depth, inputs, end, RANK), False)
+            low2 = _add_matmul(low2, x, _shared_block(down2_ptr, 0, rank2, depth, inputs, end, RANK), False)
 
     if TRANSPOSED:
         total = tl.trans(total)
@@ -206,13 +200,13 @@ def _launch(x: Tensor, linears: Sequence[Linear], activation: str | None) -> Ten
     sizes = [linear.weight.shape[0] for linear in (linears[:1] if gated else linears)]
     rank = max(linear.rank for linear in linears)
     if rank:
-        rank = max(16, _power_of_two(rank))
+        rank = max(16, power_of_two(rank))
     tiles = choose_tiles(rows, sum(sizes), depth, gated, rank, x.dtype.itemsize, gpu_of(x.device))
-    span = _ceil_div(_ceil_div(depth, tiles.splits), tiles.inputs) * tiles.inputs
-    splits = _ceil_div(depth, span)
+    span = ceil_div(ceil_div(depth, tiles.splits), tiles.inputs) * tiles.inputs
+    splits = ceil_div(depth, span)
     out = x.new_empty((splits, rows, sum(sizes)), dtype=x.dtype if gated else torch.float32)
-    output_blocks = sum(_ceil_div(size, tiles.outputs + tiles.more_outputs) for size in sizes)
-    grid = _ceil_div(rows, tiles.rows), output_blocks, splits
+    output_blocks = sum(ceil_div(size, tiles.outputs + tiles.more_outputs) for size in sizes)
+    grid = ceil_div(rows, tiles.rows), output_blocks, splits
     three_linears = (*linears, linears[0], linears[0])[:3]
     operands = [operand for linear in three_linears for operand in _operands(linear)]
     _project[grid](
@@ -229,56 +223,3 @@ def _operands(linear: Linear) -> tuple[Any, ...]:
     weight, bias, lora = linear
     down, up, scale = lora or (weight, weight, 0.0)
     return weight, weight.shape[0], weight if bias is None else bias, down, up, linear.rank, scale
-
-
-@cache
-def choose_tiles(rows: int, outputs: int, depth: int, gated: bool, rank: int, itemsize: int, gpu: Gpu) -> Tiles:
-    """About one program for each SM, with as deep a pipeline as shared memory holds."""
-    # A short matmul is over before a pipeline fills, so it gains more from splitting its rows than its inputs.
-    block_rows = max(16, min(128 if gated or depth > 2048 else 64, _power_of_two(rows)))
-    row_blocks = _ceil_div(rows, block_rows)
-    width = 128 if gpu.roomy and rows > 128 and depth > 2048 else 64
-    spare = gpu.sms // (row_blocks * _ceil_div(outputs, width))
-    splits = 1 if gated else max(1, min(8, depth // _MIN_SPLIT_DEPTH, spare))
-    if not gpu.roomy:
-        tiles = Tiles(block_rows, 64, 0, 128 // itemsize, splits, not rank, 4, 4 if block_rows < 64 else 3)
-    elif gated:
-        tiles = _gated_tiles(block_rows, row_blocks, outputs, rank, itemsize, gpu)
-    else:
-        stages = 6 if depth > 2048 and block_rows < 64 else 4
-        tiles = Tiles(block_rows, width, 0, 16384 // (width * itemsize), splits, not rank or block_rows < 64, 4, stages)
-    return _fit_shared_memory(tiles, gated, rank, itemsize, gpu)
-
-
-def _gated_tiles(rows: int, row_blocks: int, outputs: int, rank: int, itemsize: int, gpu: Gpu) -> Tiles:
-    """A gated matmul cannot split its inputs, so only the tiles' width can match it to the number of SMs."""
-    if rows < 64:
-        if not rank and gpu.sms // 2 < _ceil_div(outputs, 64) <= gpu.sms:
-            return Tiles(rows, 64, 0, 256 // itemsize, 1, True, 8, 4)
-        return Tiles(rows, 32, 0, 128 // itemsize, 1, True, 4, 4)  # Several of these share an SM.
-
-    def cost(blocks: tuple[int, int]) -> int:
-        waves = _ceil_div(row_blocks * _ceil_div(outputs, sum(blocks)), gpu.sms)
-        return waves * (2 * sum(blocks) + rows)
-
-    block, more = min(_GATED_BLOCKS, key=cost)
-    tiles = Tiles(rows, block, more, 256 // itemsize, 1, False, rows // 16, 4)
-    is_narrowed = _fit_shared_memory(tiles, True, rank, itemsize, gpu).inputs < tiles.inputs
-    return tiles._replace(stages=5) if is_narrowed else tiles
-
-
-def _fit_shared_memory(tiles: Tiles, gated: bool, rank: int, itemsize: int, gpu: Gpu) -> Tiles:
-    """Narrow the tiles until three stages fit, and take no more stages than do."""
-    lines = tiles.rows + (tiles.outputs + tiles.more_outputs + rank) * (1 + gated)
-    while (fitting := gpu.shared_bytes // (lines * tiles.inputs * itemsize)) < 3:
-        tiles = tiles._replace(inputs=tiles.inputs // 2)
-    return tiles._replace(stages=min(tiles.stages, fitting))
-
-
-# Triton's own versions of these two take microseconds a call.
-def _ceil_div(whole: int, part: int) -> int:
-    return -(-whole // part)
-
-
-def _power_of_two(least: int) -> int:
-    return 1 << (least - 1).bit_length()
