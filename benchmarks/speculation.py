@@ -6,16 +6,19 @@ tokens and the longest row of each are printed too: the times compare only as fa
 
 import argparse
 import json
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from statistics import mean
 
+import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer, PreTrainedModel
 
 from benchmarks.floor import device_name
 from benchmarks.rollout_clock import now
-from benchmarks.workloads import STEPS, build_model, placement, positive, random_prompts
+from benchmarks.workloads import MODELS, STEPS, build_model, placement, positive, random_prompts
+from grpokit.model.origin import Origin
 from grpokit_generation import Sampler, SamplingConfig
+from grpokit_models import MULTI_TOKEN_PREFIX, MultiTokenHead
 
 Prompts = list[list[int]]
 
@@ -25,6 +28,7 @@ class Task:
     model: PreTrainedModel
     prompts: Prompts  # for the warm-up and all rollouts
     stop_token_ids: list[int]
+    head: MultiTokenHead | None
 
 
 @dataclass(frozen=True)
@@ -46,13 +50,28 @@ def trained_task(name: str, data: Path, count: int) -> Task:
     prompts = tokenizer.apply_chat_template(chats, add_generation_prompt=True, return_dict=True)["input_ids"]
     declared = model.generation_config.eos_token_id
     stops = {tokenizer.eos_token_id, *(declared if isinstance(declared, list) else [declared])} - {None}
-    return Task(model.to(device), prompts, sorted(stops))
+    tensors = Origin(name, {}).tensors_under(MULTI_TOKEN_PREFIX)
+    return Task(model.to(device), prompts, sorted(stops), MultiTokenHead(model.config, tensors) if tensors else None)
 
 
-def random_task(name: str, count: int) -> Task:
-    workload = STEPS[name]
+def random_task(options: argparse.Namespace, count: int) -> Task:
+    workload = STEPS[options.workload]
+    workload = replace(workload, model=options.architecture or workload.model)
     prompts = random_prompts(count, workload.prompt_tokens, workload.vocab_size)
-    return Task(build_model(workload.model, *placement()), prompts, list(workload.stop_token_ids))
+    model = build_model(workload.model, *placement())
+    return Task(model, prompts, list(workload.stop_token_ids), random_head(model) if options.random_head else None)
+
+
+def random_head(model: PreTrainedModel) -> MultiTokenHead:
+    """Its layer is the model's last. Its drafts never hold."""
+    body = model.get_decoder()
+    width = body.config.hidden_size
+    tensors = {f"layers.0.{name}": tensor for name, tensor in body.layers[-1].state_dict().items()}
+    tensors |= {
+        f"{name}.weight": torch.zeros(width) for name in ("norm", "pre_fc_norm_embedding", "pre_fc_norm_hidden")
+    }
+    tensors["fc.weight"] = torch.randn(width, 2 * width) / width**0.5
+    return MultiTokenHead(model.config, {MULTI_TOKEN_PREFIX + name: tensor for name, tensor in tensors.items()})
 
 
 def roll_out(sampler: Sampler, prompts: Prompts, generations: int, first_seed: int) -> Outcome:
@@ -84,6 +103,8 @@ def parse_arguments() -> argparse.Namespace:
     source.add_argument("--model", help="a trained chat model: a folder, or a name on the Hub")
     plain = [name for name, workload in STEPS.items() if not (workload.tools or workload.image_pixels)]
     source.add_argument("--workload", choices=plain, help="its model, with random weights")
+    parser.add_argument("--architecture", choices=MODELS, help="in place of the workload's model")
+    parser.add_argument("--random-head", action="store_true", help="give it a multi-token head, to time its passes")
     parser.add_argument("--data", type=Path, help="a JSONL file with a `question` column, such as GSM8K")
     parser.add_argument("--prompts", type=positive, help="the default is 16, or the workload's")
     parser.add_argument("--generations", type=positive, help="the default is 8, or the workload's")
@@ -105,12 +126,15 @@ def parse_arguments() -> argparse.Namespace:
 def main() -> None:
     options = parse_arguments()
     size, count = options.prompts, options.prompts * (options.rollouts + 1)
-    task = trained_task(options.model, options.data, count) if options.model else random_task(options.workload, count)
+    task = trained_task(options.model, options.data, count) if options.model else random_task(options, count)
     config = SamplingConfig(
         max_new_tokens=options.max_completion, temperature=options.temperature, stop_token_ids=task.stop_token_ids
     )
     drafts = {"off": 0, "default": None} | {str(tokens): tokens for tokens in options.fixed}
-    samplers = {setting: Sampler(task.model, config, draft_tokens=tokens) for setting, tokens in drafts.items()}
+    samplers = {
+        setting: Sampler(task.model, config, draft_tokens=tokens, multi_token_head=None if tokens == 0 else task.head)
+        for setting, tokens in drafts.items()
+    }
     for sampler in samplers.values():
         roll_out(sampler, task.prompts[:size], options.generations, first_seed=0)
 

@@ -20,9 +20,10 @@ EXPORTS = {
     "grpokit_loss": "Advantages Head LossBatch LossOutput Objective PolicyTokens TokenLogprobs UnsupportedError "
     "check_liger group_advantages grpo_loss head_of liger_grpo_loss logprobs_from_logits loss_from_logits row_weights "
     "token_logprobs",
-    "grpokit_models": "DELTA_CHUNK FAMILIES RECURRENCE_ARGUMENT UNIT_EPS WRAPPERS Attention AttentionWeights "
-    "Block BorrowerWeights DeltaRule DeltaWeights ExpertWeights Experts Gate GatedMLP Gating Layer "
-    "LayerInputWeights LayerWeights Linear LinearHead Lora MLPWeights ModelSpec Norm OtherMLP Patches Recurrence "
+    "grpokit_models": "DELTA_CHUNK FAMILIES MULTI_TOKEN_PREFIX RECURRENCE_ARGUMENT UNIT_EPS WRAPPERS Attention "
+    "AttentionWeights Block BorrowerWeights DeltaRule DeltaWeights ExpertWeights Experts Gate GatedMLP Gating Layer "
+    "LayerInputWeights LayerWeights Linear LinearHead Lora MLPWeights ModelSpec MultiTokenHead Norm "
+    "OtherMLP Patches Recurrence "
     "Recurrent Reference Routers ShortConv Stacked StandIn UnknownHead UnknownMixer UnsupportedError apply_gate "
     "attention_implementation cached_values_per_token describe eval_mode exact_attention experts_modules "
     "forced_routes gated_delta_rule has_experts is_eight_bit is_hooked is_stock_code is_stock_module "

@@ -75,7 +75,8 @@ class Builder:
         eval_engine = engine
         if eval_args := settings.for_evaluation(args):
             with policy.kernels.active():
-                eval_engine = new_sampler(model, settings.sampling(eval_args, stops), tokenizer, args)
+                eval_sampling = settings.sampling(eval_args, stops)
+                eval_engine = new_sampler(model, eval_sampling, tokenizer, args, self.paths.multi_token_head)
             eval_source = self._source(eval_engine, planner.sampling_with(eval_engine, eval_args), eval_args, lockstep)
         if args.reward_workers:
             self.paths.reasons["Scoring during the rollout"] = _why_scoring_waits(self.plugins, engine, args)

@@ -35,6 +35,7 @@ from grpokit.hf.overrides import Overrides, check_upstream
 from grpokit.metrics.evaluation import ComputeMetrics, Evaluator
 from grpokit.model.fast_paths import FastPaths
 from grpokit.model.loading import load_model
+from grpokit.model.origin import Origin
 from grpokit.model.places import Model, processor_files
 from grpokit.plugins import Plugins
 from grpokit.reporting.observers import Observers
@@ -143,7 +144,7 @@ class GRPOTrainer(Overrides):
                     callbacks=callbacks,
                     optimizers=optimizers,
                 )
-            self._build()
+            self._build(loaded.origin)
         self.compute_metrics = compute_metrics
         self._identity = loaded.identity
         processor = processing_class if isinstance(processing_class, ProcessorMixin) else None
@@ -274,10 +275,10 @@ class GRPOTrainer(Overrides):
     def predict(self, *args: object, **kwargs: object) -> NoReturn:
         raise NotImplementedError("GRPO has no labels to predict. Use evaluate, with log_completions to see samples.")
 
-    def _build(self) -> None:
+    def _build(self, origin: Origin) -> None:
         model, args = self.model, self.args
         hooks.adapt_accelerator(self.accelerator, args, self._ranks)
-        self._paths = paths = FastPaths(model, args)
+        self._paths = paths = FastPaths(model, args, origin)
         builder = Builder(
             model=model,
             args=args,

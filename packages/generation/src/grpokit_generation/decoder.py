@@ -35,11 +35,16 @@ class Decoder:
         autocast_dtype: torch.dtype | None,
         fuse: bool = False,
         experts: DecodeExperts | None = None,
+        first_layer: int = 0,
     ) -> None:
-        """With `fuse`, the parts that allow it run through a `FusedStep` in place of their modules."""
+        """With `fuse`, the parts that allow it run through a `FusedStep` in place of their modules.
+
+        The model's layers are those of the cache from `first_layer` on.
+        """
         self._model = model
         self._spec = describe(model.config)
         self._cache = cache
+        self._first_layer = first_layer
         self.experts = experts or DecodeExperts(model, cache.dtype, with_kernels=False, enabled=False)
         self._low_precision = None if autocast_dtype is None else LowPrecisionWeights(autocast_dtype)
         self._layers: list[AttentionLayer] | None = None  # What each attention asked for in the last forward.
@@ -84,33 +89,45 @@ class Decoder:
         with self.installed():
             return self.fused
 
-    def prefill(self, prompts: Sequence[Sequence[int]], pages: Sequence[Sequence[Sequence[int]]]) -> None:
+    def prefill(self, prompts: Sequence[Sequence[int]], pages: Sequence[Sequence[Sequence[int]]]) -> PrefillAttention:
         """Store the prompts' keys, values and states. `pages` holds each one's pages in each pool."""
         self.experts.widths = None
         lengths = [len(prompt) for prompt in prompts]
         attention = PrefillAttention(self._cache, lengths, pages)
         recurrence = SequenceRecurrence.of_prompts(self._cache, lengths, pages) if self._cache.state_pools else None
         tokens = upload([token for prompt in prompts for token in prompt], self._cache.device)
-        self._forward(tokens[None], attention.positions[None], attention, recurrence, not self._spec.borrows_keys)
+        inputs = {"input_ids": tokens[None], "logits_to_keep": 1}
+        self._forward(inputs, attention.positions[None], attention, recurrence, not self._spec.borrows_keys)
+        return attention
 
     def decode(self, step: Step, attention: Backend, recurrence: Recurrence | None = None) -> Tensor:
         """The logits after each of the step's tokens. CUDA graphs capture this, so it may read nothing on the host."""
         self.experts.widths = step.widths
-        return self._forward(step.tokens[:, None], step.positions[:, None], attention, recurrence, may_fuse=True)
+        inputs = {"input_ids": step.tokens[:, None], "logits_to_keep": 1}
+        return self._forward(inputs, step.positions[:, None], attention, recurrence, may_fuse=True).logits[:, 0]
+
+    def hidden_states(self, embeds: Tensor, positions: Tensor, attention: Backend, widths: Tensor | None) -> Tensor:
+        """Of a model that has attention in every layer and no head, in a step or with no `widths` in a prefill."""
+        self.experts.widths = widths
+        return self._forward({"inputs_embeds": embeds}, positions, attention, None, may_fuse=True).last_hidden_state
 
     def _forward(
-        self, tokens: Tensor, positions: Tensor, attention: Backend, recurrence: Recurrence | None, may_fuse: bool
-    ) -> Tensor:
-        current = AttentionPass(attention, self._spec)
+        self,
+        inputs: dict[str, Any],
+        positions: Tensor,
+        attention: Backend,
+        recurrence: Recurrence | None,
+        may_fuse: bool,
+    ) -> Any:
+        current = AttentionPass(attention, self._spec, self._first_layer)
         with ExitStack() as stack:
             # The first forward runs the model's own modules, to learn what their attention asks for.
             if may_fuse and self._fused_step and self._layers is not None:
                 stack.enter_context(self._fused_step.active(self._layers, positions))
             output = self._model(
-                input_ids=tokens,
+                **inputs,
                 position_ids=positions,
                 use_cache=False,
-                logits_to_keep=1,
                 return_dict=True,
                 grpokit_pass=current,
                 **self._options,
@@ -119,4 +136,4 @@ class Decoder:
         if not current.is_complete:
             raise Unsupported("not every layer of the model uses transformers' attention interface")
         self._layers = current.layers
-        return output.logits[:, 0]
+        return output

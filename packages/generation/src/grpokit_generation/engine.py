@@ -1,31 +1,39 @@
 """The device's side of sampling: the cache, the row table, and steps over them, in CUDA graphs where they can be."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from grpokit_generation import attention, drafts, recurrence, routers, steps
 from grpokit_generation.cache import Cache
 from grpokit_generation.config import MAX_DRAFT, SamplingConfig
 from grpokit_generation.decoder import Decoder
 from grpokit_generation.draft_states import DraftedRecurrence
 from grpokit_generation.experts import DecodeExperts
 from grpokit_generation.graphs import BUCKETS, CHEAP_TOKENS, Shape, StepGraphs, bucket_for
-from grpokit_generation.interface import Backend
+from grpokit_generation.head_drafts import HeadDrafts, with_head
+from grpokit_generation.operations import operations
 from grpokit_generation.pages import MAX_WIDTH, Pages, pages_for
 from grpokit_generation.route_log import RouteLog
-from grpokit_generation.routing import Gate, RouteTable, Routing
+from grpokit_generation.routing import RouteTable, Routing
 from grpokit_generation.rows import RECENT, RowTable
 from grpokit_generation.scheduler import Prefix, Scheduler
 from grpokit_generation.steps import Step, lay_out
 from grpokit_generation.support import reason_against_graphs
 from grpokit_generation.transfers import upload
 from grpokit_generation.weights import weights_read
-from grpokit_models import Recurrence, Routers, UnsupportedError, describe, read_routers, reason_against_triton
+from grpokit_models import (
+    MultiTokenHead,
+    Recurrence,
+    Routers,
+    UnsupportedError,
+    describe,
+    read_routers,
+    reason_against_triton,
+)
 
 PREFILL_TOKENS = 8192
 _USUAL_ROUTED_SHARE = 1 / 16  # of the experts that a token takes, where the routers are not known
@@ -34,32 +42,6 @@ _BURST = RECENT // (1 + MAX_DRAFT)
 
 def kernels_serve(device: torch.device, dtype: torch.dtype) -> bool:
     return dtype != torch.float64 and reason_against_triton(device) is None
-
-
-class Operations(NamedTuple):
-    """The parts of a step around the model's forward pass."""
-
-    # Writes each row's drafts behind its text. Any guess is safe, so a model's own multi-token head fits in here.
-    draft: Callable[[RowTable, Tensor], None]
-    locate: Callable[[RowTable, Tensor, bool], Step]
-    attention: Callable[[Cache, RowTable, Step], Backend]
-    recurrence: Callable[[Cache, RowTable, Step], Recurrence]
-    gate: Gate
-    advance: Callable[[RowTable, Step, Tensor], None]
-
-
-def operations(with_kernels: bool) -> Operations:
-    if not with_kernels:
-        return Operations(
-            drafts.draft, steps.locate, attention.StepAttention, recurrence.StepRecurrence, routers.gate, steps.advance
-        )
-    from grpokit_generation.kernels.attention import StepAttention
-    from grpokit_generation.kernels.drafts import draft
-    from grpokit_generation.kernels.recurrence import StepRecurrence
-    from grpokit_generation.kernels.routers import gate
-    from grpokit_generation.kernels.steps import advance, locate
-
-    return Operations(draft, locate, StepAttention, StepRecurrence, gate, advance)
 
 
 def _routers_of(model: Any) -> tuple[Routers | None, str | None]:
@@ -90,9 +72,10 @@ class Engine:
         fuse: bool = True,
         serve_experts: bool = True,
         record_routes: bool = False,
+        head: MultiTokenHead | None = None,
     ) -> None:
         self.device: torch.device = model.device
-        self.cache = Cache(describe(model.config), dtype, self.device)
+        self.cache = Cache(with_head(describe(model.config), head), dtype, self.device)
         self.weights_read = weights_read(model)
         routers, self.no_routes_reason = _routers_of(model)
         self.routed_share = routers.gating.top_k / routers.gating.experts if routers else _USUAL_ROUTED_SHARE
@@ -106,13 +89,16 @@ class Engine:
         self.route_log: RouteLog | None = None  # during a rollout that records routes
         experts = DecodeExperts(model, dtype, with_kernels=self.has_kernels, enabled=serve_experts)
         self.decoder = Decoder(model, self.cache, autocast_dtype, fuse and self.has_kernels, experts)
+        self.head_drafts = head and HeadDrafts(
+            model, head, self.cache, self.table, self.operations, fuse and self.has_kernels
+        )
         self.graphs: StepGraphs | None = None
         if self.has_kernels and self.device.type == "cuda":
             self.graphs = StepGraphs(self.device, reason_against_graphs(model))
         # Steps between two reports, and how many reports the host stays behind so that the device always has work.
         self.burst, self.lag = (_BURST, 1) if self.has_kernels else (1, 0)
-        self._layouts = torch.empty(3 * BUCKETS[-1], dtype=torch.int64, device=self.device)
-        self._rows: Sequence[tuple[int, int]] | None = None  # that the layout holds
+        self._layouts = torch.empty(2, 3 * BUCKETS[-1], dtype=torch.int64, device=self.device)  # to step, to draft
+        self._rows: dict[bool, Sequence[tuple[int, int]]] = {}  # that each layout holds
         self._captures_late = True
 
     @property
@@ -133,10 +119,11 @@ class Engine:
         one_row = [shape.row_pages(longest_prompt - 1, max_new_tokens) for shape in shapes]
         columns = self.cache.widen_tables(pages_for(longest_prompt) + pages_for(max_new_tokens))
         self.table.clear()
-        self._rows = None
-        with self.decoder.installed() as fingerprint, self.cache.in_use(), self._routed():
+        self._rows.clear()
+        drafting = self.head_drafts.installed() if self.head_drafts else nullcontext()
+        with self.decoder.installed() as fingerprint, drafting as of_head, self.cache.in_use(), self._routed():
             if self.graphs:
-                self.graphs.keep_for((columns, fingerprint))
+                self.graphs.keep_for((columns, fingerprint, of_head))
             yield Scheduler(Pages(shapes, budget, one_row, max_rows), max_rows, max_new_tokens)
 
     def prepare(self, rows: int, *, beside_threads: bool = False) -> None:
@@ -151,25 +138,34 @@ class Engine:
                 self._prepare(Shape(bucket, wide=True))
             if bucket <= bucket_for(rows):
                 self._prepare(Shape(bucket, wide=False))
+            if self.head_drafts and beside_threads and bucket <= min(bucket_for(rows), CHEAP_TOKENS // 2):
+                for drafts in range(MAX_DRAFT):
+                    self._prepare(Shape(bucket, wide=False, drafts=1 + drafts))
         self._captures_late = not beside_threads
 
     def prefill(self, prefixes: Sequence[Prefix]) -> None:
         for batch in _prefill_batches(prefixes):
             with self._recording_prefill(batch):
-                self.decoder.prefill([prefix.tokens for prefix in batch], [prefix.pages or [] for prefix in batch])
+                attention = self.decoder.prefill([one.tokens for one in batch], [one.pages or [] for one in batch])
+            if self.head_drafts:
+                self.head_drafts.after_prefill(batch, attention)
 
-    def run(self, rows: Sequence[tuple[int, int]], steps: int, *, try_drafts: bool) -> None:
-        """Queue steps for rows, each a slot and a width. `try_drafts` lets narrow steps count how drafts would do."""
-        tokens = sum(width for _, width in rows)
-        shape = Shape(bucket_for(tokens) if self.has_kernels else tokens, wide=tokens > len(rows))
-        if self._captures_late:
-            self._prepare(shape)
-        if rows != self._rows:
-            self._lay_out(rows, shape)
-        if try_drafts and not shape.wide:
-            self.operations.draft(self.table, self._layout(shape))
-        run = self.graphs.replay if self.graphs and self.graphs.holds(shape) else self._step
-        for _ in range(steps):
+    def run(self, rows: Sequence[tuple[int, int]], steps: int, *, drafts: int, try_drafts: bool) -> None:
+        """Queue steps for rows, each a slot and a width, of which `drafts` tokens are drafts.
+
+        `try_drafts` lets narrow steps count how drafts would do.
+        """
+        shapes = [self._ready(rows)]
+        tries = try_drafts and not shapes[0].wide and 2 * len(rows) <= CHEAP_TOKENS
+        if self.head_drafts and (drafts or tries):
+            drafting = self._ready([(slot, 1) for slot, _ in rows], drafts or 1)
+            shapes = [drafting, *shapes] * steps if drafts else [drafting, *shapes * steps]
+        else:
+            if tries:
+                self.operations.draft(self.table, self._layout(shapes[0]))
+            shapes *= steps
+        for shape in shapes:
+            run = self.graphs.replay if self.graphs and self.graphs.holds(shape) else self._step
             run(shape)
 
     @contextmanager
@@ -181,11 +177,14 @@ class Engine:
             recurrence = DraftedRecurrence(self.operations.recurrence, *state)
         elif self.cache.state_pools:
             recurrence = self.operations.recurrence(*state)
+        attention = self.operations.attention(*state)
         with self._recording_step(step):
-            logits = self.decoder.decode(step, self.operations.attention(*state), recurrence)
+            logits = self.decoder.decode(step, attention, recurrence)
         yield logits
         if isinstance(recurrence, DraftedRecurrence):
             recurrence.keep_accepted()
+        if self.head_drafts:
+            self.head_drafts.after_step(step, attention)
 
     @contextmanager
     def _routed(self) -> Iterator[None]:
@@ -216,7 +215,10 @@ class Engine:
     def _step(self, shape: Shape) -> None:
         """This is what a graph holds."""
         layout = self._layout(shape)
-        if shape.wide:
+        if self.head_drafts and shape.drafts:
+            self.head_drafts.draft(layout, shape.drafts)
+            return
+        if shape.wide and not self.head_drafts:
             self.operations.draft(self.table, layout)
         step = self.operations.locate(self.table, layout, shape.wide)
         with self.verifying(step) as logits:
@@ -224,14 +226,23 @@ class Engine:
         if self._routes:
             self._routes.hold_ended_rows()
 
+    def _ready(self, rows: Sequence[tuple[int, int]], drafts: int = 0) -> Shape:
+        tokens = sum(width for _, width in rows)
+        shape = Shape(bucket_for(tokens) if self.has_kernels else tokens, tokens > len(rows), drafts)
+        if self._captures_late:
+            self._prepare(shape)
+        if rows != self._rows.get(drafts > 0):
+            self._lay_out(rows, shape)
+        return shape
+
     def _prepare(self, shape: Shape) -> None:
         if self.graphs and not self.graphs.is_ready(shape):
             self._lay_out([], shape)  # Warming up runs the step, which must change nothing.
             self.graphs.prepare(self._step, shape)
 
     def _layout(self, shape: Shape) -> Tensor:
-        return self._layouts[: 3 * shape.tokens].view(3, -1)
+        return self._layouts[int(shape.drafts > 0), : 3 * shape.tokens].view(3, -1)
 
     def _lay_out(self, rows: Sequence[tuple[int, int]], shape: Shape) -> None:
         self._layout(shape).copy_(upload(lay_out(rows, shape.tokens), self.device))
-        self._rows = rows
+        self._rows[shape.drafts > 0] = rows

@@ -67,7 +67,8 @@ class FusedStep:
 class _Pass:
     def __init__(self, step: FusedStep, asked: Sequence[AttentionLayer], positions: Tensor) -> None:
         self._step = step
-        self._asked = {layer.number: layer for layer in asked}
+        attending = [number for number, layer in enumerate(step.spec.layers) if isinstance(layer.mixer, Attention)]
+        self._asked = dict(zip(attending, asked, strict=True))
         self._positions = positions
         self._rotations: dict[str, tuple[Tensor, Tensor]] = {}
         self._streams: dict[Tensor, Stream] = {}  # by its placeholder, while a fused layer's result is on its way

@@ -20,6 +20,7 @@ CHEAP_TOKENS = 256  # Up to here, a step takes little longer for having more tok
 class Shape(NamedTuple):
     tokens: int
     wide: bool  # whether a row may have several
+    drafts: int = 0  # If any, this is no step: a multi-token head drafts so many tokens a row.
 
 
 def bucket_for(tokens: int) -> int:

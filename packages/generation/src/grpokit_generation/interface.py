@@ -26,10 +26,10 @@ Backend = Callable[[AttentionLayer, Tensor, Tensor, Tensor], Tensor]  # (layer, 
 class AttentionPass:
     """One forward's attention. It reaches the layers as a keyword argument and checks what they ask for."""
 
-    def __init__(self, backend: Backend, spec: ModelSpec) -> None:
+    def __init__(self, backend: Backend, spec: ModelSpec, first_layer: int = 0) -> None:
         self.backend = backend
-        mixers = (layer.mixer for layer in spec.layers)
-        self._described = [(number, mixer) for number, mixer in enumerate(mixers) if isinstance(mixer, Attention)]
+        mixers = enumerate((layer.mixer for layer in spec.layers), first_layer)
+        self._described = [(number, mixer) for number, mixer in mixers if isinstance(mixer, Attention)]
         self.layers: list[AttentionLayer] = []  # What each layer so far has asked for. They hold no weights.
 
     @property

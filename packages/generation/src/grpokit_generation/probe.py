@@ -10,17 +10,17 @@ from torch import Tensor
 from transformers import GenerationConfig
 
 from grpokit_generation.completion import Transcript
-from grpokit_generation.config import SamplingConfig
+from grpokit_generation.config import MAX_DRAFT, SamplingConfig
 from grpokit_generation.engine import Engine
 from grpokit_generation.fallback import Batching, left_padded
 from grpokit_generation.model_state import without_generation_defaults
-from grpokit_generation.rows import Field, Row
+from grpokit_generation.rows import EMPTY_SLOT, Field, Row
 from grpokit_generation.scheduler import Prefix, Request, Scheduler
 from grpokit_generation.steps import Step, lay_out
 from grpokit_generation.stops import Stops
 from grpokit_generation.support import Unsupported
 from grpokit_generation.transfers import upload
-from grpokit_models import Reference, exact_attention, probe_tokens, run_probe, unwrap
+from grpokit_models import MultiTokenHead, Reference, exact_attention, probe_tokens, run_probe, unwrap
 
 _PROMPT_LENGTHS = (6, 3)
 # The padding is odd, as it would not show in a model that pools keys in windows if it filled a whole number of them.
@@ -40,16 +40,21 @@ class _Attempt(NamedTuple):
 
 
 def proven_engine(
-    model: Any, config: SamplingConfig, dtype: torch.dtype, autocast_dtype: torch.dtype | None, record_routes: bool
+    model: Any,
+    config: SamplingConfig,
+    dtype: torch.dtype,
+    autocast_dtype: torch.dtype | None,
+    record_routes: bool,
+    head: MultiTokenHead | None = None,
 ) -> tuple[Engine | None, str | None]:
     """The fastest engine that passes its probe, or the reason why there is none."""
 
-    def attempt(fuse: bool, serve_experts: bool) -> _Attempt:
+    def attempt(fuse: bool, serve_experts: bool, head: MultiTokenHead | None = None) -> _Attempt:
         engine = None
 
         def check() -> str | None:
             nonlocal engine
-            engine = Engine(unwrap(model), config, dtype, autocast_dtype, fuse, serve_experts, record_routes)
+            engine = Engine(unwrap(model), config, dtype, autocast_dtype, fuse, serve_experts, record_routes, head)
             try:
                 return _check_engine(engine, model)
             except Unsupported as error:
@@ -74,6 +79,12 @@ def proven_engine(
         if not stock.failure:
             warnings.warn(f"Decoding runs the model's own experts, which is slower: {best.failure}", stacklevel=4)
         best = stock
+    if head and best.engine and not best.failure:
+        drafting = attempt(best.unfused is None, best.engine.decoder.experts.served, head)
+        if trouble := drafting.failure or (not best.lost_graphs and drafting.lost_graphs):
+            warnings.warn(f"Decoding runs without the multi-token head: {trouble}", stacklevel=4)
+        else:
+            best = best._replace(engine=drafting.engine)
     if best.unfused:
         warnings.warn(f"Decoding runs the model's own modules, not the faster fused step: {best.unfused}", stacklevel=4)
     if best.engine:
@@ -99,6 +110,8 @@ def _check_engine(engine: Engine, model: Any) -> str | None:
         if mismatch := reference.mismatch(_forced_logits(engine, scheduler, tokens)):
             return f"the engine's logits differ from the model's own by {mismatch}"
         engine.prepare(1)
+        if engine.head_drafts:
+            engine.run([(EMPTY_SLOT, 1 + MAX_DRAFT)], 1, drafts=MAX_DRAFT, try_drafts=False)
     return None
 
 

@@ -91,7 +91,7 @@ class RequestLoop:
         return RolloutStats(tokens_per_pass, self._steps, self._scheduler.preemptions, self._scheduler.pages.nbytes)
 
     def submit(self, number: int, group: Sequence[Transcript]) -> list[Request]:
-        prefix = Prefix(number, group[0].prompt[:-1])
+        prefix = Prefix(number, group[0].prompt[:-1], group[0].prompt[-1])
         requests = [Request(prefix, member, transcript) for member, transcript in enumerate(group)]
         self._scheduler.waiting += requests
         return requests
@@ -155,7 +155,7 @@ class RequestLoop:
         rows = [(request.slot, width) for request, width in burst.widths.items()]
         if self._routes:
             self._routes.before_burst(burst.widths, burst.steps)
-        engine.run(rows, burst.steps, try_drafts=self._policy.is_adaptive)
+        engine.run(rows, burst.steps, drafts=burst.drafts, try_drafts=self._policy.is_adaptive)
         routes = self._routes.after_burst(burst.widths, burst.steps) if self._routes else None
         for request, width in burst.widths.items():
             request.least_fed += burst.steps * (width - burst.drafts)

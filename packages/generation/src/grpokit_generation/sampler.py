@@ -22,7 +22,7 @@ from grpokit_generation.speculation import DraftPolicy, step_cost
 from grpokit_generation.stops import Stops
 from grpokit_generation.support import Unsupported, reason_against_engine
 from grpokit_generation.turns import Callbacks, OnGroup, OnTurn, Respond, Turns
-from grpokit_models import cached_values_per_token
+from grpokit_models import MultiTokenHead, cached_values_per_token
 
 
 class Sampler:
@@ -39,6 +39,7 @@ class Sampler:
         draft_tokens: Tokens that the engine guesses for a row in each pass, from 0 to 3. They change no token.
             `None` guesses only while that pays. Also an attribute.
         record_routes: Whether the completions of a mixture of experts hold the experts that each token was sent to.
+        multi_token_head: The checkpoint's own, which then makes the drafts. It is moved to the model's device.
 
     The attribute `on_step` may hold a function to call every few tokens, whose error ends the sampling. `stats`
     describes the last call.
@@ -55,6 +56,7 @@ class Sampler:
         max_rows: int | None = None,
         draft_tokens: int | None = None,
         record_routes: bool = False,
+        multi_token_head: MultiTokenHead | None = None,
     ) -> None:
         if not isinstance(config, SamplingConfig):
             raise TypeError(f"config must be a SamplingConfig, got {type(config).__name__}.")
@@ -66,6 +68,7 @@ class Sampler:
         self._stops = Stops(config, tokenizer)
         self._autocast_dtype = autocast_dtype
         self._record_routes = record_routes
+        self._head = multi_token_head
         self.max_cache_bytes = max_cache_bytes
         self.max_rows = max_rows
         self.draft_tokens = draft_tokens
@@ -100,6 +103,11 @@ class Sampler:
         if not self._record_routes:
             return "record_routes is off"
         return self._engine.no_routes_reason if self._engine else "only the rollout engine records routes"
+
+    @property
+    def drafts_with_head(self) -> bool:
+        """Whether a multi-token head was given, and has passed the engine's probe."""
+        return bool(self._engine and self._engine.head_drafts)
 
     @property
     def captures(self) -> int:
@@ -226,7 +234,7 @@ class Sampler:
         self._leave_engine(reason_against_engine(self._model, self._config))
         if self._fallback_reason is None:
             self._engine, self._fallback_reason = proven_engine(
-                self._model, self._config, self._dtype, self._autocast_dtype, self._record_routes
+                self._model, self._config, self._dtype, self._autocast_dtype, self._record_routes, self._head
             )
         self._placement = placement
 

@@ -25,6 +25,7 @@ class Prefix:
 
     number: int
     tokens: Sequence[int]
+    following: int = 0  # the prompt's last token
     pages: list[list[int]] | None = None  # in each pool, while it is in the cache
     references: int = 0
 

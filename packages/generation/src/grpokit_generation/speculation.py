@@ -17,6 +17,7 @@ from grpokit_generation.rows import MAX_ROWS
 
 _LEAST_GAIN = 1.03
 _SECOND_PASS = 10  # microseconds for a recurrent layer's four launches. It is an estimate, not a fit.
+_HEAD_PASS = 100  # microseconds for the small kernels of a multi-token head's draft
 _MEMORY = 0.97  # What is left of a try's weight after each report.
 _PRIOR_TRIES = 16  # A row's own rate counts once it has had about this many.
 
@@ -31,6 +32,7 @@ class StepCost(NamedTuple):
     per_row: float = 0.0  # to read and write its recurrent states
     experts: float = 0.0  # to read all of them
     routed_share: float = 1.0  # of the experts, for one token
+    per_draft: float = 0.0  # for a pass through a multi-token head and the output head
 
 
 def step_cost(engine: Engine) -> StepCost | None:
@@ -42,6 +44,7 @@ def step_cost(engine: Engine) -> StepCost | None:
     layers = len(engine.cache.data)
     dense, experts = engine.weights_read
     a_weight = engine.cache.dtype.itemsize / bytes_per_us
+    head = engine.head_drafts
     return StepCost(
         fixed=layers * (18 if engine.decoder.fused else 80) + dense * a_weight,
         per_token=0.01 * layers + 2 * (dense + experts * engine.routed_share) / flops_per_us,
@@ -51,6 +54,7 @@ def step_cost(engine: Engine) -> StepCost | None:
         per_row=2 * sum(pool.shape.state_bytes for pool in engine.cache.pools) / bytes_per_us,
         experts=experts * a_weight,
         routed_share=engine.routed_share,
+        per_draft=_HEAD_PASS + (head.weights_read + head.output_weights) * a_weight if head else 0.0,
     )
 
 
@@ -85,7 +89,7 @@ class DraftPolicy:
 
         def time_a_token(cost: StepCost, drafts: int) -> float:
             """The slowest rows decide how many steps there are, and all rows what the steps hold."""
-            shared = cost.fixed + cost.wide * bool(drafts)
+            shared = cost.fixed + cost.wide * bool(drafts) + cost.per_draft * drafts
             own = cost.per_token * bucket_for(len(slots) * (1 + drafts)) + cost.per_cached_token * cached_tokens
             own += cost.per_row * len(slots) * (1 + mean * bool(drafts))  # An accepted draft takes a second pass.
             shared += cost.experts * (1 - (1 - cost.routed_share) ** (len(slots) * (1 + drafts)))

@@ -74,6 +74,11 @@ def advance(table: RowTable, step: Step, logits: Tensor) -> None:
     table[Field.FED][slots] = table[Field.COUNT][slots].minimum(ends)
 
 
+def draw_all(table: RowTable, step: Step, logits: Tensor) -> tuple[Tensor, Tensor]:
+    """The token that each of the step's tokens draws if the drafts before it hold, and its log-prob."""
+    return _draw(table, step.slots, step.numbers, step.numbers - table[Field.COUNT][step.slots], logits)
+
+
 def _draw(table: RowTable, slots: Tensor, numbers: Tensor, depths: Tensor, logits: Tensor) -> tuple[Tensor, Tensor]:
     """A token's depth is how many drafts it follows, itself included."""
     seen = None

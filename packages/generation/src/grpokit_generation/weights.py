@@ -73,7 +73,8 @@ def weights_read(model: Any) -> tuple[int, int]:
     """How many every step reads, and the experts'. Embeddings and towers are neither."""
     decoder = model.get_decoder()
     modules = [module for module in decoder.modules() if not isinstance(module, nn.Embedding)]
-    modules.append(model.get_output_embeddings())
+    if output_head := model.get_output_embeddings():
+        modules.append(output_head)
     weights = sum(weight.numel() for module in modules for weight in module.parameters(recurse=False))
     experts = sum(weight.numel() for module in experts_modules(decoder) for weight in module.parameters())
     return weights - experts, experts

@@ -26,6 +26,7 @@ from grpokit_models.layer_weights import (
     read_norm,
 )
 from grpokit_models.linear import Linear, Lora, is_eight_bit, read_linear, read_lora
+from grpokit_models.multi_token import MULTI_TOKEN_PREFIX, MultiTokenHead
 from grpokit_models.patching import Patches, attention_implementation, eval_mode, patch, unwrap
 from grpokit_models.probe import Reference, exact_attention, logit_errors, probe_tokens, rounding_of, run_probe
 from grpokit_models.recurrent import (
@@ -66,6 +67,7 @@ from grpokit_models.triton_trial import reason_against_triton
 __all__ = [
     "DELTA_CHUNK",
     "FAMILIES",
+    "MULTI_TOKEN_PREFIX",
     "RECURRENCE_ARGUMENT",
     "UNIT_EPS",
     "WRAPPERS",
@@ -88,6 +90,7 @@ __all__ = [
     "Lora",
     "MLPWeights",
     "ModelSpec",
+    "MultiTokenHead",
     "Norm",
     "OtherMLP",
     "Patches",

@@ -35,6 +35,7 @@ class Family:
     attention_softcap: bool = False  # Whether `config.attn_logit_softcapping` applies.
     sinks: bool = False
     borrowed_keys: bool = False  # Whether `config.num_kv_shared_layers` applies.
+    multi_token_head: bool = False  # Whether its checkpoints may hold a `MultiTokenHead`.
     logits: Mapping[str, LogitEffect] = field(default_factory=dict)
     tiny: Mapping[str, Any] = field(default_factory=dict)  # Settings that make a tiny model use every part.
 

@@ -6,12 +6,15 @@ from dataclasses import replace
 from transformers import PreTrainedTokenizerBase
 
 from grpokit.config import GRPOConfig, settings
+from grpokit.model.origin import Origin
 from grpokit.model.places import Model
 from grpokit.model.probes import proven_head, proven_layer_kernels
 from grpokit_generation import Sampler, SamplingConfig
 from grpokit_loss import Head, UnsupportedError
 from grpokit_models import (
+    MULTI_TOKEN_PREFIX,
     DeltaRule,
+    MultiTokenHead,
     Patches,
     Routers,
     describe,
@@ -28,13 +31,18 @@ _NO_GPU = "they need a CUDA device"
 
 
 class FastPaths:
-    def __init__(self, model: Model, args: GRPOConfig) -> None:
-        self._model, self._args = model, args
+    def __init__(self, model: Model, args: GRPOConfig, origin: Origin) -> None:
+        self._model, self._args, self._origin = model, args, origin
+        self.multi_token_head: MultiTokenHead | None = None
         self.reasons: dict[str, str | None] = {}  # None for a path that is on
 
     def sampler(self, sampling: SamplingConfig, tokenizer: PreTrainedTokenizerBase, replaced: bool) -> Sampler:
         """`replaced` says that a rollout_func samples instead."""
-        sampler = new_sampler(self._model, sampling, tokenizer, self._args)
+        self.multi_token_head = None if replaced else self._multi_token_head()
+        sampler = new_sampler(self._model, sampling, tokenizer, self._args, self.multi_token_head)
+        if self.multi_token_head and not sampler.drafts_with_head:
+            self.multi_token_head = None
+            self.reasons["Multi-token head"] = sampler.fallback_reason or "it failed the engine's probe"
         if reason := sampler.fallback_reason:
             _try_generate(self._model, sampling, tokenizer, self._args)
         if reason and sampling.cache_implementation in (None, "static") and not replaced:
@@ -55,6 +63,23 @@ class FastPaths:
             self.reasons["CUDA graphs"] = sampler.no_graphs_reason
             if self._model.device.type == "cuda" and not sampler.fallback_reason:
                 logger.warning("Decoding runs without CUDA graphs, which is slower: %s", sampler.no_graphs_reason)
+
+    def _multi_token_head(self) -> MultiTokenHead | None:
+        """Only a checkpoint that has one lists this path."""
+        if not (tensors := self._origin.tensors_under(MULTI_TOKEN_PREFIX)):
+            return None
+        asked, head, reason = self._args.draft_tokens, None, None
+        if asked == 0:
+            reason = "draft_tokens is 0"
+        elif asked is None and self._model.device.type != "cuda":
+            reason = "only a GPU drafts by default"
+        else:
+            try:
+                head = MultiTokenHead(self._model.config, tensors)
+            except UnsupportedError as error:
+                reason = str(error)
+        self.reasons["Multi-token head"] = reason
+        return head
 
     def _check_replay(self, reason: str | None) -> None:
         if reason and self._args.routing_replay:
@@ -134,7 +159,11 @@ class FastPaths:
 
 
 def new_sampler(
-    model: Model, sampling: SamplingConfig, tokenizer: PreTrainedTokenizerBase, args: GRPOConfig
+    model: Model,
+    sampling: SamplingConfig,
+    tokenizer: PreTrainedTokenizerBase,
+    args: GRPOConfig,
+    head: MultiTokenHead | None = None,
 ) -> Sampler:
     dtype = settings.autocast_dtype(args)
     return Sampler(
@@ -144,6 +173,7 @@ def new_sampler(
         autocast_dtype=dtype,
         draft_tokens=args.draft_tokens,
         record_routes=args.routing_replay,
+        multi_token_head=head,
     )
 
 

@@ -51,6 +51,9 @@ class Origin:
             and (any(re.search(pattern, name) for pattern in patterns) or (same_names and _root(name) not in own_roots))
         }
 
+    def tensors_under(self, prefix: str) -> dict[str, Tensor]:
+        return {name: read() for name, read in self._tensors.items() if name.startswith(prefix)}
+
     def holds(self, model: Any) -> bool:
         """Whether loading the origin again gives this model's frozen weights."""
         frozen = [(name, weight) for name, weight in model.named_parameters() if not weight.requires_grad]

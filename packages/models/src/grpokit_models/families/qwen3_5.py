@@ -21,11 +21,33 @@ _EXPERTS = {
     "shared_expert_intermediate_size": 16,
 }
 
-QWEN3_5 = Family("qwen3_5_text", "Qwen3.5", recurrent=DeltaRule, mlp=GatedMLP, block=_BLOCK, tiny=_HYBRID | _MROPE)
-QWEN3_5_MOE = Family(
-    "qwen3_5_moe_text", "Qwen3.5 MoE", recurrent=DeltaRule, mlp=Experts, block=_BLOCK, tiny=_HYBRID | _MROPE | _EXPERTS
+QWEN3_5 = Family(
+    "qwen3_5_text",
+    "Qwen3.5",
+    recurrent=DeltaRule,
+    mlp=GatedMLP,
+    block=_BLOCK,
+    multi_token_head=True,
+    tiny=_HYBRID | _MROPE,
 )
-QWEN3_NEXT = Family("qwen3_next", "Qwen3-Next", recurrent=DeltaRule, mlp=Experts, block=_BLOCK, tiny=_HYBRID | _EXPERTS)
+QWEN3_5_MOE = Family(
+    "qwen3_5_moe_text",
+    "Qwen3.5 MoE",
+    recurrent=DeltaRule,
+    mlp=Experts,
+    block=_BLOCK,
+    multi_token_head=True,
+    tiny=_HYBRID | _MROPE | _EXPERTS,
+)
+QWEN3_NEXT = Family(
+    "qwen3_next",
+    "Qwen3-Next",
+    recurrent=DeltaRule,
+    mlp=Experts,
+    block=_BLOCK,
+    multi_token_head=True,
+    tiny=_HYBRID | _EXPERTS,
+)
 
 WITH_VISION = Wrapper("qwen3_5", "Qwen3.5 with vision", tiny_text="qwen3_5_text", tiny_vision="qwen3_5_vision")
 MOE_WITH_VISION = Wrapper(
