@@ -21,6 +21,7 @@ class Contender:
 NO_CHECKPOINTING = {"gradient_checkpointing": False}
 # cuDNN's attention builds a plan for each new length, which is every token of a rollout.
 NO_CUDNN = ("no_cudnn_attention",)
+TUNED = (*NO_CUDNN, "grouped_decoding")
 SLOW_REWARD = ("slow_reward",)
 GRAPHS = (*NO_CUDNN, "force_graphs")
 UNSLOTH_TUNED = {**unsloth_setup.SETTINGS, **NO_CHECKPOINTING, "per_device_train_batch_size": 32}
@@ -31,12 +32,12 @@ CONTENDERS = {
     "grpokit": Contender("grpokit"),
     "trl": Contender("trl"),
     "trl-no-checkpointing": Contender("trl", NO_CHECKPOINTING),
-    "trl-tuned": Contender("trl", NO_CHECKPOINTING, NO_CUDNN),
-    "trl-liger": Contender("trl", NO_CHECKPOINTING, (*NO_CUDNN, "liger_layers")),
+    "trl-tuned": Contender("trl", NO_CHECKPOINTING, TUNED),
+    "trl-liger": Contender("trl", NO_CHECKPOINTING, (*TUNED, "liger_layers")),
     "grpokit-capped": Contender("grpokit", capped=True),
     "grpokit-x10": Contender("grpokit", scale=10, capped=True, baseline="grpokit-capped"),
     "grpokit-lora": Contender("grpokit", lora=True),
-    "trl-lora": Contender("trl", NO_CHECKPOINTING, NO_CUDNN, lora=True),
+    "trl-lora": Contender("trl", NO_CHECKPOINTING, TUNED, lora=True),
     "unsloth": Contender("unsloth", unsloth_setup.SETTINGS, lora=True),
     "unsloth-tuned": Contender("unsloth", UNSLOTH_TUNED, NO_CUDNN, lora=True),
     "unsloth-graphs": Contender("unsloth", UNSLOTH_TUNED, GRAPHS, lora=True),

@@ -22,6 +22,7 @@ class Job:
     slow_reward: bool = False
     liger_layers: bool = False
     no_cudnn_attention: bool = False
+    grouped_decoding: bool = False  # TRL decodes a mixture's experts as grouped matmuls
     force_graphs: bool = False  # Unsloth's graphed decoding, also for a family that it does not list
     model_folder: Path | None = None  # for a library that loads only from disk; the first to need it fills it
 

@@ -16,7 +16,7 @@ from peft import LoraConfig
 from tokenizers import Tokenizer, models, pre_tokenizers
 from transformers import PreTrainedModel, PreTrainedTokenizerFast, PrinterCallback, TrainerCallback
 
-from benchmarks import tool_use, unsloth_setup
+from benchmarks import tool_use, trl_setup, unsloth_setup
 from benchmarks.floor import device_name
 from benchmarks.jobs import LORA_RANK, Job, Timings
 from benchmarks.rollout_clock import RolloutClock, now
@@ -90,6 +90,8 @@ def measure(job: Job) -> Run:
     extras: dict[str, Any] = {"peft_config": adapter}
     with ExitStack() as stack:
         around_first = None
+        if job.library == "trl":
+            trl_setup.help_trl(stack, model, job.grouped_decoding)
         if workload.tools:
             calls = tool_use.ScriptedCalls(workload)
             stack.enter_context(calls.installed())

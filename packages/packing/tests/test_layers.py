@@ -12,7 +12,7 @@ from peft import LoraConfig, get_peft_model
 from torch.utils.checkpoint import create_selective_checkpoint_contexts
 from transformers.models.qwen2 import modeling_qwen2
 
-from grpokit_models import FAMILIES, WRAPPERS, Linear, Lora
+from grpokit_models import FAMILIES, WRAPPERS, Linear, Lora, without_failing_fla
 from grpokit_packing import FusedLayers, layers, pack, packed_attention, recurrence
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
@@ -54,7 +54,8 @@ def build(tiny):
 def assert_exact(fused_calls, rollout, packed, unbatched):
     def run(model, fused, calls):
         exact = copy.deepcopy(model).double()
-        expected = unbatched(exact, *rollout(SHAPES))[0]
+        with without_failing_fla(exact).active():
+            expected = unbatched(exact, *rollout(SHAPES))[0]
         fused_calls.clear()
         with fused.active():
             torch.testing.assert_close(packed(model, *rollout(SHAPES))[0], expected, rtol=1e-5, atol=1e-5)

@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import replace
+from itertools import count
 from typing import Any
 
 import torch
@@ -37,6 +38,7 @@ from grpokit_models import (
 
 PREFILL_TOKENS = 8192
 _USUAL_ROUTED_SHARE = 1 / 16  # of the experts that a token takes, where the routers are not known
+_HEAD_TRY_EVERY = 4  # bursts, since a try reads the whole output head
 _BURST = RECENT // (1 + MAX_DRAFT)
 
 
@@ -100,6 +102,7 @@ class Engine:
         self._layouts = torch.empty(2, 3 * BUCKETS[-1], dtype=torch.int64, device=self.device)  # to step, to draft
         self._rows: dict[bool, Sequence[tuple[int, int]]] = {}  # that each layout holds
         self._captures_late = True
+        self._chances = count()  # to try drafts, in this rollout
 
     @property
     def no_graphs_reason(self) -> str | None:
@@ -120,6 +123,7 @@ class Engine:
         columns = self.cache.widen_tables(pages_for(longest_prompt) + pages_for(max_new_tokens))
         self.table.clear()
         self._rows.clear()
+        self._chances = count()
         drafting = self.head_drafts.installed() if self.head_drafts else nullcontext()
         with self.decoder.installed() as fingerprint, drafting as of_head, self.cache.in_use(), self._routed():
             if self.graphs:
@@ -157,6 +161,8 @@ class Engine:
         """
         shapes = [self._ready(rows)]
         tries = try_drafts and not shapes[0].wide and 2 * len(rows) <= CHEAP_TOKENS
+        if self.head_drafts and tries:
+            tries = next(self._chances) % _HEAD_TRY_EVERY == 0
         if self.head_drafts and (drafts or tries):
             drafting = self._ready([(slot, 1) for slot, _ in rows], drafts or 1)
             shapes = [drafting, *shapes] * steps if drafts else [drafting, *shapes * steps]

@@ -47,13 +47,13 @@ def fla_delta_rule(inputs: Sequence[Tensor], lengths: Sequence[int], states: Ten
 
 
 class _Kernels(torch.autograd.Function):
-    """fla's own function, with `_patches` in force in both directions and nowhere else."""
+    """fla's own function, with `fixed_settings` in force in both directions and nowhere else."""
 
     @staticmethod
     def forward(ctx: Any, *arguments: Tensor) -> tuple[Tensor, Tensor]:
         *inputs, states, offsets, chunks = arguments
         key_dim, value_dim = states.shape[2:]
-        ctx.patches = _patches(key_dim == value_dim == _SOUND_WIDTH)
+        ctx.patches = fixed_settings(key_dim == value_dim == _SOUND_WIDTH)
         with ctx.patches.active():
             return ChunkGatedDeltaRuleFunction.forward(
                 ctx,
@@ -75,7 +75,7 @@ class _Kernels(torch.autograd.Function):
 
 
 @cache
-def _patches(sound_width: bool) -> Patches:
+def fixed_settings(sound_width: bool) -> Patches:
     entries: list[tuple[Namespace, str, object]] = []
     for kernel, wanted in _SETTINGS:
         tuner = kernel if hasattr(kernel, "configs") else kernel.fn

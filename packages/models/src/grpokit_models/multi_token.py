@@ -40,7 +40,8 @@ class MultiTokenHead(nn.Module):
         try:
             gains = torch.cat([own.pop(f"pre_fc_norm_{part}.weight") for part in ("embedding", "hidden")])
             fusion = own.pop("fc.weight")
-            self.fusion = nn.Parameter(fusion * (family.block.norm_offset + gains.float()))  # [W, 2W], with its norms
+            gains = family.block.norm_offset + gains.to(fusion.device, torch.float32)
+            self.fusion = nn.Parameter(fusion * gains)  # [W, 2W], with the weights of the norms ahead of it
             self.body = _one_layer(config.get_text_config(), _with_stacked_experts(own))
         except (KeyError, RuntimeError) as error:
             cause = " ".join(repr(error).split())
