@@ -63,7 +63,7 @@ def random_task(options: argparse.Namespace, count: int) -> Task:
 
 
 def random_head(model: PreTrainedModel) -> MultiTokenHead:
-    """Its layer is the model's last. Its drafts hold more often at a higher temperature, where the noise decides the token."""
+    """Its layer is the model's last. Its drafts hold more often at a higher temperature, where noise decides."""
     body = model.get_decoder()
     width = body.config.hidden_size
     tensors = {f"layers.0.{name}": tensor for name, tensor in body.layers[-1].state_dict().items()}

@@ -53,7 +53,7 @@ if __name__ == "__main__":
     for update in (None, zeros(3, 1536)):
         sum(norm.add_and_normalise(zeros(3, 1536), update, Norm(zeros(1536), 1e-6), torch.bfloat16)).sum().backward()
     for head_norm in (None, Norm(None, 1e-6), Norm(zeros(128), 1e-6, 1.0), Norm(zeros(1536), 1e-6)):
-        kinds = [heads.Heads(0, 12, 128, head_norm, rotated=True)]
-        heads.cut_heads(zeros(3, 1536), kinds, 128, zeros(3, 64), zeros(3, 64))[0].sum().backward()
+        kinds = [heads.Heads(0, 12, 128, head_norm, rotated=True), heads.Heads(1536, 2, 128)]
+        heads.cut_heads(zeros(3, 1792), kinds, 128, zeros(1, 3, 64), zeros(1, 3, 64))[0].sum().backward()
     tiles, ends = Layout([2], [[1]]).tiles(torch.device("cpu"), 64), torch.zeros(3, dtype=torch.int32)
     convolution.convolve(zeros(3, 6144), zeros(6144, 4), None, tiles, ends, silu=True).sum().backward()

@@ -162,7 +162,8 @@ class Engine:
         shapes = [self._ready(rows)]
         tries = try_drafts and not shapes[0].wide and 2 * len(rows) <= CHEAP_TOKENS
         if self.head_drafts and tries:
-            tries = next(self._chances) % _HEAD_TRY_EVERY == 0
+            chance = next(self._chances)  # At the first, the head has read no row yet.
+            tries = chance > 0 and (chance < _HEAD_TRY_EVERY or chance % _HEAD_TRY_EVERY == 0)
         if self.head_drafts and (drafts or tries):
             drafting = self._ready([(slot, 1) for slot, _ in rows], drafts or 1)
             shapes = [drafting, *shapes] * steps if drafts else [drafting, *shapes * steps]

@@ -53,7 +53,7 @@ def _weight(weight_ptr, offset, heads, dims, inside, DIM: tl.constexpr, NORMED: 
 
 
 @triton.jit
-def _finish(
+def _finish_kind(
     raw_ptr, stride, out_ptr, cos_ptr, sin_ptr, weight_ptr, eps, offset,
     COUNT: tl.constexpr, STEP: tl.constexpr, DIM: tl.constexpr, TURNED: tl.constexpr, NORMED: tl.constexpr,
 ):  # fmt: skip
@@ -75,8 +75,8 @@ def _finish(
     tl.store(out_ptr + (token * COUNT + heads) * DIM + dims, out, inside)
 
 
-@triton.jit(do_not_specialize=["tokens"])
-def _finish_backward(
+@triton.jit
+def _finish_kind_backward(
     grad_ptr, out_ptr, raw_ptr, stride, sums_ptr, tokens, cos_ptr, sin_ptr, weight_ptr, eps, offset,
     COUNT: tl.constexpr, STEP: tl.constexpr, DIM: tl.constexpr, TURNED: tl.constexpr, NORMED: tl.constexpr,
 ):  # fmt: skip
@@ -109,10 +109,28 @@ def _finish_backward(
             tl.store(sums_ptr + tl.program_id(0) * DIM + dims, tl.sum(grad_weight, 0, keep_dims=True), dims < DIM)
 
 
+@triton.jit
+def _finish(raw_ptr, stride, out_ptrs, cos_ptr, sin_ptr, weight_ptrs, KINDS: tl.constexpr):
+    """One launch for all kinds, since a small pass waits for the host. Each is as `_constants` gives it."""
+    for i in tl.static_range(len(KINDS)):
+        _finish_kind(raw_ptr + KINDS[i][0], stride, out_ptrs[i], cos_ptr, sin_ptr, weight_ptrs[i], *KINDS[i][1:])
+
+
+@triton.jit(do_not_specialize=["tokens"])
+def _finish_backward(
+    grad_ptrs, out_ptr, raw_ptr, stride, sums_ptrs, tokens, cos_ptr, sin_ptr, weight_ptrs, KINDS: tl.constexpr
+):
+    for i in tl.static_range(len(KINDS)):
+        _finish_kind_backward(
+            grad_ptrs[i], out_ptr + KINDS[i][0], raw_ptr + KINDS[i][0], stride, sums_ptrs[i], tokens, cos_ptr, sin_ptr,
+            weight_ptrs[i], *KINDS[i][1:],
+        )  # fmt: skip
+
+
 def cut_heads(
     joint: Tensor, kinds: Sequence[Heads], dim: int, cos: Tensor | None = None, sin: Tensor | None = None
 ) -> tuple[Tensor, ...]:
-    """`kinds` must cover every column once. The tables are [T, turned channels]."""
+    """`kinds` must cover every column once. The tables are [1, T, turned channels]."""
     weights = [kind.norm.weight if kind.norm else None for kind in kinds]
     return _CutHeads.apply(kinds, dim, joint.contiguous(), cos, sin, *weights)
 
@@ -122,44 +140,36 @@ class _CutHeads(torch.autograd.Function):
     def forward(
         ctx: Any, kinds: Sequence[Heads], dim: int, joint: Tensor, cos: Any, sin: Any, *weights: Tensor | None
     ) -> tuple[Tensor, ...]:
-        ctx.launches = [(kind.first, _settings(kind, dim, cos)) for kind in kinds]
-        ctx.shape = tokens, stride = joint.shape
+        tokens, stride = ctx.shape = joint.shape
+        warps = min(16, 1 << ((max(kind.number for kind in kinds) * dim - 1) // 512).bit_length())
+        ctx.settings = {"KINDS": tuple(_constants(kind, dim, cos) for kind in kinds), "num_warps": warps}
         ctx.save_for_backward(joint if any(kind.norm for kind in kinds) else None, cos, sin, *weights)
         results = tuple(joint.new_empty((tokens, kind.number, dim)) for kind in kinds)
-        for (first, settings), weight, out in zip(ctx.launches, weights, results, strict=True):
-            _finish[(tokens,)](joint[:, first:], stride, out, cos, sin, weight, **settings, enable_fp_fusion=True)
+        _finish[(tokens,)](joint, stride, results, cos, sin, weights, **ctx.settings, enable_fp_fusion=True)
         return results
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
         joint, cos, sin, *weights = ctx.saved_tensors
-        tokens, stride = ctx.shape
-        out, grad_weights = grads[0].new_empty(ctx.shape), []
-        for (first, settings), weight, grad, needed in zip(
-            ctx.launches, weights, grads, ctx.needs_input_grad[5:], strict=True
-        ):
-            programs = min(tokens, _PROGRAMS) if needed else tokens
-            sums = out.new_empty((programs, len(weight)), dtype=torch.float32) if needed else None
-            raw = joint[:, first:] if settings["NORMED"] else None
-            _finish_backward[(programs,)](
-                grad.contiguous(), out[:, first:], raw, stride, sums, tokens, cos, sin, weight,
-                **settings, enable_fp_fusion=True,
-            )  # fmt: skip
-            grad_weights.append(None if sums is None else sums.sum(0))
-        return None, None, out, None, None, *grad_weights
+        (tokens, stride), trained = ctx.shape, ctx.needs_input_grad[5:]
+        programs = min(tokens, _PROGRAMS) if any(trained) else tokens
+        out = grads[0].new_empty(ctx.shape)
+        sums = tuple(
+            out.new_empty((programs, len(weight)), dtype=torch.float32) if needed else None
+            for weight, needed in zip(weights, trained, strict=True)
+        )
+        raw = out if joint is None else joint  # Only norms read it.
+        _finish_backward[(programs,)](
+            tuple(grad.contiguous() for grad in grads), out, raw, stride, sums, tokens, cos, sin, tuple(weights),
+            **ctx.settings, enable_fp_fusion=True,
+        )  # fmt: skip
+        return None, None, out, None, None, *(None if parts is None else parts.sum(0) for parts in sums)
 
 
-def _settings(kind: Heads, dim: int, cos: Any) -> dict[str, Any]:
+def _constants(kind: Heads, dim: int, cos: Any) -> tuple[float, ...]:
+    """Its first column, and then the last arguments of `_finish_kind`."""
     weight, eps, offset = kind.norm or Norm(None, 0.0)
-    normed = dim if weight is None else len(weight)
-    return {
-        "eps": eps,
-        "offset": offset,
-        "COUNT": kind.number,
-        "STEP": kind.step,
-        "DIM": dim,
-        "TURNED": cos.shape[1] if kind.rotated else 0,
-        "NORMED": normed if kind.norm else 0,
-        "num_warps": min(16, triton.next_power_of_2(triton.cdiv(kind.number * dim, 512))),
-    }
+    normed = dim if weight is None else weight.shape[0]
+    turned = cos.shape[2] if kind.rotated else 0
+    return kind.first, eps, offset, kind.number, kind.step, dim, turned, normed if kind.norm else 0

@@ -46,9 +46,9 @@ def _attention(
 ) -> Tensor:
     assert layer.block
     assert isinstance(layer.mixer, Attention)
-    tables = [table.squeeze(0).contiguous() for table in options["position_embeddings"]]
+    tables = [table.contiguous() for table in options["position_embeddings"]]
     if layer.block.half_tables:
-        tables = [torch.cat([table, table], 1) for table in tables]
+        tables = [torch.cat([table, table], 2) for table in tables]
     dim, sinks, gates = layer.mixer.head_dim, None, []
     if isinstance(weights, BorrowerWeights):
         [joint] = projections(x, [weights.query], accumulate=accumulate)
@@ -69,7 +69,7 @@ def _attention(
 
 def _heads_of(weights: AttentionWeights) -> list[Heads]:
     """Queries, keys, values, and any gates."""
-    dim, queries, keys = weights.head_dim, len(weights.query.weight), len(weights.key.weight)
+    dim, queries, keys = weights.head_dim, weights.query.weight.shape[0], weights.key.weight.shape[0]
     step = dim * (1 + weights.gated)
     value_norm = Norm(None, weights.query_norm.eps) if weights.value_norm and weights.query_norm else None
     kinds = [
