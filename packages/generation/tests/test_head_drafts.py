@@ -11,6 +11,7 @@ from transformers import AutoModel
 from grpokit_generation import Sampler, SamplingConfig, engine
 from grpokit_generation.head_drafts import HeadDrafts
 from grpokit_generation.rows import CONTEXT, Field
+from grpokit_generation.speculation import StepCost
 from grpokit_models import MultiTokenHead, UnsupportedError, without_failing_fla
 
 CONFIG = SamplingConfig(max_new_tokens=21, temperature=0.8)
@@ -142,11 +143,21 @@ def test_the_kernels_draft_as_their_twins(kernels, monkeypatch):
     assert found[0] == found[1]
 
 
+@pytest.mark.parametrize(("per_draft", "pays"), [(100, True), (1000, False)])
+def test_a_good_head_drafts_by_default_unless_its_passes_cost_too_much(monkeypatch, per_draft, pays):
+    cost = StepCost(fixed=450, per_token=0.25, per_cached_token=0, wide=78, per_draft=per_draft)
+    monkeypatch.setattr("grpokit_generation.sampler.step_cost", lambda _: cost)
+    model, published = forgetful()
+    sampler = sampler_with_head(model, replace(CONFIG, max_new_tokens=60), published)
+    sampler.sample(PROMPTS, 4, seeds=SEEDS)
+    assert (sampler.stats.tokens_per_pass > 1.3) == pays, sampler.stats
+
+
 @pytest.mark.gpu
 @pytest.mark.filterwarnings("error:Decoding runs")
 @pytest.mark.parametrize("pays", [True, False])
 def test_a_gpu_drafts_by_default_only_with_a_head_that_pays(pays):
-    model, published = forgetful(torch.bfloat16, num_hidden_layers=8, layer_types=["full_attention"] * 8)
+    model, published = forgetful(torch.bfloat16, num_hidden_layers=24, layer_types=["full_attention"] * 24)
     if not pays:
         published.fc.weight.data.neg_()
     sampler = sampler_with_head(model, SamplingConfig(max_new_tokens=100), published)
