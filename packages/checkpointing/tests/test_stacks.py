@@ -1,6 +1,7 @@
 """Checkpointing of plain torch modules."""
 
 import copy
+import gc
 import inspect
 import pickle
 import weakref
@@ -187,8 +188,16 @@ def test_a_layer_that_passes_tensors_on_through_a_dict():
     enable_checkpointing(model)
     torch.testing.assert_close(run(), expected)
     enable_checkpointing(model, reentrant=True)
-    with pytest.raises(ValueError, match="Pass reentrant=False"):
+    with pytest.raises(ValueError, match="Set use_reentrant to False"):
         run()
+
+    enable_checkpointing(model)
+    shared, hidden = {}, torch.ones(2)
+    model[1](model[0](hidden, shared), shared)
+    stored = weakref.ref(shared[0])
+    del shared
+    gc.collect()
+    assert stored() is None, "a pass with no backward, as after an out-of-memory error, must be freed"
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,8 @@
 """Running one layer under `torch.utils.checkpoint`."""
 
+import copy
 import warnings
+from collections import UserDict
 from collections.abc import Callable, Mapping
 from contextlib import nullcontext
 from dataclasses import dataclass
@@ -44,7 +46,7 @@ class Recompute:
         if _shared_tensors(args, kwargs).keys() - shared.keys():
             raise ValueError(
                 f"{type(layer).__name__} stores tensors in a dict or list that it was given, and reentrant "
-                "checkpointing would lose their gradients. Pass reentrant=False."
+                "checkpointing would lose their gradients. Set use_reentrant to False."
             )
         return output
 
@@ -101,14 +103,22 @@ def _lift_tensors(
             gaps.append((index, leaves, slots, structure))
             values[index] = None
 
+    # What layers store in a dict holds their graphs, which hold this call. Autograd hides that cycle from the garbage
+    # collector, so a pass with no backward would never be freed. Hence only the first call gets the dict itself.
+    first, values = [values], _with_copied_dicts(values)
+
     def call(*lifted: Tensor) -> Any:
-        supply, filled = iter(lifted), list(values)
+        supply, filled = iter(lifted), first.pop() if first else _with_copied_dicts(values)
         for index, leaves, slots, structure in gaps:
             whole = [next(supply) if slot in slots else leaf for slot, leaf in enumerate(leaves)]
             filled[index] = whole[0] if structure is None else tree_unflatten(whole, structure)
         return forward(*filled[:positional], **dict(zip(names, filled[positional:], strict=True)))
 
     return call, tensors
+
+
+def _with_copied_dicts(values: list[Any]) -> list[Any]:
+    return [copy.copy(value) if isinstance(value, dict | UserDict) else value for value in values]
 
 
 def _reentrant_checkpoint(call: Callable[..., Any], tensors: list[Tensor], options: dict[str, Any]) -> Any:
