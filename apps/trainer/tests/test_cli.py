@@ -8,6 +8,7 @@ import pytest
 import torch
 from command import DATA, ROWS, command  # noqa: F401
 from datasets import Dataset, DatasetDict
+from safetensors.torch import load_file
 from tiny import flat, make_model, make_tokenizer
 from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification
 
@@ -127,6 +128,14 @@ def test_a_stream_trains_and_evaluates_with_named_columns(grpokit, source):
     assert "(streamed)" in out
     assert re.search(r"eval at step \d: reward [\d.]+", out)
     assert first_seen() == [[{"role": "user", "content": "1 + 1?"}], "a b\n#### 2"]
+
+
+def test_lora_on_experts_needs_no_further_flag(grpokit):
+    make_model("mixtral").save_pretrained("mixture")
+    make_tokenizer().save_pretrained("mixture")
+    flags = "--use_peft --lora_target_parameters experts.gate_up_proj experts.down_proj --output_dir run"
+    assert grpokit(f"{DATA} --model_name_or_path mixture --reward_funcs rewards.py:digits {flags}")[0] == 0
+    assert any("experts" in name for name in load_file("run/adapter_model.safetensors"))
 
 
 def test_qlora_trains_an_adapter_on_quantized_weights(grpokit, monkeypatch):

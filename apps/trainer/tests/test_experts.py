@@ -17,7 +17,7 @@ from grpokit.metrics.averages import Averages
 from grpokit.records import Row
 from grpokit_checkpointing import disable_checkpointing
 from grpokit_generation import Completion, Routes
-from grpokit_models import UnsupportedError, forced_routes, read_routers
+from grpokit_models import UnsupportedError, forced_routes, is_hooked, read_routers
 
 slow = pytest.mark.slow
 EXACT = 2e-5
@@ -227,3 +227,12 @@ def test_gpt_oss_trains_from_mxfp4_and_loads_again(make_trainer, tmp_path, monke
     after = trainer.model(input_ids=ids).logits
     assert (after - before).abs().max() > 1e-3
     torch.testing.assert_close(again(input_ids=ids).logits, after)
+
+
+def test_a_config_that_asks_for_router_logits_keeps_the_fast_paths(make_trainer):
+    plain = make_trainer(make_model("olmoe"))
+    model = make_model("olmoe", output_router_logits=True)
+    model(input_ids=torch.tensor([[5, 6]]))  # which leaves transformers' hooks on the modules
+    assert check_step(make_trainer, model).fast_paths == plain.fast_paths
+    assert model.config.output_router_logits
+    assert not any(map(is_hooked, model.modules()))

@@ -19,7 +19,7 @@ from grpokit.model.fast_paths import FastPaths, new_sampler
 from grpokit.model.places import Model
 from grpokit.model.policy import Policy
 from grpokit.model.reference import Reference
-from grpokit.model.routing import prepare_for_own_loss, router_coefficient
+from grpokit.model.routing import prepare_for_own_loss, router_coefficient, without_router_logits
 from grpokit.model.tokenizer import stop_token_ids
 from grpokit.plugins import Plugins
 from grpokit.records import Span
@@ -157,7 +157,9 @@ def _policy(model: Model, objective: Objective, temperature: float, paths: FastP
     model.eval()
     disable_checkpointing(model)
     with autocast(model.device, dtype):
-        kernels = Patches(without_failing_fla(model).entries + paths.layer_kernels().entries)
+        kernels = Patches(
+            without_failing_fla(model).entries + paths.layer_kernels().entries + without_router_logits(model).entries
+        )
         with kernels.active():
             routers, experts = paths.routers(), paths.grouped_experts()
             if own_loss := bool(balancing) and routers is None:

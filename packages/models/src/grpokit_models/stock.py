@@ -4,6 +4,8 @@ from torch import nn
 
 # Liger, transformers' Hub kernels and grpokit's fused layers compute the same as the code that they replace.
 _STOCK_PACKAGES = ("transformers.", "torch.", "liger_kernel.", "kernels.", "grpokit_packing.")
+# Its hooks only collect outputs on request, and stay for good once a call has asked for hidden states or router logits.
+_CAPTURING = "transformers.utils.output_capturing"
 
 
 def is_stock_module(module: nn.Module, kind: str, *, hooks_allowed: bool = False) -> bool:
@@ -28,8 +30,9 @@ def is_altered(module: nn.Module) -> bool:
 
 
 def is_hooked(module: nn.Module) -> bool:
-    forward_hooks = module._forward_hooks or module._forward_pre_hooks
-    return bool(forward_hooks or module._backward_hooks or module._backward_pre_hooks)
+    if module._forward_pre_hooks or module._backward_hooks or module._backward_pre_hooks:
+        return True
+    return any(_origin(hook) != _CAPTURING for hook in module._forward_hooks.values())
 
 
 def _origin(function: object) -> str:

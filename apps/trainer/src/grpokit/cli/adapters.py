@@ -29,7 +29,7 @@ def lora_config(job: Job) -> LoraConfig | None:
         task_type=job.lora_task_type,
         r=job.lora_r,
         lora_alpha=job.lora_alpha,
-        lora_dropout=job.lora_dropout,
+        lora_dropout=0.0 if job.lora_target_parameters else job.lora_dropout,  # PEFT has none for parameters.
         target_modules=targets[0] if is_pattern else job.lora_target_modules,
         target_parameters=job.lora_target_parameters,
         modules_to_save=job.lora_modules_to_save,

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from grpokit.config import GRPOConfig, settings
 from grpokit.model.places import Model
+from grpokit_models import Patches
 
 logger = logging.getLogger("grpokit")
 
@@ -21,6 +22,13 @@ def router_coefficient(model: Model, args: GRPOConfig) -> float:
             raise ValueError(f"router_aux_loss_coef={asked} needs routers, and {config.model_type} has none. Unset it.")
         return 0.0
     return (getattr(config, "router_aux_loss_coef", None) if asked is None else asked) or 0.0
+
+
+def without_router_logits(model: Model) -> Patches:
+    """A config may ask for them in every pass. The trainer reads the routers itself, or asks where it needs them."""
+    config = model.config.get_text_config()
+    asks = getattr(config, "output_router_logits", False)
+    return Patches(((vars(config), "output_router_logits", False),) if asks else ())
 
 
 def prepare_for_own_loss(args: GRPOConfig) -> None:
