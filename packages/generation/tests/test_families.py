@@ -94,7 +94,7 @@ def test_lora_takes_the_engine(options):
         ("rwkv", {"num_attention_heads": None}, "'rwkv'"),
         ("lfm2_moe", {"layer_types": ["conv", "full_attention"]}, "conv"),
         ("qwen2_moe", {}, "sliding window"),
-        ("qwen3_vl", {}, "'qwen3_vl'"),
+        ("llava_next", {}, "'llava_next'"),
         ("llava", {"model_type": "stablelm"}, "'stablelm'"),
     ],
 )

@@ -11,27 +11,18 @@ PROMPTS = [[5, 9, 33, 2, 71, 8, 40, 12, 6], [7], [11, 3, 60, 3], [90, 4, 4, 18]]
 SEEDS = [10, 11, 12, 13]
 
 _SIZES = {"vocab_size": VOCAB, "hidden_size": 64, "max_position_embeddings": 128, "initializer_range": 0.2}
-_QWEN_VISION = {"hidden_size": 8, "intermediate_size": 8, "depth": 1, "num_heads": 1, "out_hidden_size": 64}
-_MROPE = {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [4, 2, 2], "mrope_interleaved": True}
-# The prompts hold each of these, as a completion may.
-_TOKENS = {"image_token_id": 33, "video_token_id": 4}
-_QWEN_TOKENS = {**_TOKENS, "vision_start_token_id": 9, "vision_end_token_id": 2}
-_UNKNOWN_WRAPPERS = {  # the language model's family, the vision tower, and the placeholder tokens
-    "qwen3_vl": ("qwen3_vl_text", {**_QWEN_VISION, "deepstack_visual_indexes": [0]}, _QWEN_TOKENS),
-}
-_UNKNOWN_FAMILIES = {
-    "qwen3_vl_text": {"head_dim": 16, "rope_parameters": _MROPE},
-}
+_VISION = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1}
 
 
 def build(family="llama", device="cpu", dtype=torch.float32, **overrides):
     torch.manual_seed(0)
-    inner, vision, tokens = _UNKNOWN_WRAPPERS.get(family, (family, None, None))
-    config = tiny_config(inner, **_SIZES | _UNKNOWN_FAMILIES.get(inner, {}) | overrides)
-    if vision:
-        shared = {"tie_word_embeddings": False, "initializer_range": 0.2}
-        config = AutoConfig.for_model(family, text_config=config, vision_config=dict(vision), **shared, **tokens)
-    auto = AutoModelForImageTextToText if vision or family in WRAPPERS else AutoModelForCausalLM
+    unknown = family == "llava_next"  # a wrapper that the registry lacks
+    if family in ("qwen2_vl", "qwen2_5_vl"):  # Their tiny rotary sections need heads of 8 channels.
+        overrides["num_attention_heads"] = 8
+    config = tiny_config("llama" if unknown else family, **_SIZES | overrides)
+    if unknown:  # The prompts hold its placeholder, as a completion may.
+        config = AutoConfig.for_model(family, text_config=config, vision_config=dict(_VISION), image_token_index=33)
+    auto = AutoModelForImageTextToText if unknown or family in WRAPPERS else AutoModelForCausalLM
     attention = "eager" if family == "gemma2" else None
     return auto.from_config(config, dtype=dtype, attn_implementation=attention).to(device).eval()
 

@@ -91,7 +91,7 @@ def test_every_gradient_equals_the_unbatched_one(build, assert_exact, family, op
 
 
 WITH_BLOCKS = [name for name, family in FAMILIES.items() if family.block]
-WITH_BLOCKS += [name for name, wrapper in WRAPPERS.items() if wrapper.tiny_text in WITH_BLOCKS]
+WITH_BLOCKS += [name for name, wrapper in WRAPPERS.items() if wrapper.text or wrapper.tiny_text in WITH_BLOCKS]
 QUICK = ("gemma4_text", "qwen3_5_text")
 AS_PUBLISHED = {"qwen2_moe": {"use_sliding_window": False, "layer_types": None}}
 

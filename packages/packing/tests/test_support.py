@@ -46,7 +46,7 @@ def test_the_config_gives_a_reason(family, overrides, reason):
     ("family", "text", "reason"),
     [
         ("qwen3_5", {"hidden_act": "gelu"}, "linear_attention"),
-        ("qwen3_vl", {}, "'qwen3_vl' architecture"),
+        ("llava_next", {"model_type": "llama"}, "'llava_next' architecture"),
         ("mistral3", {"model_type": "ministral3"}, "'ministral3' architecture"),
     ],
 )

@@ -1,13 +1,14 @@
 """Checks of what a caller passes to a sampler."""
 
 import operator
+from collections.abc import Sequence
 from typing import Any
 
 from torch import nn
 from transformers import PreTrainedModel
 
 from grpokit_generation.config import MAX_DRAFT, checked_integer
-from grpokit_models import unwrap
+from grpokit_models import Placed, check_placed, unwrap
 
 
 def checked_model(model: nn.Module) -> Any:
@@ -38,6 +39,20 @@ def checked_prompt(index: int, prompt: Any, model: Any) -> list[int]:
             f"run from 0 to {vocab_size - 1}. Use the model's own tokenizer."
         )
     return tokens
+
+
+def checked_images(images: Sequence[Placed] | None, prompts: list[list[int]], model: Any) -> list[Placed]:
+    if images is None:
+        return [()] * len(prompts)
+    if len(images) != len(prompts):
+        raise ValueError(f"There are {len(images)} entries in images for {len(prompts)} prompts. Give () for none.")
+    if any(images) and model.config.get_text_config() is model.config and not hasattr(model.config, "vision_config"):
+        raise ValueError(f"A prompt has images, and {type(model).__name__} has no vision tower. Load the whole model.")
+    for index, (prompt, placed) in enumerate(zip(prompts, images, strict=True)):
+        check_placed(prompt, placed, f"prompts[{index}]")
+        if placed and prompt[-1] == getattr(model.config, "image_token_id", None):
+            raise ValueError(f"prompts[{index}] ends inside an image. Put text after it.")
+    return list(map(tuple, images))
 
 
 def one_each(name: str, values: Any, prompts: int) -> list[int]:

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from grpokit_generation.stops import Stops
+from grpokit_models import Placed
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -46,8 +47,9 @@ class Completion:
 class Transcript:
     """A completion so far, on the host. The engine and `generate` both write it, and it decides when a turn ends."""
 
-    def __init__(self, prompt: Sequence[int], key: int, max_new_tokens: int, stops: Stops) -> None:
+    def __init__(self, prompt: Sequence[int], key: int, max_new_tokens: int, stops: Stops, images: Placed = ()) -> None:
         self.prompt = prompt
+        self.images = images  # in the prompt
         self.key = key  # The source of its randomness.
         self.tokens: list[int] = []
         self.routes: Routes | None = None  # up to the end of its latest turn

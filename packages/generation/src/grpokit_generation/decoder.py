@@ -1,7 +1,7 @@
 """The model's forward pass over the engine's cache. Nothing else in the engine calls the model."""
 
 from collections.abc import Hashable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -15,11 +15,21 @@ from grpokit_generation.fusing import fusable_weights
 from grpokit_generation.interface import IMPLEMENTATION, AttentionPass, Backend, attend
 from grpokit_generation.prefill import PrefillAttention
 from grpokit_generation.recurrence import SequenceRecurrence
+from grpokit_generation.scheduler import Prefix
 from grpokit_generation.steps import Step
 from grpokit_generation.support import Unsupported
 from grpokit_generation.transfers import upload
 from grpokit_generation.weights import LowPrecisionWeights, fingerprint, swap_in_lean_lora
-from grpokit_models import RECURRENCE_ARGUMENT, Recurrence, attention_implementation, describe, patch, recurrent_layers
+from grpokit_models import (
+    RECURRENCE_ARGUMENT,
+    ImageLayout,
+    Recurrence,
+    Run,
+    attention_implementation,
+    describe,
+    patch,
+    recurrent_layers,
+)
 
 if TYPE_CHECKING:
     from grpokit_generation.fused import FusedStep
@@ -43,6 +53,7 @@ class Decoder:
         """
         self._model = model
         self._spec = describe(model.config)
+        self.has_spatial_positions = bool(self._spec.images and self._spec.images.spatial_positions)
         self._cache = cache
         self._first_layer = first_layer
         self.experts = experts or DecodeExperts(model, cache.dtype, with_kernels=False, enabled=False)
@@ -89,15 +100,22 @@ class Decoder:
         with self.installed():
             return self.fused
 
-    def prefill(self, prompts: Sequence[Sequence[int]], pages: Sequence[Sequence[Sequence[int]]]) -> PrefillAttention:
-        """Store the prompts' keys, values and states. `pages` holds each one's pages in each pool."""
+    def prefill(self, prefixes: Sequence[Prefix]) -> PrefillAttention:
+        """Store their keys, values and states."""
         self.experts.widths = None
-        lengths = [len(prompt) for prompt in prompts]
-        attention = PrefillAttention(self._cache, lengths, pages)
+        lengths, pages = [len(prefix.tokens) for prefix in prefixes], [prefix.pages or [] for prefix in prefixes]
+        runs = [Run(len(prefix.tokens), prefix.images) for prefix in prefixes]
+        images = ImageLayout(self._model, runs) if any(run.images for run in runs) else None
+        attention = PrefillAttention(self._cache, lengths, pages, images.blocks if images else None)
         recurrence = SequenceRecurrence.of_prompts(self._cache, lengths, pages) if self._cache.state_pools else None
-        tokens = upload([token for prompt in prompts for token in prompt], self._cache.device)
-        inputs = {"input_ids": tokens[None], "logits_to_keep": 1}
-        self._forward(inputs, attention.positions[None], attention, recurrence, not self._spec.borrows_keys)
+        tokens = upload([token for prefix in prefixes for token in prefix.tokens], self._cache.device)
+        # The fused step knows one position a token.
+        may_fuse = not (self._spec.borrows_keys or (images and self.has_spatial_positions))
+        with self._showing(images):
+            inputs = {"input_ids": tokens[None], "logits_to_keep": 1}
+            self._forward(inputs, attention.positions[None], attention, recurrence, may_fuse)
+        for prefix, shift in zip(prefixes, images.shifts if images else (), strict=False):
+            prefix.shift = shift
         return attention
 
     def decode(self, step: Step, attention: Backend, recurrence: Recurrence | None = None) -> Tensor:
@@ -110,6 +128,12 @@ class Decoder:
         """Of a model that has attention in every layer and no head, in a step or with no `widths` in a prefill."""
         self.experts.widths = widths
         return self._forward({"inputs_embeds": embeds}, positions, attention, None, may_fuse=True).last_hidden_state
+
+    def _showing(self, images: ImageLayout | None) -> AbstractContextManager[object]:
+        if images is None:
+            return nullcontext()
+        body = self._model.get_decoder()
+        return body.register_forward_pre_hook(lambda _, args, inputs: (args, images.join(inputs)), with_kwargs=True)
 
     def _forward(
         self,

@@ -150,7 +150,7 @@ class Engine:
     def prefill(self, prefixes: Sequence[Prefix]) -> None:
         for batch in _prefill_batches(prefixes):
             with self._recording_prefill(batch):
-                attention = self.decoder.prefill([one.tokens for one in batch], [one.pages or [] for one in batch])
+                attention = self.decoder.prefill(batch)
             if self.head_drafts:
                 self.head_drafts.after_prefill(batch, attention)
 
@@ -185,8 +185,11 @@ class Engine:
         elif self.cache.state_pools:
             recurrence = self.operations.recurrence(*state)
         attention = self.operations.attention(*state)
+        shifted = step
+        if self.decoder.has_spatial_positions:
+            shifted = step._replace(positions=step.positions + self.table.shifts[step.slots])
         with self._recording_step(step):
-            logits = self.decoder.decode(step, attention, recurrence)
+            logits = self.decoder.decode(shifted, attention, recurrence)
         yield logits
         if isinstance(recurrence, DraftedRecurrence):
             recurrence.keep_accepted()

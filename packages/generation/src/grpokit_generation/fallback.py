@@ -1,7 +1,7 @@
 """Sampling through transformers' `generate`, with the engine's randomness and log-probs."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from enum import Enum, auto
 from typing import Any
 
@@ -15,7 +15,7 @@ from grpokit_generation.draws import draw, logprobs_of
 from grpokit_generation.model_state import without_generation_defaults
 from grpokit_generation.transfers import upload
 from grpokit_generation.turns import Turns
-from grpokit_models import unwrap
+from grpokit_models import Placed, stock_inputs, unwrap
 
 
 class Batching(Enum):
@@ -80,6 +80,14 @@ def _batches(
         order = order[len(batch) :]
 
 
+def _alike(rows: Iterable[Transcript]) -> list[list[Transcript]]:
+    """Rows with images share a batch only if it needs no padding, of tokens or of pixels."""
+    kinds: dict[tuple[Placed, int], list[Transcript]] = {}
+    for row in rows:
+        kinds.setdefault((row.images, len(row.prompt) + len(row.tokens) if row.images else 0), []).append(row)
+    return list(kinds.values())
+
+
 def left_padded(prompts: Sequence[Sequence[int]], device: torch.device) -> dict[str, Tensor]:
     longest = max(map(len, prompts))
     # Penalties look at the padding too, so each row is padded with a token that it holds anyway.
@@ -97,12 +105,14 @@ def _generate(model: Any, config: SamplingConfig, rows: list[Transcript]) -> Non
     if settings.disable_compile is None:
         settings.disable_compile = settings.compile_config is None  # Every new shape would compile again.
     recorder = _Recorder(rows, config.temperature, device)
-    model.generate(
-        **left_padded([[*row.prompt, *row.tokens] for row in rows], device),
-        generation_config=settings,
-        stopping_criteria=StoppingCriteriaList([recorder.have_ended]),
-        custom_generate=recorder.decoding_loop,
-    )
+    text = left_padded([[*row.prompt, *row.tokens] for row in rows], device)
+    with stock_inputs(unwrap(model), text["input_ids"], [row.images for row in rows]) as inputs:
+        model.generate(
+            **text | inputs,
+            generation_config=settings,
+            stopping_criteria=StoppingCriteriaList([recorder.have_ended]),
+            custom_generate=recorder.decoding_loop,
+        )
 
 
 def sample_with_generate(
@@ -112,11 +122,11 @@ def sample_with_generate(
     positions = getattr(unwrap(model).config.get_text_config(), "max_position_embeddings", None) or math.inf
     keys = [(prompt, member) for prompt, group in enumerate(turns.groups) for member in range(len(group))]
     while keys:
-        rows = list(map(turns.transcript, keys))
-        lengths = [len(row.prompt) + len(row.tokens) for row in rows]
         with without_generation_defaults(model):
-            for batch in _batches(lengths, [row.room for row in rows], cache_slots, max_rows, batching, positions):
-                _generate(model, config, [rows[index] for index in batch])
+            for rows in _alike(map(turns.transcript, keys)):
+                lengths = [len(row.prompt) + len(row.tokens) for row in rows]
+                for batch in _batches(lengths, [row.room for row in rows], cache_slots, max_rows, batching, positions):
+                    _generate(model, config, [rows[index] for index in batch])
         for key in keys:
             turns.end_turn(key)
         keys = []

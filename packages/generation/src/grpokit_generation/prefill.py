@@ -17,6 +17,7 @@ from grpokit_generation.attention import AttentionLayer, attention_weights
 from grpokit_generation.cache import Cache, Pool
 from grpokit_generation.pages import PAGE
 from grpokit_generation.transfers import upload
+from grpokit_models import ImageBlocks
 
 # cuDNN is left out because it builds a new plan for every prompt length.
 _BACKENDS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
@@ -83,8 +84,15 @@ def _stored(pool: Pool, lengths: Sequence[int], pages: Sequence[Sequence[int]], 
 class PrefillAttention:
     """For prompts packed end to end. `pages` holds each one's pages in each pool."""
 
-    def __init__(self, cache: Cache, lengths: Sequence[int], pages: Sequence[Sequence[Sequence[int]]]) -> None:
+    def __init__(
+        self,
+        cache: Cache,
+        lengths: Sequence[int],
+        pages: Sequence[Sequence[Sequence[int]]],
+        blocks: ImageBlocks | None = None,
+    ) -> None:
         self._cache = cache
+        self._blocks = blocks
         self._grid = len(lengths), max(lengths)
         self._ragged = min(lengths) < max(lengths)
         sizes = np.array(lengths)
@@ -123,9 +131,16 @@ class PrefillAttention:
         elif query.shape[1] < key.shape[1]:
             # Past the last layer with keys, a model may keep only the tokens that get logits, and nothing reads those.
             return torch.zeros_like(query).transpose(0, 1)[None]
+        output = self._causal(layer, query, key, value)
+        if self._blocks:
+            query, key, value = (tensor.transpose(0, 1) for tensor in (query, key, value))
+            output = self._blocks.mend(output, query, key, value, layer.scale, layer.window)
+        return output[None]
+
+    def _causal(self, layer: AttentionLayer, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
         if self._needs_flash(layer, query.shape[2]) and _can_flash(query[None], key[None], value[None]):
             query, key, value = (tensor.transpose(0, 1).contiguous() for tensor in (query, key, value))
-            return _flash(query, key, value, self._starts, self._grid[1], layer)[None]
+            return _flash(query, key, value, self._starts, self._grid[1], layer)
         query, key, value = map(self._batched, (query, key, value))
         output = _causal_attention(query, key, value, layer).transpose(1, 2).flatten(0, 1)
-        return (output.index_select(0, self._unpad) if self._ragged else output)[None]
+        return output.index_select(0, self._unpad) if self._ragged else output

@@ -2,6 +2,7 @@
 
 import sys
 import warnings
+from collections.abc import Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -20,7 +21,16 @@ from grpokit_generation.steps import Step, lay_out
 from grpokit_generation.stops import Stops
 from grpokit_generation.support import Unsupported
 from grpokit_generation.transfers import upload
-from grpokit_models import MultiTokenHead, Reference, exact_attention, probe_tokens, run_probe, unwrap
+from grpokit_models import (
+    MultiTokenHead,
+    Placed,
+    Reference,
+    exact_attention,
+    probe_tokens,
+    run_probe,
+    stock_inputs,
+    unwrap,
+)
 
 _PROMPT_LENGTHS = (6, 3)
 # The padding is odd, as it would not show in a model that pools keys in windows if it filled a whole number of them.
@@ -107,7 +117,7 @@ def _check_engine(engine: Engine, model: Any) -> str | None:
     if reference.logits.shape[-1] != len(engine.table.is_stop):
         return "the model's logits do not have the size that its config gives"
     with engine.rollout(max(_PROMPT_LENGTHS), fed, len(tokens), sys.maxsize) as scheduler:
-        if mismatch := reference.mismatch(_forced_logits(engine, scheduler, tokens)):
+        if mismatch := reference.mismatch(_forced_logits(engine, scheduler, tokens, _PROMPT_LENGTHS)):
             return f"the engine's logits differ from the model's own by {mismatch}"
         engine.prepare(1)
         if engine.head_drafts:
@@ -119,17 +129,39 @@ def _plain_logits(model: Any, tokens: Tensor) -> Tensor:
     return model(input_ids=tokens, attention_mask=torch.ones_like(tokens), use_cache=False, return_dict=True).logits
 
 
-def _forced_logits(engine: Engine, scheduler: Scheduler, tokens: Tensor) -> Tensor:
+def reason_against_images(engine: Engine, model: Any, prompt: Sequence[int], placed: Placed) -> str | None:
+    """Why the engine cannot take such a prompt, or None."""
+    fed = sum(_WIDTHS)
+
+    def check() -> str | None:
+        tokens = torch.cat([upload([prompt], engine.device), probe_tokens(model, 1, fed - 1)], dim=1)
+
+        def own_logits() -> Tensor:
+            with exact_attention(model), stock_inputs(unwrap(model), tokens, [placed]) as inputs:
+                return model(**inputs, use_cache=False, logits_to_keep=fed).logits
+
+        reference = Reference.measure(model, own_logits, median=True)
+        with engine.rollout(len(prompt), fed, 1, sys.maxsize) as scheduler:
+            mismatch = reference.mismatch(_forced_logits(engine, scheduler, tokens, [len(prompt)], placed))
+        return mismatch and f"the engine's logits after an image differ from the model's own by {mismatch}"
+
+    return run_probe(model, check)
+
+
+def _forced_logits(
+    engine: Engine, scheduler: Scheduler, tokens: Tensor, lengths: Sequence[int], placed: Placed = ()
+) -> Tensor:
     stops = Stops(SamplingConfig(max_new_tokens=1), None)
-    for number, (row, length) in enumerate(zip(tokens.tolist(), _PROMPT_LENGTHS, strict=True)):
-        scheduler.waiting.append(Request(Prefix(number, row[: length - 1]), 0, Transcript(row[:length], 0, 1, stops)))
+    for number, (row, length) in enumerate(zip(tokens.tolist(), lengths, strict=True)):
+        prefix = Prefix(number, row[: length - 1], row[length - 1], placed)
+        scheduler.waiting.append(Request(prefix, 0, Transcript(row[:length], 0, 1, stops)))
     requests, prefixes = scheduler.admit()
     scheduler.reserve(dict.fromkeys(requests, sum(_WIDTHS)))
     engine.cache.grow(scheduler.pages.sizes)
     engine.cache.map_pages(scheduler.new_entries())
     for _ in range(2):  # The first goes through the model's modules, and the second is fused if it can be.
         engine.prefill(prefixes)
-    engine.table.load([Row(request.slot, request.prefix.number, 0, request.transcript) for request in requests])
+    engine.table.load([Row(one.slot, one.prefix.number, 0, one.transcript, one.prefix.shift) for one in requests])
 
     logits, first = [], 0
     for width in _WIDTHS:

@@ -91,7 +91,7 @@ class RequestLoop:
         return RolloutStats(tokens_per_pass, self._steps, self._scheduler.preemptions, self._scheduler.pages.nbytes)
 
     def submit(self, number: int, group: Sequence[Transcript]) -> list[Request]:
-        prefix = Prefix(number, group[0].prompt[:-1], group[0].prompt[-1])
+        prefix = Prefix(number, group[0].prompt[:-1], group[0].prompt[-1], group[0].images)
         requests = [Request(prefix, member, transcript) for member, transcript in enumerate(group)]
         self._scheduler.waiting += requests
         return requests
@@ -130,7 +130,8 @@ class RequestLoop:
             return
         self._engine.cache.grow(self._scheduler.pages.sizes)
         self._engine.prefill(prefixes)
-        self._engine.table.load([Row(one.slot, one.prefix.number, one.fed, one.transcript) for one in requests])
+        rows = [Row(one.slot, one.prefix.number, one.fed, one.transcript, one.prefix.shift) for one in requests]
+        self._engine.table.load(rows)
         if self._routes:
             self._routes.start(requests)
         self._policy.restart([request.slot for request in requests])

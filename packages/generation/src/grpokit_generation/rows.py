@@ -45,6 +45,7 @@ class Row(NamedTuple):
     group: int
     fed: int
     transcript: Transcript
+    shift: int = 0  # from a token's index to its position, after images
 
 
 class RowTable:
@@ -52,6 +53,7 @@ class RowTable:
         self.config = config
         self.records = torch.zeros(SLOTS, RECORD, dtype=torch.int32, device=device)
         self.keys = torch.zeros(SLOTS, dtype=torch.int64, device=device)
+        self.shifts = torch.zeros(SLOTS, dtype=torch.int64, device=device)
         # The end of the prompt, the completion, and drafts of its next tokens.
         self.text = torch.zeros(SLOTS, CONTEXT + config.max_new_tokens + MAX_DRAFT, dtype=torch.int32, device=device)
         self.is_stop = torch.zeros(vocab_size, dtype=torch.bool, device=device)
@@ -74,7 +76,7 @@ class RowTable:
         slots = upload([row.slot for row in rows], device)
         records = np.zeros((len(rows), RECORD), dtype=np.int32)
         text = np.zeros((len(rows), CONTEXT + max(len(row.transcript.tokens) for row in rows)), dtype=np.int32)
-        for record, line, (_, group, fed, transcript) in zip(records, text, rows, strict=True):
+        for record, line, (_, group, fed, transcript, _) in zip(records, text, rows, strict=True):
             record[[Field.FED, Field.COUNT, Field.DRAFTED]] = fed, len(transcript.tokens), -1
             record[[Field.SHARED, Field.GROUP]] = len(transcript.prompt) - 1, group + 1
             context = transcript.prompt[-CONTEXT:]
@@ -83,6 +85,7 @@ class RowTable:
         self.records.index_copy_(0, slots, upload(records, device, torch.int32))
         self.text[:, : text.shape[1]].index_copy_(0, slots, upload(text, device, torch.int32))
         self.keys.index_copy_(0, slots, upload([row.transcript.key for row in rows], device))
+        self.shifts.index_copy_(0, slots, upload([row.shift for row in rows], device))
         if self.seen is not None:
             vocab_size = self.seen.shape[1]
             seen = [row.slot * vocab_size + np.array([*row.transcript.prompt, *row.transcript.tokens]) for row in rows]

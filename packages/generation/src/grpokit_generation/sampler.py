@@ -1,12 +1,20 @@
 """The public entry: checks the input and sends it to the engine or to `generate`."""
 
+import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import nn
 
-from grpokit_generation.arguments import check_positions, checked_limits, checked_model, checked_prompt, one_each
+from grpokit_generation.arguments import (
+    check_positions,
+    checked_images,
+    checked_limits,
+    checked_model,
+    checked_prompt,
+    one_each,
+)
 from grpokit_generation.cache import GIB, default_budget, free_bytes
 from grpokit_generation.completion import Completion, Transcript
 from grpokit_generation.config import SamplingConfig, checked_integer
@@ -15,14 +23,14 @@ from grpokit_generation.engine import Engine
 from grpokit_generation.fallback import Batching, sample_with_generate
 from grpokit_generation.model_state import sampling_mode
 from grpokit_generation.pages import PAGE
-from grpokit_generation.probe import proven_engine, safe_batching
+from grpokit_generation.probe import proven_engine, reason_against_images, safe_batching
 from grpokit_generation.requests import RolloutStats, roll_out
 from grpokit_generation.rows import MAX_ROWS
 from grpokit_generation.speculation import DraftPolicy, step_cost
 from grpokit_generation.stops import Stops
 from grpokit_generation.support import Unsupported, reason_against_engine
 from grpokit_generation.turns import Callbacks, OnGroup, OnTurn, Respond, Turns
-from grpokit_models import MultiTokenHead, cached_values_per_token
+from grpokit_models import MultiTokenHead, Placed, cached_values_per_token
 
 
 class Sampler:
@@ -80,6 +88,7 @@ class Sampler:
         self._batching: Batching | None = None
         self._placement: tuple[torch.device, torch.dtype, int] | None = None  # for which the path was chosen
         self._earlier_captures = 0
+        self._has_seen_images = False
         with sampling_mode(model, self._inner.device, autocast_dtype):
             self._choose_path()
 
@@ -141,6 +150,7 @@ class Sampler:
         on_turn: OnTurn | None = None,
         first_members: Sequence[int] | None = None,
         on_group: OnGroup | None = None,
+        images: Sequence[Placed] | None = None,
     ) -> list[list[Completion]]:
         """`num_generations` completions for each prompt of token ids.
 
@@ -155,11 +165,14 @@ class Sampler:
 
         `on_group` gets a prompt's index and its completions, as soon as they have ended. Decoding waits for all three
         functions, and none may use the model.
+
+        `images` holds for each prompt its `grpokit_models.Images`, each in a pair after the index of its first token.
         """
         group_size = checked_integer("num_generations", num_generations, 1)
         prompts = [checked_prompt(index, prompt, self._inner) for index, prompt in enumerate(prompts)]
         firsts = [0] * len(prompts) if first_members is None else one_each("first_members", first_members, len(prompts))
         seeds = one_each("seeds", seeds, len(prompts))
+        images = checked_images(images, prompts, self._inner)
         if respond and on_turn:
             raise ValueError("respond and on_turn would both answer each turn. Pass only one.")
         if not prompts:
@@ -175,19 +188,33 @@ class Sampler:
                 self._placement = None  # The probe has seen only the model's own modules.
             if self._placement != self._present_placement():
                 self._choose_path()
+            self._probe_images(prompts, images)
             self.stats = RolloutStats()
             if self._engine:
-                turns = self._turns(prompts, keys, callbacks)
+                turns = self._turns(prompts, images, keys, callbacks)
                 if self._sample_on(self._engine, turns):
                     return turns.completions()
-            turns = self._turns(prompts, keys, callbacks)
+            turns = self._turns(prompts, images, keys, callbacks)
             self._sample_with_generate(turns)
             return turns.completions()
 
-    def _turns(self, prompts: Sequence[Sequence[int]], keys: list[list[int]], callbacks: Callbacks) -> Turns:
+    def _probe_images(self, prompts: list[list[int]], images: list[Placed]) -> None:
+        """With the first that come, since no probe can make up a model's image inputs."""
+        if self._engine and any(images) and not self._has_seen_images:
+            shortest = min(
+                (pair for pair in zip(prompts, images, strict=True) if pair[1]), key=lambda pair: len(pair[0])
+            )
+            if reason := reason_against_images(self._engine, self._model, *shortest):
+                warnings.warn(f"Sampling goes on with transformers' generate, which is slower: {reason}", stacklevel=3)
+                self._leave_engine(reason)
+            self._has_seen_images = True
+
+    def _turns(
+        self, prompts: Sequence[Sequence[int]], images: list[Placed], keys: list[list[int]], callbacks: Callbacks
+    ) -> Turns:
         groups = [
-            [Transcript(prompt, key, self._config.max_new_tokens, self._stops) for key in members]
-            for prompt, members in zip(prompts, keys, strict=True)
+            [Transcript(prompt, key, self._config.max_new_tokens, self._stops, placed) for key in members]
+            for prompt, placed, members in zip(prompts, images, keys, strict=True)
         ]
         device, _, vocab_size = self._present_placement()
         return Turns(groups, callbacks, vocab_size, device)
@@ -230,7 +257,7 @@ class Sampler:
         largest = max(self._config.stop_token_ids, default=0)
         if largest >= vocab_size:
             raise ValueError(f"stop_token_ids holds {largest}, but the model's token ids end at {vocab_size - 1}.")
-        self._batching = None
+        self._batching, self._has_seen_images = None, False
         self._leave_engine(reason_against_engine(self._model, self._config))
         if self._fallback_reason is None:
             self._engine, self._fallback_reason = proven_engine(

@@ -12,6 +12,7 @@ from dataclasses import dataclass, field
 from grpokit_generation.completion import Transcript
 from grpokit_generation.pages import PAGE, Pages, pages_for
 from grpokit_generation.rows import MAX_ROWS
+from grpokit_models import Placed
 
 # A prefill costs as much as several decode steps, so rows are admitted in batches, once this share is left running.
 _REFILL_AT = 0.75
@@ -26,6 +27,8 @@ class Prefix:
     number: int
     tokens: Sequence[int]
     following: int = 0  # the prompt's last token
+    images: Placed = ()
+    shift: int = 0  # from the index of a later token to its position, as its prefill has found
     pages: list[list[int]] | None = None  # in each pool, while it is in the cache
     references: int = 0
 

@@ -14,6 +14,11 @@ from grpokit_models.expert_weights import (
     read_experts,
 )
 from grpokit_models.head import read_head
+from grpokit_models.images.blocks import ImageBlocks
+from grpokit_models.images.encoding import tower_modules
+from grpokit_models.images.layout import ImageLayout, Run
+from grpokit_models.images.processed import Images, Placed, check_placed
+from grpokit_models.images.stock import stock_inputs
 from grpokit_models.layer_weights import (
     AttentionWeights,
     BorrowerWeights,
@@ -82,6 +87,9 @@ __all__ = [
     "Gate",
     "GatedMLP",
     "Gating",
+    "ImageBlocks",
+    "ImageLayout",
+    "Images",
     "Layer",
     "LayerInputWeights",
     "LayerWeights",
@@ -94,10 +102,12 @@ __all__ = [
     "Norm",
     "OtherMLP",
     "Patches",
+    "Placed",
     "Recurrence",
     "Recurrent",
     "Reference",
     "Routers",
+    "Run",
     "ShortConv",
     "Stacked",
     "StandIn",
@@ -107,6 +117,7 @@ __all__ = [
     "apply_gate",
     "attention_implementation",
     "cached_values_per_token",
+    "check_placed",
     "describe",
     "eval_mode",
     "exact_attention",
@@ -144,8 +155,10 @@ __all__ = [
     "replaced_routing",
     "rounding_of",
     "run_probe",
+    "stock_inputs",
     "tiny_config",
     "tiny_model",
+    "tower_modules",
     "unwrap",
     "watched_routing",
     "without_failing_fla",

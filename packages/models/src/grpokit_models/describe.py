@@ -1,8 +1,9 @@
 """From a transformers config and its family to a `ModelSpec`."""
 
+from dataclasses import replace
 from typing import TYPE_CHECKING
 
-from grpokit_models.family import Family
+from grpokit_models.family import Family, Wrapper
 from grpokit_models.head import describe_head
 from grpokit_models.registry import FAMILIES, WRAPPERS
 from grpokit_models.sizes import key_shape, layer_configs
@@ -12,6 +13,7 @@ from grpokit_models.spec import (
     DeltaRule,
     Experts,
     GatedMLP,
+    ImageParts,
     Layer,
     Mixer,
     ModelSpec,
@@ -33,7 +35,8 @@ def describe(config: "PreTrainedConfig") -> ModelSpec:
     """What a model with this config is made of. Whatever the registry does not vouch for is described as unknown."""
     text_config = config.get_text_config()
     name = text_config.model_type if config.model_type in WRAPPERS else config.model_type
-    family = FAMILIES.get(name)
+    wrapper = WRAPPERS.get(config.model_type)
+    family = wrapper.text if wrapper and wrapper.text and wrapper.text.model_type == name else FAMILIES.get(name)
     configs = layer_configs(text_config)
     layer_types = getattr(text_config, "layer_types", None) or [None] * len(configs)
     # A config that was cut down to fewer layers may still list the types of all.
@@ -50,7 +53,7 @@ def describe(config: "PreTrainedConfig") -> ModelSpec:
         cross_attention=text_config.is_encoder_decoder or getattr(text_config, "add_cross_attention", False),
         length_dependent_rope=length_dependent_rope(config),
         per_layer_settings=tuple(sorted(overridden - _KEY_SHAPE)),
-        image_blocks=bidirectional == "vision",
+        images=_images(wrapper, family, bidirectional),
     )
 
 
@@ -63,6 +66,14 @@ def length_dependent_rope(config: "PreTrainedConfig") -> str | None:
         if rope_type not in _FIXED_ROPE_TYPES:
             return rope_type
     return None
+
+
+def _images(wrapper: Wrapper | None, family: Family | None, bidirectional: object) -> ImageParts | None:
+    if wrapper is None or family is None:
+        return None
+    if wrapper.blocks_on_request and bidirectional != "vision":
+        return replace(wrapper.images, blocks_in_windows=False, blocks_everywhere=False)
+    return wrapper.images
 
 
 def _layer(family: Family | None, index: int, config: "PreTrainedConfig", layer_type: str | None) -> Layer:

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from enum import Enum, auto
 from typing import Any
 
-from grpokit_models.spec import MLP, Block, OtherMLP, Recurrent
+from grpokit_models.spec import MLP, Block, ImageParts, OtherMLP, Recurrent
 
 # For tiny configs: a window shorter than a test's prompts, in every layer or in one of two.
 TINY_WINDOW = {"sliding_window": 4}
@@ -48,6 +48,9 @@ class Wrapper:
     title: str
     tiny_text: str  # The family inside a tiny model.
     tiny_vision: str
+    images: ImageParts = field(default_factory=ImageParts)
+    blocks_on_request: bool = False  # Whether images see themselves only with `use_bidirectional_attention`.
+    text: Family | None = None  # Its language model's family, if that exists nowhere else.
     logits: Mapping[str, LogitEffect] = field(default_factory=dict)
     tiny: Mapping[str, Any] = field(default_factory=dict)  # Further settings of the wrapper's config.
 

@@ -107,6 +107,16 @@ class UnknownHead:
 
 
 @dataclass(frozen=True, slots=True)
+class ImageParts:
+    """What images change in a language model, beside the embeddings of their placeholders."""
+
+    spatial_positions: bool = False  # Whether RoPE reads a time, a height and a width.
+    blocks_in_windows: bool = False  # Whether the tokens of an image see each other, in layers with a window,
+    blocks_everywhere: bool = False  # and in the others too.
+    pads_placeholders: bool = False  # Whether a placeholder with no image is embedded as padding.
+
+
+@dataclass(frozen=True, slots=True)
 class ModelSpec:
     name: str  # The architecture, for messages.
     layers: tuple[Layer, ...]
@@ -116,7 +126,7 @@ class ModelSpec:
     cross_attention: bool
     length_dependent_rope: str | None  # The type of a rotary embedding that changes with the batch's longest row.
     per_layer_settings: tuple[str, ...]  # What the config overrides for some layers, beyond the shape of their keys.
-    image_blocks: bool = False  # Whether its masks let the tokens of an image see each other.
+    images: ImageParts | None = None  # None if it takes none, or it is not known how.
 
     @property
     def borrows_keys(self) -> bool:

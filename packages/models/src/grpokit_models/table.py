@@ -1,5 +1,7 @@
 """The docs' table of models, from the registry."""
 
+from dataclasses import replace
+
 from grpokit_models.family import Family
 from grpokit_models.registry import FAMILIES, HEADS_ONLY, WRAPPERS
 
@@ -10,8 +12,10 @@ def models_table() -> str:
     """Markdown, with one row a family and one column for each fast path that its parts allow."""
     rows = [_family_row(family) for family in sorted(FAMILIES.values(), key=lambda family: family.title.lower())]
     for wrapper in WRAPPERS.values():
-        inherited = "as its language model"
-        rows.append((f"{wrapper.title}, on text", f"`{wrapper.model_type}`", inherited, inherited, inherited, "yes"))
+        if wrapper.text:
+            rows.append(_family_row(replace(wrapper.text, model_type=wrapper.model_type)))
+        else:
+            rows.append((wrapper.title, f"`{wrapper.model_type}`", *["as its language model"] * 3, "yes"))
     heads_only = ", ".join(f"`{model_type}`" for model_type in sorted(HEADS_ONLY))
     rows.append(("Others that scale or cap their logits", heads_only, "no", "no", "no", "yes"))
     lines = [_COLUMNS, ("---",) * len(_COLUMNS), *rows]

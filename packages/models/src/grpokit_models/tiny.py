@@ -37,7 +37,8 @@ def tiny_config(model_type: str, /, **settings: Any) -> "PreTrainedConfig":
     wrapper = WRAPPERS.get(model_type)
     if wrapper is None:
         return AutoConfig.for_model(model_type, **_text_settings(model_type, settings))
-    text = _text_settings(wrapper.tiny_text, {"model_type": wrapper.tiny_text, **settings})
+    own = wrapper.text.tiny if wrapper.text else {}
+    text = _text_settings(wrapper.tiny_text, {"model_type": wrapper.tiny_text, **own, **settings})
     extra = deepcopy(dict(wrapper.tiny))
     vision = {**_VISION, "model_type": wrapper.tiny_vision, **extra.pop("vision_config", {})}
     return AutoConfig.for_model(

@@ -31,6 +31,20 @@ def attend(
 ) -> Tensor:
     """Let each prompt attend to itself, and each completion to its prompt and itself."""
     q, k, v = q.contiguous(), k.contiguous(), v.contiguous()
+    out = _causal(q, k, v, layout, scale, window, softcap, sinks)
+    return layout.image_blocks.mend(out, q, k, v, scale, window) if layout.image_blocks else out
+
+
+def _causal(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    layout: Layout,
+    scale: float,
+    window: int | None,
+    softcap: float | None,
+    sinks: Tensor | None,
+) -> Tensor:
     if softcap is None and not layout.is_cut_by(window) and one_pass.serves(q, scale):
         return one_pass.OnePassAttention.apply(q, k, v, sinks, layout, scale)
     kernel: Kernel

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from grpokit_models import (
     RECURRENCE_ARGUMENT,
     Attention,
+    ImageLayout,
     ModelSpec,
     Recurrent,
     attention_implementation,
@@ -25,6 +26,7 @@ from grpokit_packing.mask import PackMask
 from grpokit_packing.recurrence import PackedRecurrence
 
 IMPLEMENTATION = "grpokit_packed"
+_JOINED = "packed_images"  # An argument which says that an enclosing block has put the images in.
 
 # Models hand their keyword arguments down to attention. Any tensor but these may change the scores.
 _BYSTANDERS = frozenset({"position_ids", "cache_position", "num_items_in_batch", "logits_to_keep", "labels"})
@@ -47,10 +49,15 @@ def packed_attention(model: nn.Module) -> Iterator[None]:
         stack.enter_context(attention_implementation(inner, IMPLEMENTATION))
         if recurrent:
             _pack_recurrent_layers(stack, inner, spec)
-        elif spec.multimodal and spec.image_blocks:
-            # The wrapper's own masks would have a pattern for images, though a pack holds none.
+        elif spec.images and spec.images.blocks_in_windows:
+            # The wrapper's own masks would have a pattern for images, which packed attention applies itself.
             hook = partial(_with_masks, _ready_masks(inner, spec))
             stack.enter_context(inner.base_model.register_forward_pre_hook(hook, with_kwargs=True))
+        if spec.multimodal:
+            join = partial(_with_images, inner)
+            stack.enter_context(inner.get_decoder().register_forward_pre_hook(join, with_kwargs=True))
+        else:
+            stack.enter_context(inner.base_model.register_forward_pre_hook(_refuse_images, with_kwargs=True))
         yield
 
 
@@ -75,8 +82,24 @@ def _ready_masks(model: Any, spec: ModelSpec) -> dict[str, Any]:
 
 def _with_masks(masks: dict[str, Any], wrapper: Any, args: tuple, kwargs: dict[str, Any]) -> tuple[tuple, dict]:
     if kwargs.get("mm_token_type_ids") is not None:
-        raise ValueError("A pack holds only text, and the model got mm_token_type_ids. Run this batch unpacked.")
+        raise ValueError("The model got a pack and mm_token_type_ids. Give the images to pack() instead.")
     return args, kwargs | {"attention_mask": masks}
+
+
+def _with_images(model: Any, decoder: Any, args: tuple, kwargs: dict[str, Any]) -> tuple[tuple, dict] | None:
+    layout = kwargs.get("packed_layout")
+    if layout is None or not any(layout.images) or kwargs.get(_JOINED):
+        return None
+    images = ImageLayout(model, layout.runs())
+    layout.image_blocks = images.blocks
+    return args, images.join(kwargs) | {_JOINED: True}
+
+
+def _refuse_images(model: Any, args: tuple, kwargs: dict[str, Any]) -> None:
+    if (layout := kwargs.get("packed_layout")) and any(layout.images):
+        raise ValueError(
+            f"The pack holds images, and {type(model).__name__} has no vision tower. Load the whole model."
+        )
 
 
 def _with_recurrence(masks: dict[str, Any], decoder: Any, args: tuple, kwargs: dict[str, Any]) -> tuple[tuple, dict]:

@@ -6,6 +6,8 @@ from itertools import accumulate, chain, pairwise, repeat
 import torch
 from torch import Tensor
 
+from grpokit_models import ImageBlocks, Placed, Run
+
 
 def send(tensor: Tensor, device: torch.device) -> Tensor:
     """Copy to `device`. From the host to a GPU, go through pinned memory, so that the host does not wait."""
@@ -103,12 +105,20 @@ class Layout:
     This is not a dataclass, because distributed wrappers rebuild those when they pass as arguments.
     """
 
-    def __init__(self, prompts: Sequence[int], completions: Sequence[Sequence[int]]) -> None:
-        self.prompts, self.completions = prompts, completions
+    def __init__(
+        self, prompts: Sequence[int], completions: Sequence[Sequence[int]], images: Sequence[Placed] = ()
+    ) -> None:
+        """`images` holds those of each run, in the order of the pack."""
+        self.prompts, self.completions, self.images = prompts, completions, images
+        self.image_blocks: ImageBlocks | None = None  # Set by a model whose images see themselves, as it starts.
         self.size = sum(prompts) + sum(map(sum, completions))
         self._longest = max([*prompts, *(p + max(c) for p, c in zip(prompts, completions, strict=False))])
         self._plans: dict[tuple[torch.device, int | None], SharedPlan | WindowPlan] = {}
         self._tiles: dict[tuple[torch.device, int], SharedTiles] = {}
+
+    def runs(self) -> list[Run]:
+        owners = [*[None] * len(self.prompts), *(prompt for prompt, rows in enumerate(self.completions) for _ in rows)]
+        return list(map(Run, chain(self.prompts, *self.completions), self.images, owners))
 
     def is_cut_by(self, window: int | None) -> bool:
         return window is not None and window < self._longest

@@ -3,6 +3,7 @@
 Shapes: T tokens are fed to the model, and they predict N completion tokens.
 """
 
+import math
 from array import array
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
@@ -12,6 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from grpokit_models import Placed, check_placed
 from grpokit_packing.budget import assign_rows
 from grpokit_packing.layout import Layout, send
 from grpokit_packing.mask import PackMask
@@ -57,10 +59,12 @@ def pack(
     completions: Sequence[Sequence[Sequence[int]]],
     *,
     token_budget: int | None = None,
+    images: Sequence[Sequence[Placed]] | None = None,
 ) -> list[Pack]:
     """Pack each `prompts[g]` with its `completions[g]`, feeding at most `token_budget` tokens a pack.
 
     A group over the budget is split, with its prompt repeated. A single row over it gets a pack of its own.
+    `images[g][m]` are those of a prompt and one of its completions, counted as one text.
     """
     if token_budget is not None and (
         isinstance(token_budget, bool) or not isinstance(token_budget, Integral) or token_budget < 1
@@ -81,9 +85,29 @@ def pack(
                 f"prompts[{group}] is empty, so nothing predicts its completions' first tokens. "
                 "Give it at least one token, such as the beginning-of-sequence token."
             )
+    images = _checked_images(images, prompt_ids, row_ids)
     fed = [[max(len(row) - 1, 0) for row in rows] for rows in row_ids]
     assignments = assign_rows([len(prompt) for prompt in prompt_ids], fed, token_budget)
-    return [_build(members, prompt_ids, row_ids) for members in assignments]
+    return [_build(members, prompt_ids, row_ids, images) for members in assignments]
+
+
+def _checked_images(
+    images: Sequence[Sequence[Placed]] | None, prompts: list[array], completions: list[list[array]]
+) -> Sequence[Sequence[Placed]] | None:
+    if images is None or not any(map(any, images)):
+        return None
+    if list(map(len, images)) != list(map(len, completions)):
+        raise ValueError("images must have one entry for each completion. Pass () for one that has none.")
+    for group, (prompt, rows) in enumerate(zip(prompts, images, strict=True)):
+        for member, placed in enumerate(rows):
+            check_placed(prompt + completions[group][member], placed, f"The text of completions[{group}][{member}]")
+        if len({_between(placed, 0, len(prompt)) for placed in rows}) > 1:
+            raise ValueError(f"prompts[{group}] has different images for its completions. Make a group of each.")
+    return images
+
+
+def _between(placed: Placed, first: int, end: float = math.inf) -> Placed:
+    return tuple((start - first, images) for start, images in placed if first <= start < end)
 
 
 def _token_ids(tokens: Sequence[int], name: str) -> array:
@@ -98,10 +122,20 @@ def _token_ids(tokens: Sequence[int], name: str) -> array:
         ) from error
 
 
-def _build(members: dict[int, list[int]], prompts: list[array], completions: list[list[array]]) -> Pack:
+def _build(
+    members: dict[int, list[int]],
+    prompts: list[array],
+    completions: list[list[array]],
+    images: Sequence[Sequence[Placed]] | None,
+) -> Pack:
     fed = {g: [len(completions[g][m]) - 1 for m in ms if len(completions[g][m]) > 1] for g, ms in members.items()}
     order = sorted(members, key=lambda group: not fed[group])
-    layout = Layout([len(prompts[group]) for group in order], [fed[group] for group in order if fed[group]])
+    placed = []
+    if images:
+        placed = [_between(images[group][0], 0, len(prompts[group])) for group in order]
+        fed_rows = [(g, m) for g in order for m in members[g] if len(completions[g][m]) > 1]
+        placed += [_between(images[g][m], len(prompts[g])) for g, m in fed_rows]
+    layout = Layout([len(prompts[group]) for group in order], [fed[group] for group in order if fed[group]], placed)
     ramp = array("Q", range(layout.size))
     ids, positions, predictors, targets = (array("Q") for _ in range(4))
     prompt_end = {}

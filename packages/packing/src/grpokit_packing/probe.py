@@ -6,7 +6,17 @@ from contextlib import AbstractContextManager
 import torch
 from torch import Tensor, nn
 
-from grpokit_models import Reference, exact_attention, has_experts, logit_errors, probe_tokens, run_probe
+from grpokit_models import (
+    Images,
+    Reference,
+    exact_attention,
+    has_experts,
+    logit_errors,
+    probe_tokens,
+    run_probe,
+    stock_inputs,
+    unwrap,
+)
 from grpokit_packing.interface import packed_attention
 from grpokit_packing.packs import Pack, pack
 
@@ -19,6 +29,27 @@ _REPEATED = 1e-3
 def probe_packing(model: nn.Module) -> str | None:
     """Return what went wrong, or None."""
     return run_probe(model, lambda: _check_packing(_Trial(model)))
+
+
+def probe_images(model: nn.Module, images: Images) -> str | None:
+    """Return how the logits after these images differ when packed, or None if only by rounding."""
+
+    def check() -> str | None:
+        tokens = probe_tokens(model, 1, _COMPLETION_LENGTH)
+        placed, [row] = ((0, images),), tokens.tolist()
+        ids = torch.tensor([[*images.token_ids, *row[:-1]]], device=tokens.device)
+
+        def unpacked() -> Tensor:
+            with exact_attention(model), stock_inputs(unwrap(model), ids, [placed]) as inputs:
+                return model(**inputs, use_cache=False, logits_to_keep=len(row)).logits[0]
+
+        reference = Reference.measure(model, unpacked, median=True)
+        batch = pack([images.token_ids], [[row]], images=[[placed]])[0].to(tokens.device)
+        with packed_attention(model):
+            mismatch = reference.mismatch(model(**batch.model_inputs(), logits_to_keep=batch.predictors).logits[0])
+        return mismatch and f"packed logits after an image differ from the model's own by {mismatch}"
+
+    return run_probe(model, check)
 
 
 def probe_change(model: nn.Module, change: Callable[[], AbstractContextManager[None]]) -> str | None:

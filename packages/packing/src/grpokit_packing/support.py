@@ -4,14 +4,15 @@ from typing import Any
 
 from torch import nn
 
-from grpokit_models import describe, reason_against_adapters, reason_against_recurrent_layers, unwrap
-from grpokit_packing.probe import probe_packing
+from grpokit_models import Images, describe, reason_against_adapters, reason_against_recurrent_layers, unwrap
+from grpokit_packing.probe import probe_images, probe_packing
 
 
-def unsupported_reason(model: nn.Module) -> str | None:
+def unsupported_reason(model: nn.Module, images: Images | None = None) -> str | None:
     """Say why `model` cannot take packs, or return None if it can.
 
-    This runs a few tiny forward passes, on the model's device and under the caller's autocast.
+    This runs a few tiny forward passes, on the model's device and under the caller's autocast. It also tries
+    `images`, a sample of those that the packs will hold.
     """
     try:
         inner = unwrap(model)
@@ -22,7 +23,7 @@ def unsupported_reason(model: nn.Module) -> str | None:
         reason = _against_parts(inner) or reason_against_adapters(model) or _against_dropout(inner)
     except Exception as error:  # Configs and adapters of unknown kinds fail in any way they like.
         return f"inspecting it raised {type(error).__name__}: {error}"
-    return reason or probe_packing(model)
+    return reason or probe_packing(model) or (probe_images(model, images) if images else None)
 
 
 def _against_parts(model: Any) -> str | None:

@@ -1,7 +1,7 @@
 """Gemma 4: wider heads in the layers without a window, and last layers that borrow the keys of earlier ones."""
 
 from grpokit_models.family import Family, LogitEffect, Wrapper
-from grpokit_models.spec import Block, GatedMLP
+from grpokit_models.spec import Block, GatedMLP, ImageParts
 
 _CAP = {"final_logit_softcapping": LogitEffect.SOFTCAP}
 _TINY = {
@@ -48,6 +48,8 @@ WITH_TOWERS = Wrapper(
     "Gemma 4 with vision and audio",
     tiny_text="gemma4_text",
     tiny_vision="gemma4_vision",
+    images=ImageParts(blocks_in_windows=True, pads_placeholders=True),
+    blocks_on_request=True,
     logits=_CAP,
     tiny={
         **_TOKENS,
@@ -60,6 +62,8 @@ UNIFIED_WITH_EMBEDDERS = Wrapper(
     "Gemma 4 Unified with vision and audio",
     tiny_text="gemma4_unified_text",
     tiny_vision="gemma4_unified_vision",
+    images=ImageParts(blocks_in_windows=True, blocks_everywhere=True, pads_placeholders=True),
+    blocks_on_request=True,
     logits=_CAP,
     tiny={
         **_TOKENS,

@@ -1,9 +1,10 @@
 """Qwen3.5 and Qwen3-Next: the gated delta rule in three layers of four."""
 
 from grpokit_models.family import Family, Wrapper
-from grpokit_models.spec import Block, DeltaRule, Experts, GatedMLP
+from grpokit_models.spec import Block, DeltaRule, Experts, GatedMLP, ImageParts
 
 _BLOCK = Block(norm_offset=1.0, gated_attention=True)
+_IMAGES = ImageParts(spatial_positions=True)
 _HYBRID = {
     "layer_types": ["linear_attention", "full_attention"],
     "head_dim": 16,
@@ -49,7 +50,13 @@ QWEN3_NEXT = Family(
     tiny=_HYBRID | _EXPERTS,
 )
 
-WITH_VISION = Wrapper("qwen3_5", "Qwen3.5 with vision", tiny_text="qwen3_5_text", tiny_vision="qwen3_5_vision")
+WITH_VISION = Wrapper(
+    "qwen3_5", "Qwen3.5 with vision", tiny_text="qwen3_5_text", tiny_vision="qwen3_5_vision", images=_IMAGES
+)
 MOE_WITH_VISION = Wrapper(
-    "qwen3_5_moe", "Qwen3.5 MoE with vision", tiny_text="qwen3_5_moe_text", tiny_vision="qwen3_5_moe_vision"
+    "qwen3_5_moe",
+    "Qwen3.5 MoE with vision",
+    tiny_text="qwen3_5_moe_text",
+    tiny_vision="qwen3_5_moe_vision",
+    images=_IMAGES,
 )

@@ -1,0 +1,69 @@
+"""Images for a model's own forward pass and `generate`, in any family. Shapes: B rows of L tokens."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from grpokit_models.describe import describe
+from grpokit_models.images.processed import TOKEN_TYPES, Placed
+
+_SEEN_IMAGES = "cross_attention_mask"  # [1, tokens, ...]: which images each token attends to
+
+
+@contextmanager
+def stock_inputs(model: Any, input_ids: Tensor, rows: Sequence[Placed]) -> Iterator[dict[str, Tensor]]:
+    """Keyword arguments for rows that are padded on the right. Call the model inside the block.
+
+    A model counts its placeholders, and one that was sampled has no image. So it is hidden from all but the embedding.
+    """
+    inputs = _image_inputs(input_ids, rows) | {"input_ids": input_ids}
+    placeholder, embedding = getattr(model.config, "image_token_id", None) or -1, model.get_input_embeddings()
+    strays = input_ids == placeholder
+    for row, placed in enumerate(rows):
+        for start, images in placed:
+            strays[row, start : start + len(images.token_ids)] = False
+    if not any(rows) or not strays.any():
+        yield inputs
+        return
+    if (parts := describe(model.config).images) and parts.pads_placeholders:
+        yield inputs | {"input_ids": input_ids.masked_fill(strays, model.config.get_text_config().pad_token_id)}
+        return
+
+    def restore(module: nn.Module, args: tuple[Tensor, ...]) -> tuple[Tensor] | None:
+        fits = args and args[0].shape == strays.shape and placeholder < len(embedding.weight)
+        return (args[0].masked_fill(strays, placeholder),) if fits else None
+
+    with embedding.register_forward_pre_hook(restore):
+        yield inputs | {"input_ids": input_ids.masked_fill(strays, 0)}
+
+
+def _image_inputs(input_ids: Tensor, rows: Sequence[Placed]) -> dict[str, Tensor]:
+    inputs = {}
+    for name in {name for placed in rows for _, images in placed for name in images.tensors}:
+        if name in (*TOKEN_TYPES, _SEEN_IMAGES):
+            inputs[name] = _for_each_token(name, input_ids.shape, rows)
+        else:
+            inputs[name] = torch.cat([_of_a_row(name, placed) for placed in rows if placed])
+    return {name: tensor.to(input_ids.device) for name, tensor in inputs.items()}
+
+
+def _of_a_row(name: str, placed: Placed) -> Tensor:
+    """Some processors give each text one entry, [1, images, ...], and others each image or each patch."""
+    pixels = placed[0][1].tensors.get("pixel_values")
+    by_text = pixels is not None and pixels.ndim == 5 and "image_sizes" not in placed[0][1].tensors
+    return torch.cat([images.tensors[name] for _, images in placed], dim=int(by_text))
+
+
+def _for_each_token(name: str, shape: torch.Size, rows: Sequence[Placed]) -> Tensor:
+    like = next(images.tensors[name] for placed in rows for _, images in placed)
+    whole = like.new_zeros(*shape, *like.shape[2:])
+    for row, placed in enumerate(rows):
+        for start, images in placed:
+            own = images.tensors[name][0, : shape[1] - start]
+            whole[row, start : start + len(own)] = own
+            if name == _SEEN_IMAGES:
+                whole[row, start + len(own) :] = own[-1]
+    return whole
