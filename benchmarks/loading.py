@@ -24,7 +24,8 @@ from transformers import PreTrainedTokenizerFast
 
 from grpokit.cli.job import Job
 from grpokit.data.files.loading import load_rows
-from grpokit.data.prompts import PromptReader, check_dataset
+from grpokit.data.prompts import PromptReader
+from grpokit.data.rows import check_dataset
 
 FORMATS = ("jsonl", "json", "csv", "parquet")
 

@@ -11,7 +11,8 @@ from tiny import Recorder, make_tokenizer
 from grpokit.cli.job import Job
 from grpokit.data.files.loading import load_rows
 from grpokit.data.files.single import read_file
-from grpokit.data.prompts import PromptReader, UntokenizedReader, prompt_contents
+from grpokit.data.prompts import PromptReader, UntokenizedReader
+from grpokit.data.rows import prompt_contents
 from grpokit.data.streams import preview, whole
 from grpokit.rollout.agents.reader import AgentReader
 

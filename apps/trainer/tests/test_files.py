@@ -9,7 +9,7 @@ from grpokit.data import limits
 from grpokit.data.files import decoding
 from grpokit.data.files.single import read_file
 from grpokit.data.prompt_shape import prompt_fault
-from grpokit.data.prompts import check_dataset
+from grpokit.data.rows import check_dataset
 from grpokit.errors import UsageError
 
 ROWS = [{"prompt": "Café, 1;2\nor 3?", "answer": "007"}, {"prompt": "NA", "answer": "1/2"}]

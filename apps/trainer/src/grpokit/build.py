@@ -16,6 +16,7 @@ from grpokit.distributed.ranks import Ranks, ranks_of
 from grpokit.memory.footprint import measure_footprint
 from grpokit.memory.planner import Planner
 from grpokit.model.fast_paths import FastPaths, new_sampler
+from grpokit.model.multimodal import encoder_weights
 from grpokit.model.places import Model
 from grpokit.model.policy import Policy
 from grpokit.model.reference import Reference
@@ -216,7 +217,7 @@ def _weights(model: Model, ranks: Ranks, args: GRPOConfig, optimizer: Any) -> Re
         return Replicas(model, ranks)
     from grpokit.distributed.fsdp import Shards  # FSDP takes a second to import.
 
-    return Shards(model, ranks, asked.reshard_after_forward, optimizer)
+    return Shards(model, ranks, asked.reshard_after_forward, optimizer, encoder_weights(model))
 
 
 def _holds(module: torch.nn.Module, head: Head) -> bool:

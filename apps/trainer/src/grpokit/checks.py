@@ -11,18 +11,24 @@ from transformers import Trainer
 from grpokit.checkpoint.lock import check_writable
 from grpokit.checkpoint.resume import check_same_kind
 from grpokit.config import GRPOConfig, settings
-from grpokit.data.prompts import DatasetRows, PromptReader, UntokenizedReader, check_dataset, prompt_limit
+from grpokit.data.images.messages import COLUMNS as IMAGE_COLUMNS
+from grpokit.data.images.opening import Opener
+from grpokit.data.images.processing import ImageReader
+from grpokit.data.prompts import PromptReader, UntokenizedReader, prompt_limit
+from grpokit.data.rows import DatasetRows, check_dataset
 from grpokit.data.schedule import Schedule, schedule_of
 from grpokit.data.streams import Stream, is_stream, preview, whole
 from grpokit.data.training import TrainingData
 from grpokit.distributed.launch import check_launch
 from grpokit.distributed.partition import check_same_data
 from grpokit.distributed.ranks import ranks_of
+from grpokit.model.multimodal import takes_images
 from grpokit.model.places import Model, is_adapter, load_config
-from grpokit.model.tokenizer import load_tokenizer
+from grpokit.model.tokenizer import load_processor, load_tokenizer
 from grpokit.plugins import Plugins
 from grpokit.rollout.agents import Agent
 from grpokit.scoring.loading import check_columns
+from grpokit_models import Images
 
 # Hooks of TRL's trainer and of transformers' that nothing here calls.
 _UNUSED_HOOKS = (
@@ -117,16 +123,15 @@ def check_rows(rows: DatasetRows, name: str, plugins: Plugins, args: GRPOConfig)
         columns += plugins.agent.reward_arguments
     else:
         check_dataset(rows, name)
-    if not args.remove_unused_columns:
-        columns = [*rows[0], *columns]
+    columns += [name for name in rows[0] if name in IMAGE_COLUMNS or not args.remove_unused_columns]
     if plugins.rollout_func is None:  # which may add any argument
         check_columns(plugins.rewards, columns)
 
 
 def checked_reader(
-    model: Model | str, tokenizer: Any, train: Any, evaluation: Any, plugins: Plugins, args: GRPOConfig
-) -> PromptReader:
-    """The reader of these datasets, once their rows have passed. It loads the tokenizer, and no weights."""
+    model: Model | str, processing: Any, train: Any, evaluation: Any, plugins: Plugins, args: GRPOConfig
+) -> tuple[PromptReader, Images | None]:
+    """The reader of these datasets, once their rows have passed, and a sample of their images. It loads no weights."""
     if is_stream(train):
         schedule_of(args, None)
     named = [("train_dataset", train)]
@@ -139,17 +144,21 @@ def checked_reader(
         check_rows(rows, name, plugins, args)
     config = load_config(model, args)
     kind = UntokenizedReader if plugins.rollout_func else PromptReader
+    tokenizer = load_tokenizer(model, args, processing)
+    processor = partial(load_processor, model, args, processing, tokenizer) if takes_images(config) else None
     reader = kind(
-        tokenizer=load_tokenizer(model, args, tokenizer),
+        tokenizer=tokenizer,
+        images=ImageReader(Opener(args.max_image_pixels, args.fetch_image_urls), processor),
         template_kwargs=settings.mapping(args.chat_template_kwargs),
         keep_columns=not args.remove_unused_columns,
         max_tokens=prompt_limit(config, max(args.max_completion_length, args.eval_max_completion_length or 0)),
     )
+    samples = [sample for name, rows in datasets if (sample := reader.check_images(rows, name))]
     if plugins.agent:
         reader = plugins.agent.reader(reader)
     for _, rows in datasets:
         reader.check_lengths(rows)
-    return reader
+    return reader, next(iter(samples), None)
 
 
 def _check_function(name: str, given: object, takes: str) -> None:

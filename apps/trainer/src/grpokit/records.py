@@ -16,6 +16,7 @@ from torch import Tensor
 
 from grpokit_generation import Completion
 from grpokit_loss import LossBatch
+from grpokit_models import Placed
 from grpokit_packing import Pack
 
 Messages = list[dict[str, Any]]
@@ -30,6 +31,7 @@ class Prompt:
     token_ids: tuple[int, ...]
     columns: Mapping[str, Any]  # the rest of the dataset row
     seed: int
+    images: Placed = ()
 
 
 @dataclass(frozen=True, slots=True)
@@ -42,6 +44,7 @@ class Member:
     mask: tuple[bool, ...] | None = None  # per token: whether the model wrote it; None if it wrote all
     messages: Messages | None = None  # the completion's turns; None if it is one reply, to be decoded from its ids
     arguments: Mapping[str, Any] = field(default_factory=dict)  # its entries of more arguments for reward functions
+    images: Placed = ()  # of the prompt and the completion, counted as one text
 
     @property
     def written(self) -> int:
@@ -65,6 +68,12 @@ class Row:
     mask: tuple[bool, ...] | None = None  # as in `Member`
     old_logprobs: tuple[float, ...] | None = None  # None while the weights that sampled the row are still current
     ref_logprobs: tuple[float, ...] | None = None  # recorded with `old_logprobs`, if there is a reference
+    images: Placed = ()  # as in `Member`
+
+    @property
+    def prompt(self) -> tuple[tuple[int, ...], Placed]:
+        """What identifies its prompt."""
+        return self.prompt_ids, tuple(pair for pair in self.images if pair[0] < len(self.prompt_ids))
 
 
 @dataclass(frozen=True, slots=True)
@@ -89,7 +98,7 @@ class ScoredGroup(JudgedGroup):
 
     def rows(self) -> list[Row]:
         pairs = zip(self.group.members, self.advantages, strict=True)
-        return [Row(member.prompt_ids, member.completion, advantage, member.mask) for member, advantage in pairs]
+        return [Row(one.prompt_ids, one.completion, advantage, one.mask, images=one.images) for one, advantage in pairs]
 
 
 @dataclass(frozen=True, slots=True)
@@ -119,6 +128,7 @@ class Padded:
     row_index: Tensor  # [N]
     predictors: Tensor  # [N] the position that predicts each token, counted from the end, so negative
     tail: int  # how many of the last positions hold all predictors
+    images: Placed = ()  # of every row
 
     def to(self, device: torch.device) -> "Padded":
         names = ("input_ids", "attention_mask", "row_index", "predictors")

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from transformers import TrainerState
 
+from grpokit.data.images.lightening import without_pixels
 from grpokit.data.schedule import Share
 from grpokit.data.training import TrainingData
 from grpokit.distributed.ddp import Backward
@@ -61,4 +62,4 @@ class Algorithm:
         metrics = Averages()
         groups = self.sample_and_score(prompts, self.eval_sampler, state, metrics)
         loss = self.updater.evaluate([row for group in groups for row in group.rows()], metrics)
-        return StepReport(loss, tuple(groups), metrics.take())
+        return StepReport(loss, tuple(map(without_pixels, groups)), metrics.take())

@@ -48,13 +48,14 @@ from grpokit.scoring.blame import blaming_last
 from grpokit.scoring.loading import RewardFunc, load_rewards
 from grpokit.update.checks import FiniteGradients, check_optimizer
 from grpokit_checkpointing import keep_master_weights
+from grpokit_models import Images
 from grpokit_profiling import Profiler, profiling_context
 
 Resume = str | Path | bool | None
 
 
 class GRPOTrainer(Overrides):
-    """Train a causal language model with Group Relative Policy Optimization.
+    """Train a causal language or vision-language model with Group Relative Policy Optimization.
 
     Args:
         model: A Hub id, a folder, a transformers model or a PEFT model. An adapter goes on training.
@@ -63,8 +64,9 @@ class GRPOTrainer(Overrides):
             dataset's other columns, and returns one number, or None, per completion.
         args: The settings.
         train_dataset: A `datasets.Dataset`, a streaming one or a list of dicts. Its `prompt` is text or chat messages.
+            For a vision-language model, a column `image` or `images` may go with the messages.
         eval_dataset: The same, or a dict of them by name.
-        processing_class: The tokenizer. Default: the one stored with the model.
+        processing_class: The tokenizer or processor. Default: the one stored with the model.
         reward_processing_classes: The tokenizers of reward models, in the order of `reward_funcs`.
         callbacks, optimizers: As for `transformers.Trainer`.
         quantization_config: Loads a model id quantized, to train an adapter on it.
@@ -124,7 +126,10 @@ class GRPOTrainer(Overrides):
         self.evaluator = Evaluator(args, plugins.rewards)
         if train_dataset is None and agent:
             train_dataset = agent.default_rows(args)
-        self._reader = checks.checked_reader(model, processing_class, train_dataset, eval_dataset, plugins, args)
+        self._reader, images = checks.checked_reader(
+            model, processing_class, train_dataset, eval_dataset, plugins, args
+        )
+        processor = processing_class if isinstance(processing_class, ProcessorMixin) else None
 
         self.profiler = Profiler()
         self._ranks = ranks_of(args)
@@ -140,14 +145,13 @@ class GRPOTrainer(Overrides):
                     args,
                     train_dataset=train_dataset,
                     eval_dataset=eval_dataset,
-                    processing_class=self._reader.tokenizer,
+                    processing_class=self._reader.images.processor if images else self._reader.tokenizer,
                     callbacks=callbacks,
                     optimizers=optimizers,
                 )
-            self._build(loaded.origin)
+            self._build(loaded.origin, images)
         self.compute_metrics = compute_metrics
         self._identity = loaded.identity
-        processor = processing_class if isinstance(processing_class, ProcessorMixin) else None
         self._writer = ModelWriter(loaded, processor, processor_files(model, args), self._output.path)
         self._hub = Hub(self, self._writer, self._output)
         self.observers = Observers(args, plugins.rewards, self.profiler, warnings)
@@ -275,10 +279,10 @@ class GRPOTrainer(Overrides):
     def predict(self, *args: object, **kwargs: object) -> NoReturn:
         raise NotImplementedError("GRPO has no labels to predict. Use evaluate, with log_completions to see samples.")
 
-    def _build(self, origin: Origin) -> None:
+    def _build(self, origin: Origin, images: Images | None) -> None:
         model, args = self.model, self.args
         hooks.adapt_accelerator(self.accelerator, args, self._ranks)
-        self._paths = paths = FastPaths(model, args, origin)
+        self._paths = paths = FastPaths(model, args, origin, images)
         builder = Builder(
             model=model,
             args=args,

@@ -85,7 +85,7 @@ class RewardModel:
                 "Use text prompts, or give it a tokenizer that has one."
             )
         options = {**self._template_kwargs, "tokenize": False}
-        return self.tokenizer.apply_chat_template([*prompt, *completion], **options)
+        return self.tokenizer.apply_chat_template(list(map(_text_only, [*prompt, *completion])), **options)
 
     def _encode(self, text: str) -> Encoded:
         row = dict(self.tokenizer(text, add_special_tokens=False, return_attention_mask=True, verbose=False))
@@ -172,3 +172,10 @@ def _rescales_positions(config: Any) -> bool:
     """Such rotary embeddings change with the longest row of a batch, at lengths that no probe reaches."""
     rope = str(getattr(config, "rope_parameters", None))
     return "dynamic" in rope or "longrope" in rope
+
+
+def _text_only(message: dict[str, Any]) -> dict[str, Any]:
+    """A reward model reads no images, and its template may read no blocks."""
+    if not isinstance(blocks := message.get("content"), list):
+        return message
+    return {**message, "content": "".join(block.get("text") or "" for block in blocks)}

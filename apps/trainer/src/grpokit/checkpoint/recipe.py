@@ -15,7 +15,10 @@ from peft import PeftModel
 from grpokit.config import GRPOConfig
 from grpokit.config.secrets import without_secrets
 from grpokit.config.trl_fields import OBJECTIVE_FIELDS
-from grpokit.data.prompts import DatasetRows
+from grpokit.data import checksums
+from grpokit.data.images.messages import COLUMNS as IMAGE_COLUMNS
+from grpokit.data.images.messages import column_images
+from grpokit.data.rows import DatasetRows
 from grpokit.data.streams import preview
 from grpokit.model.places import Model
 from grpokit.model.reference import checksum_of
@@ -26,7 +29,7 @@ _SETTINGS = f"""
     optim optim_args lr_scheduler_type lr_scheduler_kwargs warmup_steps
     max_grad_norm bf16 fp16 master_weights cast_lm_head_to_fp32 router_aux_loss_coef max_completion_length temperature
     top_p top_k min_p repetition_penalty generation_kwargs chat_template_kwargs max_tool_calling_iterations
-    dynamic_sampling dynamic_sampling_max_rounds routing_replay"""
+    dynamic_sampling dynamic_sampling_max_rounds routing_replay max_image_pixels"""
 _ABOUT_AN_ADAPTER = ("base_model_name_or_path", "revision", "peft_version", "auto_mapping", "inference_mode")
 _FROZEN = "the checksum of the frozen base model"
 _SAMPLED_PROMPTS = 64
@@ -43,9 +46,11 @@ def recipe_of(args: GRPOConfig, model: Model, plugins: Mapping[str, object], dat
         adapter = model.active_peft_config.to_dict().items()
         values |= {f"the adapter's {name}": value for name, value in adapter if name not in _ABOUT_AN_ADAPTER}
     rows = preview(dataset)
-    prompts = [rows[i].get("prompt") for i in _spread(len(rows), _SAMPLED_PROMPTS)]
+    sampled = [rows[i] for i in _spread(len(rows), _SAMPLED_PROMPTS)]
     values |= plugins
-    values["the checksum of train_dataset's prompts"] = zlib.crc32(json.dumps(prompts, default=str).encode())
+    values["the checksum of train_dataset's prompts"] = checksums.checksum_of([row.get("prompt") for row in sampled])
+    if any(images := list(map(column_images, sampled))):
+        values["the checksum of train_dataset's images"] = checksums.checksum_of(images)
     values["the checksum of train_dataset's rows, answers included,"] = _checksum_of_rows(rows)
     values[_FROZEN] = checksum_of(weight for weight in model.parameters() if not weight.requires_grad)
     return dict(json.loads(json.dumps(without_secrets(values), default=_plain, skipkeys=True)))
@@ -67,12 +72,14 @@ def _checksum_of_rows(rows: DatasetRows) -> int:
     chosen: Iterable[Mapping[str, Any]]
     if isinstance(rows, Dataset):  # It reads many rows at once, and would decode every image.
         media = [name for name, feature in rows.features.items() if getattr(feature, "decode", False)]
+        media += [name for name in IMAGE_COLUMNS if name in rows.features and name not in media]
         chosen = rows.remove_columns(media).select(_spread(len(rows), _COMPARED_ROWS), keep_in_memory=True)
     else:
         chosen = (rows[i] for i in _spread(len(rows), _COMPARED_ROWS))
     checksum = 0
     for row in chosen:
-        columns = sorted((str(name), value) for name, value in row.items() if value is not None)
+        given = ((name, value) for name, value in row.items() if value is not None and name not in IMAGE_COLUMNS)
+        columns = sorted((str(name), value) for name, value in given)
         checksum = zlib.crc32(json.dumps(columns, default=_cell, skipkeys=True).encode(), checksum)
     return checksum
 

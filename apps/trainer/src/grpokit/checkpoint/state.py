@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from grpokit.checkpoint.folders import FORMAT
+from grpokit.checkpoint.images import save_images, with_images
 from grpokit.checkpoint.recipe import Recipe
 from grpokit.checkpoint.routes import save_routes, with_routes
 from grpokit.data.schedule import Schedule
@@ -31,6 +32,7 @@ def save_state(folder: Path, schedule: Schedule, state: RunState) -> None:
     if kept := state.progress.kept:
         rollout = {"epoch": kept.epoch, "index": kept.index, "rows": [_to_json(row) for row in kept.rows]}
         rollout["routes"] = save_routes(folder, kept.rows)
+        rollout["images"] = save_images(folder, kept.rows)
     stored = {
         "format": FORMAT,
         "schedule": _as_settings(schedule),
@@ -62,10 +64,13 @@ def load_state(folder: Path, schedule: Schedule) -> RunState | None:
             f"{folder} cannot be resumed, because its steps would cover other prompts: {'; '.join(changes)}. "
             "Restore that, or start a new run with the checkpoint as its model."
         )
-    if (kept := state.progress.kept) and stored["rollout"].get("routes"):
+    if not (kept := state.progress.kept):
+        return state
+    if stored["rollout"].get("routes"):
         kept = replace(kept, rows=with_routes(folder, kept.rows))
-        return replace(state, progress=replace(state.progress, kept=kept))
-    return state
+    if stored["rollout"].get("images"):
+        kept = replace(kept, rows=with_images(folder, kept.rows))
+    return replace(state, progress=replace(state.progress, kept=kept))
 
 
 def _state_from_json(stored: dict[str, Any]) -> RunState:

@@ -115,6 +115,13 @@ class TrainerFields:
         None, "The most completions in a worker's call, for rewards that judge each alone. Default: a whole group."
     )
 
+    # Images
+    max_image_pixels: Annotated[int | None, COUNT] = option(
+        None, "Scale a larger image down to this many pixels. Default: leave its size to the model's processor."
+    )
+    fetch_image_urls: bool = option(True, "Fetch images that are given as URLs. Default: on, but off in the command.")
+    log_multimodal: bool = option(True, "Put thumbnails of images in the report and in the tracker's table.")
+
     # Memory. None of these changes a completion or a gradient.
     max_memory_gib: Annotated[float | None, POSITIVE] = option(
         None, "The most device memory to use. Default: all that is free."
@@ -295,7 +302,6 @@ class Fields(EngineFields, ObjectiveFields, EvaluationFields, TrainerFields, Tra
     disable_dropout: bool = False
     ds3_gather_for_generation: bool = True
     pad_to_multiple_of: int | str | None = "auto"
-    log_multimodal: bool = True
     log_completions_hub_repo: str | None = None
     vllm_mode: str = "colocate"
     vllm_structured_outputs_regex: str | None = None

@@ -58,7 +58,6 @@ HARMLESS = {
     "weights are always gathered for a rollout": "ds3_gather_for_generation",
     "the launcher sets the rank": "local_rank",
     "SIGTERM always saves the last finished step": "enable_jit_checkpoint",
-    "only text is logged": "log_multimodal",
 }
 REFUSED = {
     "There is no vLLM server to talk to. Leave it at colocate, and rollouts run in this process.": "vllm_mode",

@@ -5,7 +5,8 @@ from typing import Any
 from torch.utils.data import DataLoader
 
 from grpokit.config import GRPOConfig, settings
-from grpokit.data.prompts import DatasetRows, PromptReader
+from grpokit.data.prompts import PromptReader
+from grpokit.data.rows import DatasetRows
 from grpokit.data.schedule import derive_seed
 
 

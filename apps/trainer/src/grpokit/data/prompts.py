@@ -1,57 +1,31 @@
 """Turn dataset rows into prompts, and find bad rows before training starts."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any, Protocol
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, replace
+from itertools import compress
+from typing import Any
 
 from transformers import PretrainedConfig, PreTrainedTokenizerBase
 
 from grpokit.data.arrow_nulls import row_cleaner
 from grpokit.data.chat_template import ChatTemplate, encode_chat
-from grpokit.data.limits import size_or_text_fault
-from grpokit.data.prompt_shape import prompt_fault
+from grpokit.data.images.checking import THREADS, telling_rows
+from grpokit.data.images.messages import COLUMNS as IMAGE_COLUMNS
+from grpokit.data.images.processing import ImageReader
+from grpokit.data.rows import DatasetRows, has_image_column, is_plain, prompt_contents, row_at, rows_with_images
 from grpokit.records import Messages, Prompt
+from grpokit_models import Images
 
 # A row is tokenized ahead of time only if its bytes, plus this allowance for a chat template, could fill the context.
 _TEMPLATE_TOKENS = 512
-
-
-class DatasetRows(Protocol):
-    """A `datasets.Dataset`, or any sequence of dicts."""
-
-    def __len__(self) -> int: ...
-    def __getitem__(self, index: int, /) -> Mapping[str, Any]: ...
-
-
-def check_dataset(dataset: DatasetRows, name: str, *, needs_prompt: bool = True) -> None:
-    """Raise unless the dataset has rows and each row has a well-formed prompt. This needs no model."""
-    if isinstance(dataset, Mapping):
-        raise TypeError(f"{name} is a mapping with the keys {list(dataset)}. Pass one split, or a list of rows.")
-    if isinstance(dataset, str) or not hasattr(dataset, "__len__"):
-        raise TypeError(
-            f"{name} is a {type(dataset).__name__}. Pass a datasets.Dataset, a streaming one or a list of dicts."
-        )
-    if len(dataset) == 0:
-        raise ValueError(f"{name} has no rows. Pass at least one row with a 'prompt'.")
-    first = dataset[0]
-    if not isinstance(first, Mapping):
-        raise TypeError(f"A row of {name} is a {type(first).__name__}. Make each a dict such as {{'prompt': '...'}}.")
-    if needs_prompt and "prompt" not in first:
-        raise ValueError(f"{name} has no 'prompt' column. Rename the one that holds the prompts, among {list(first)}.")
-    if images := {"image", "images"} & set(first):
-        raise ValueError(f"{name} has the column {images.pop()!r}, but only text models are supported. Remove it.")
-    for index, content in enumerate(prompt_contents(dataset)):
-        if fault := size_or_text_fault({"prompt": content}):
-            raise ValueError(f"In the prompt of row {index} of {name} (counted from 0), {fault}")
-        if content is None and not needs_prompt:
-            continue
-        if fault := prompt_fault(content):
-            raise ValueError(f"The prompt in row {index} of {name} (counted from 0) {fault}. Fix or remove that row.")
+EMPTY_PROMPT: Messages = [{"role": "user", "content": ""}]  # of a row whose environment writes it
 
 
 @dataclass(frozen=True, kw_only=True)
 class PromptReader:
     tokenizer: PreTrainedTokenizerBase
+    images: ImageReader
     template_kwargs: Mapping[str, object]
     keep_columns: bool
     max_tokens: int | None  # of a prompt
@@ -59,17 +33,59 @@ class PromptReader:
     def read(self, dataset: DatasetRows, draws: Iterable[tuple[int, int]]) -> list[Prompt]:
         """The prompts for (row, seed) pairs."""
         clean = row_cleaner(dataset)
-        rows = [(index, seed, clean(dataset[index])) for index, seed in draws]
-        encoded = self.encode_all([(index, columns["prompt"]) for index, _, columns in rows])
         prompts = []
-        for (index, seed, columns), ids in zip(rows, encoded, strict=True):
-            content = columns.pop("prompt")
-            prompts.append(Prompt(index, content, ids, columns if self.keep_columns else {}, seed))
-        return prompts
+        for index, seed in draws:
+            row = clean(dataset[index])
+            content = row.pop("prompt")
+            prompts.append(Prompt(index, content, (), self.kept(row), seed))
+        return self.encoded(prompts)
+
+    def kept(self, row: dict[str, Any]) -> dict[str, Any]:
+        return row if self.keep_columns else {name: row[name] for name in IMAGE_COLUMNS if name in row}
+
+    def encoded(self, prompts: Sequence[Prompt]) -> list[Prompt]:
+        """With their tokens and images."""
+        shown = [self.images.is_needed(prompt.content, prompt.columns) for prompt in prompts]
+        plain = [(one.index, one.content) for one, has_images in zip(prompts, shown, strict=True) if not has_images]
+        ids = iter(self.encode_all(plain))
+        with ThreadPoolExecutor(THREADS) as pool:
+            processed = pool.map(self._with_images, compress(prompts, shown))
+            pairs = zip(prompts, shown, strict=True)
+            return [next(processed) if has_images else replace(one, token_ids=next(ids)) for one, has_images in pairs]
+
+    def _with_images(self, prompt: Prompt) -> Prompt:
+        where = f"row {prompt.index} (counted from 0)"
+        chat = self.images.messages(prompt.content, prompt.columns, where)
+        ids, images = self.images.encode(chat, self.template_kwargs, where)
+        return replace(prompt, content=chat, token_ids=self._checked(ids, prompt.index), images=images)
+
+    def check_images(self, dataset: DatasetRows, name: str) -> Images | None:
+        """Raise now for an image that cannot be opened or processed. Returns the smallest that it processed."""
+        clean = row_cleaner(dataset)
+
+        def prompt_at(index: int) -> Prompt:
+            row = clean(row_at(dataset, index, name))
+            return Prompt(index, row.pop("prompt", None) or EMPTY_PROMPT, (), row, 0)
+
+        def messages(index: int) -> Messages:
+            prompt = prompt_at(index)
+            if not self.images.is_needed(prompt.content, prompt.columns):
+                return []
+            return self.images.messages(prompt.content, prompt.columns, f"row {index} of {name} (counted from 0)")
+
+        rows = telling_rows(rows_with_images(dataset), messages, THREADS if is_plain(dataset) else 1)
+        samples = [images for prompt in self.encoded(list(map(prompt_at, rows))) for _, images in prompt.images]
+        return min(samples, key=lambda images: len(images.token_ids), default=None)
 
     def check_lengths(self, dataset: DatasetRows) -> None:
         """Raise now for a row that the template rejects or the model has no room for, not hours into the run."""
-        self.check_contents(enumerate(prompt_contents(dataset)))
+        self.check_contents(self.text_contents(dataset))
+
+    def text_contents(self, dataset: DatasetRows) -> Iterator[tuple[int, Any]]:
+        """The (row, prompt) pairs that `check_images` leaves out."""
+        columns = dict.fromkeys(IMAGE_COLUMNS if has_image_column(dataset) else ())
+        contents = enumerate(prompt_contents(dataset))
+        return ((index, content) for index, content in contents if not self.images.is_needed(content, columns))
 
     def check_contents(self, contents: Iterable[tuple[int, str | Messages]]) -> None:
         """Encode, of these (row, prompt) pairs, the first with each sequence of roles and any that may be too long."""
@@ -98,13 +114,14 @@ class PromptReader:
             encoded.append(self._checked(ids, index))
         return encoded
 
-    def _checked(self, ids: list[int], index: int) -> tuple[int, ...]:
+    def _checked(self, ids: Sequence[int], index: int) -> tuple[int, ...]:
         if not ids:
             raise ValueError(f"The prompt in row {index} (counted from 0) has no tokens. Fix or remove that row.")
         if self.max_tokens is not None and len(ids) > self.max_tokens:
             raise ValueError(
                 f"The prompt in row {index} (counted from 0) has {len(ids)} tokens, but the model's context leaves "
-                f"room for {self.max_tokens}. Shorten or remove that row, or lower max_completion_length."
+                f"room for {self.max_tokens}. Shorten or remove that row, or lower max_completion_length or "
+                "max_image_pixels."
             )
         return tuple(ids)
 
@@ -132,12 +149,3 @@ def prompt_limit(config: PretrainedConfig, max_completion_length: int) -> int | 
             )
         return context - max_completion_length
     return int(context * max(1, rope.get("factor") or 1))
-
-
-def prompt_contents(dataset: Any) -> Iterator[Any]:
-    clean = row_cleaner(dataset)
-    if hasattr(dataset, "select_columns") and "prompt" in dataset.column_names and dataset.format["type"] is None:
-        for batch in dataset.select_columns("prompt").iter(batch_size=4096):
-            yield from (clean({"prompt": content})["prompt"] for content in batch["prompt"])
-    else:
-        yield from (clean(dataset[index]).get("prompt") for index in range(len(dataset)))

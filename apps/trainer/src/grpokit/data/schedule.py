@@ -4,6 +4,7 @@ All of it follows from the step number and the seed, with no running generator, 
 one would. Only dynamic sampling, which takes more prompts than are scheduled, has to store its place.
 """
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import lru_cache
 from itertools import groupby
@@ -80,7 +81,7 @@ class Schedule:
         before = epoch * self.prompts
         return range(before + positions.start, before + positions.stop)
 
-    def draw(self, places: range) -> list[tuple[int, int]]:
+    def draw(self, places: Iterable[int]) -> list[tuple[int, int]]:
         """The dataset row and the sampling seed of the prompt at each of these places."""
         draws = []
         for place in places:

@@ -10,7 +10,7 @@ from typing import Any
 from torch.utils.data import IterableDataset
 
 from grpokit.data.arrow_nulls import Row, row_cleaner
-from grpokit.data.prompts import DatasetRows
+from grpokit.data.rows import DatasetRows
 from grpokit.data.schedule import Schedule
 
 logger = logging.getLogger("grpokit")

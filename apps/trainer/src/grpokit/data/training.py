@@ -1,18 +1,56 @@
 """The prompts of a run, by their place in it."""
 
-from dataclasses import dataclass
+import copy
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
+from dataclasses import replace
+from functools import cached_property
+from typing import Any
 
-from grpokit.data.prompts import DatasetRows, PromptReader
+from grpokit.data.prompts import PromptReader
+from grpokit.data.rows import DatasetRows, is_plain
 from grpokit.data.schedule import Schedule
 from grpokit.records import Prompt
 
 
-@dataclass(frozen=True)
 class TrainingData:
-    rows: DatasetRows
-    schedule: Schedule
-    reader: PromptReader
+    """Once it has met images, it processes those of the next prompts while the model works."""
+
+    def __init__(self, rows: DatasetRows, schedule: Schedule, reader: PromptReader) -> None:
+        self.rows = rows
+        self.schedule = schedule
+        self.reader = reader
+        self._reads_ahead = False
+        self._ready: dict[int, Prompt] = {}  # by place
+        self._coming: tuple[list[int], Future[list[Prompt]]] | None = None
 
     def prompts(self, first: int, count: int) -> list[Prompt]:
         """Places count through all epochs, end to end."""
-        return self.reader.read(self.rows, self.schedule.draw(range(first, first + count)))
+        if self._coming:
+            (places, future), self._coming = self._coming, None
+            with suppress(Exception):  # It is raised again when its row is due.
+                self._ready.update(zip(places, future.result(), strict=True))
+        wanted = range(first, first + count)
+        if missing := [place for place in wanted if place not in self._ready]:
+            self._ready.update(zip(missing, self.reader.read(self.rows, self.schedule.draw(missing)), strict=True))
+        prompts = [self._ready[place] for place in wanted]
+        following = range(wanted.stop, wanted.stop + max(count, self.schedule.prompts_per_rollout))
+        self._ready = {place: prompt for place, prompt in self._ready.items() if place in following}
+        self._reads_ahead |= any(prompt.images for prompt in prompts)
+        if self._reads_ahead and (is_plain(self.rows) or self.schedule.streamed):
+            with suppress(Exception):
+                self._start([place for place in following if place not in self._ready])
+        return prompts
+
+    def _start(self, places: list[int]) -> None:
+        draws = self.schedule.draw(places)
+        rows: Any = self.rows
+        if self.schedule.streamed:  # It may run the user's code, which stays on this thread.
+            rows = {index: rows[index] for index, _ in draws}
+        thread = ThreadPoolExecutor(1)
+        self._coming = places, thread.submit(self._private_reader.read, rows, draws)
+        thread.shutdown(wait=False)
+
+    @cached_property
+    def _private_reader(self) -> PromptReader:
+        return replace(self.reader, tokenizer=copy.deepcopy(self.reader.tokenizer))

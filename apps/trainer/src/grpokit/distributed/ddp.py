@@ -32,7 +32,7 @@ class Replicas:
         return nullcontext()
 
     @contextmanager
-    def training(self, passes: int, backward: Backward) -> Iterator[tuple[int, Backward]]:
+    def training(self, passes: int, backward: Backward, with_images: bool) -> Iterator[tuple[int, Backward]]:
         """Around this rank's passes. Yields how many dummy passes the rank must add, and the backward function."""
         yield 0, backward
 

@@ -24,9 +24,14 @@ class Shards(Replicas):
     sharded = True
 
     def __init__(
-        self, model: Any, ranks: Ranks, reshard_after_forward: bool, optimizer: torch.optim.Optimizer | None
+        self,
+        model: Any,
+        ranks: Ranks,
+        reshard_after_forward: bool,
+        optimizer: torch.optim.Optimizer | None,
+        encoders: set[nn.Parameter],
     ) -> None:
-        """Shard the model, and point `optimizer`, if there is one yet, at the shards."""
+        """Shard the model, and point `optimizer`, if there is one yet, at the shards. Text never reaches `encoders`."""
         super().__init__(model, ranks)
         if getattr(model, "is_quantized", False):
             raise ValueError("fsdp cannot shard quantized weights. Drop it: each rank then holds the quantized model.")
@@ -34,11 +39,13 @@ class Shards(Replicas):
             raise ValueError("The optimizer has state for the unsharded weights. Pass a new one, or set optim instead.")
         self._classes = {module: type(module) for module in model.modules()}
         own_hooks = _hook_ids(model)
+        self._encoders = [name for name, one in model.named_parameters() if one in encoders and one.requires_grad]
         unsharded = dict(model.named_parameters())
         ranks.barrier()
         with ranks.lockstep():
             mesh = init_device_mesh(model.device.type, (ranks.size,))
-        layers = _separable_layers(model)
+        # An encoder runs as often as a rank has images, so it belongs to the root, which all ranks run alike.
+        layers = [layer for layer in _separable_layers(model) if encoders.isdisjoint(layer.parameters())]
         self._units = [fully_shard(layer, mesh=mesh, reshard_after_forward=reshard_after_forward) for layer in layers]
         # The fused head runs after the forward pass, and reads weights of this unit.
         self._units.append(fully_shard(model, mesh=mesh, reshard_after_forward=False))
@@ -76,13 +83,16 @@ class Shards(Replicas):
                 local(shard).copy_(local(split_like(copy.detach(), shard)))
 
     @contextmanager
-    def training(self, passes: int, backward: Backward) -> Iterator[tuple[int, Backward]]:
+    def training(self, passes: int, backward: Backward, with_images: bool) -> Iterator[tuple[int, Backward]]:
         dummy_passes = max(self._ranks.all_gather(passes)) - passes
         anchors = []
+        vision = [name for name in self._encoders if with_images and "audio" not in name]
 
         def anchor(module: nn.Module, inputs: object, output: CausalLMOutput) -> None:
             # FSDP learns of a backward pass through the model's output, and the fused head's loss is not part of that.
             anchors.append(torch.zeros((), device=output["logits"].device, requires_grad=True).clone())
+            for name in vision:  # Every rank must reduce the same gradients, whether or not its pass had an image.
+                anchors[-1] = anchors[-1] + module.get_parameter(name).flatten()[:0].sum()
             output["loss"] = anchors[-1]
 
         def summed(loss: Tensor) -> None:
@@ -96,6 +106,8 @@ class Shards(Replicas):
                     "Under FSDP one rank cannot try again. Lower token_budget, or raise checkpointed_layers."
                 )
                 raise
+        for name in set(self._encoders).difference(vision):  # FSDP may fill in zeros, on which weight decay would act.
+            self._model.get_parameter(name).grad = None
 
     def reduce(self, with_gradient: Sequence[Sequence[bool]]) -> None:
         """Each backward pass has reduce-scattered its gradients already."""

@@ -73,8 +73,8 @@ def _costs(rows: Sequence[Row], shares_prompts: bool) -> list[int]:
     previous = None
     for row in rows:
         cost = len(row.completion.token_ids)
-        if not shares_prompts or row.prompt_ids != previous:
+        if not shares_prompts or row.prompt != previous:
             cost += len(row.prompt_ids)
         costs.append(cost)
-        previous = row.prompt_ids
+        previous = row.prompt
     return costs

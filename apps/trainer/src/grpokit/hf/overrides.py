@@ -152,7 +152,8 @@ class Overrides(Trainer):
 
     def _save(self, output_dir: str | None = None, state_dict: Any = None) -> None:
         folder = Path(output_dir or self._output.path)
-        self._writer.write(self.model, folder, self.processing_class, self.args, state_dict)
+        tokenizer = getattr(self.processing_class, "tokenizer", self.processing_class)
+        self._writer.write(self.model, folder, tokenizer, self.args, state_dict)
 
     def _write_model(self, folder: Path, is_checkpoint: bool) -> None:
         """Ranks wait for each other only where all must call it anyway."""

@@ -9,11 +9,12 @@ from torch import Tensor
 
 from grpokit.config import GRPOConfig
 from grpokit.model.forward import completion_hidden, completion_logits
+from grpokit.model.multimodal import layers_of
 from grpokit.model.padding import pad
 from grpokit.model.places import Model
 from grpokit.model.policy import Policy
 from grpokit.records import Padded
-from grpokit_checkpointing import autocast, checkpointable_layers
+from grpokit_checkpointing import autocast
 from grpokit_models import DELTA_CHUNK, DeltaRule, Recurrent, describe, reason_against_triton, unwrap
 from grpokit_packing import Pack, pack
 
@@ -87,7 +88,7 @@ def measure_footprint(policy: Policy, shards: int) -> Footprint:
     embedding = model.get_input_embeddings().weight
     head_per_token, head_fixed = _head_bytes(policy, embedding)
     return Footprint(
-        layers=max(1, len(checkpointable_layers(model))),
+        layers=max(1, len(layers_of(model)[0])),
         gradients=_gradient_bytes(model, shards),
         activations_per_token=per_token,
         weight_casts=max(0, int(short - 2 * half * per_token)),
@@ -142,7 +143,7 @@ def _head_bytes(policy: Policy, embedding: Tensor) -> tuple[int, int]:
 def _efficient_tokens(model: Model) -> int:
     if model.device.type != "cuda":
         return _FEW_TOKENS
-    layers = checkpointable_layers(model) or [model]
+    layers = layers_of(model)[0] or [model]
     weights = sum(parameter.numel() for layer in layers for parameter in layer.parameters()) / len(layers)
     sms = torch.cuda.get_device_properties(model.device).multi_processor_count
     return max(_FEW_TOKENS, int(_BUSY_WORK * sms / weights))
@@ -153,7 +154,7 @@ def _gradient_bytes(model: torch.nn.Module, shards: int) -> int:
     gradients = sum(parameter.nbytes for parameter in model.parameters() if parameter.requires_grad)
     if shards == 1:
         return gradients
-    layers = [sum(parameter.nbytes for parameter in layer.parameters()) for layer in checkpointable_layers(model)]
+    layers = [sum(parameter.nbytes for parameter in layer.parameters()) for layer in layers_of(model)[0]]
     outside = sum(parameter.nbytes for parameter in model.parameters()) - sum(layers)
     return gradients // shards + 2 * (outside + _WORKING_LAYERS * max(layers, default=0))
 

@@ -23,6 +23,7 @@ from grpokit.memory import allocator
 from grpokit.memory.attempts import Attempt
 from grpokit.memory.footprint import Footprint, lasting_bytes
 from grpokit.memory.trust import Trust
+from grpokit.model.multimodal import layers_of
 from grpokit.model.places import Model
 from grpokit.model.walking import clear_gradients
 from grpokit.records import Row
@@ -62,7 +63,7 @@ def choose_plan(footprint: Footprint, room: float, longest_row: int, total: int,
 
 def _sequence_lengths(rows: Sequence[Row]) -> tuple[int, ...]:
     """Of the prompts and completions as a pack feeds them. Padded rows are longer, so no more of them fit a pass."""
-    prompts = [len(prompt) for prompt, _ in groupby(row.prompt_ids for row in rows)]
+    prompts = [len(ids) for (ids, _), _ in groupby(row.prompt for row in rows)]
     completions = [max(len(row.completion.token_ids) - 1, 0) for row in rows]
     return tuple(sorted(prompts + completions))
 
@@ -244,7 +245,10 @@ class Planner:
         if layers != self._checkpointed:
             options = settings.mapping(self._args.activation_checkpointing_kwargs)
             every = options.pop("every_n_layers", 1)
-            enable_checkpointing(self._model, layers=range(0, layers * every, every), **options)
+            text, towers = layers_of(self._model)
+            # A tower's activations are in no plan, so they go when nothing else is left.
+            chosen = text[: layers * every : every] + (towers if layers >= len(text) else [])
+            enable_checkpointing(self._model, layers=chosen, **options)
             self._checkpointed = layers
 
     def _announce(self, plan: Plan) -> None:

@@ -14,6 +14,7 @@ from grpokit_loss import Head, UnsupportedError
 from grpokit_models import (
     MULTI_TOKEN_PREFIX,
     DeltaRule,
+    Images,
     MultiTokenHead,
     Patches,
     Routers,
@@ -31,8 +32,9 @@ _NO_GPU = "they need a CUDA device"
 
 
 class FastPaths:
-    def __init__(self, model: Model, args: GRPOConfig, origin: Origin) -> None:
-        self._model, self._args, self._origin = model, args, origin
+    def __init__(self, model: Model, args: GRPOConfig, origin: Origin, images: Images | None) -> None:
+        """`images` are a sample of the dataset's, for the probes."""
+        self._model, self._args, self._origin, self._images = model, args, origin, images
         self.multi_token_head: MultiTokenHead | None = None
         self.reasons: dict[str, str | None] = {}  # None for a path that is on
 
@@ -110,7 +112,7 @@ class FastPaths:
             reason = _NO_GPU
         else:
             try:
-                kernels = proven_layer_kernels(self._model, self._args.liger_kernel_config or {})
+                kernels = proven_layer_kernels(self._model, self._args.liger_kernel_config or {}, self._images)
             except UnsupportedError as error:
                 asked, reason = True, str(error)
         if asked and reason:
@@ -131,7 +133,7 @@ class FastPaths:
 
     def can_pack(self, own_balancing_loss: bool) -> bool:
         reason: str | None = "the experts' balancing loss needs whole batches; router_aux_loss_coef=0 drops it"
-        if not own_balancing_loss and (reason := unsupported_reason(self._model)):
+        if not own_balancing_loss and (reason := unsupported_reason(self._model, self._images)):
             logger.warning("Packing is off, so the update runs on padded batches, which is slower: %s", reason)
         self.reasons["Packing"] = reason
         return reason is None

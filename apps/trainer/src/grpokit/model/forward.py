@@ -7,13 +7,13 @@ from torch import Tensor, nn
 
 from grpokit.model.places import Model
 from grpokit.records import Padded
-from grpokit_models import unwrap
+from grpokit_models import stock_inputs, unwrap
 from grpokit_packing import Pack
 
 
 def completion_logits(model: Model, inputs: Pack | Padded) -> Tensor:
     """The model's own logits, [N, V]."""
-    return _predictors(model(**_arguments(model, inputs)).logits, inputs)
+    return _predictors(_run(model, inputs).logits, inputs)
 
 
 def completion_hidden(model: Model, inputs: Pack | Padded) -> Tensor:
@@ -22,7 +22,6 @@ def completion_hidden(model: Model, inputs: Pack | Padded) -> Tensor:
     They are taken inside its forward, after whatever the architecture does ahead of the head. The head itself is left
     an empty input, so no logits are made.
     """
-    arguments = _arguments(model, inputs)
     taken: list[Tensor] = []
 
     def take(_: nn.Module, args: tuple[Tensor, ...]) -> tuple[Tensor]:
@@ -30,23 +29,20 @@ def completion_hidden(model: Model, inputs: Pack | Padded) -> Tensor:
         return (args[0].detach()[:, :0],)
 
     with model.get_output_embeddings().register_forward_pre_hook(take):
-        model(**arguments)
+        _run(model, inputs)
     if len(taken) != 1:
         raise RuntimeError(f"the model called its output embedding {len(taken)} times in one forward pass")
     return taken[0]
 
 
-def _arguments(model: Model, inputs: Pack | Padded) -> dict[str, Any]:
+def _run(model: Model, inputs: Pack | Padded) -> Any:
     if isinstance(inputs, Pack):
-        return {**inputs.model_inputs(), "logits_to_keep": inputs.predictors}
-    arguments: dict[str, Any] = {
-        "input_ids": inputs.input_ids,
-        "attention_mask": inputs.attention_mask,
-        "use_cache": False,
-    }
+        return model(**inputs.model_inputs(), logits_to_keep=inputs.predictors)
+    options: dict[str, Any] = {"attention_mask": inputs.attention_mask, "use_cache": False}
     if "logits_to_keep" in inspect.signature(type(unwrap(model)).forward).parameters:
-        arguments["logits_to_keep"] = inputs.tail
-    return arguments
+        options["logits_to_keep"] = inputs.tail
+    with stock_inputs(unwrap(model), inputs.input_ids, [inputs.images] * len(inputs.input_ids)) as tensors:
+        return model(**tensors, **options)
 
 
 def _predictors(values: Tensor, inputs: Pack | Padded) -> Tensor:

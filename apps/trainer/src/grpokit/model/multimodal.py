@@ -1,4 +1,4 @@
-"""Models that wrap a language model together with encoders of images or sound. They train on text."""
+"""Models that wrap a language model together with encoders of images or sound."""
 
 import json
 from collections.abc import Mapping
@@ -7,6 +7,8 @@ from typing import Any
 import transformers
 from torch import nn
 from transformers import PretrainedConfig
+
+from grpokit_checkpointing import checkpointable_layers
 
 PROCESSOR_FILES = (
     "processor_config.json",
@@ -52,6 +54,19 @@ def encoder_weights(model: Any) -> set[nn.Parameter]:
         return set()
     text = tuple(text_paths(model).values())
     return {weight for name, weight in model.named_parameters() if not name.startswith(text)}
+
+
+def layers_of(model: Any) -> tuple[list[nn.Module], list[nn.Module]]:
+    """Those of the language model, and those of the encoders."""
+    layers = checkpointable_layers(model)
+    if not is_multimodal(model.config):
+        return layers, []
+    text = set(model.get_decoder().modules())
+    return [layer for layer in layers if layer in text], [layer for layer in layers if layer not in text]
+
+
+def takes_images(config: PretrainedConfig) -> bool:
+    return is_multimodal(config) or hasattr(config, "vision_config")
 
 
 def processor_template(files: Mapping[str, bytes]) -> str | None:

@@ -5,9 +5,15 @@ from collections.abc import Sequence
 import torch
 
 from grpokit.records import Padded
+from grpokit_models import Placed
 
 
-def pad(prompts: Sequence[Sequence[int]], completions: Sequence[Sequence[int]], seen: Sequence[int] = ()) -> Padded:
+def pad(
+    prompts: Sequence[Sequence[int]],
+    completions: Sequence[Sequence[int]],
+    seen: Sequence[int] = (),
+    images: Placed = (),
+) -> Padded:
     """Lay out one completion per prompt. A completion's last token predicts nothing, so it is left out.
 
     Unless `seen` is given: then every token is there, and the attention mask covers that many of each completion's.
@@ -25,6 +31,7 @@ def pad(prompts: Sequence[Sequence[int]], completions: Sequence[Sequence[int]], 
         row_index=torch.repeat_interleave(torch.tensor([len(completion) for completion in completions])),
         predictors=torch.cat(positions) - width,
         tail=width - min(map(len, prompts)) + 1,
+        images=images,
     )
 
 

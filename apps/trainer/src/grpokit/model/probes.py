@@ -14,6 +14,7 @@ from grpokit.model.places import Model
 from grpokit.records import Padded
 from grpokit_loss import Head, head_of, token_logprobs
 from grpokit_models import (
+    Images,
     Patches,
     Reference,
     UnsupportedError,
@@ -52,7 +53,7 @@ def proven_head(model: Model, backend: str) -> Head:
     return head
 
 
-def proven_layer_kernels(model: Model, options: Mapping[str, object]) -> Patches:
+def proven_layer_kernels(model: Model, options: Mapping[str, object], images: Images | None = None) -> Patches:
     """Liger's layers, if the model's logits stay the same with them. Raises `UnsupportedError` with the reason.
 
     Liger patches a model's modules and the globals of its modeling file for good, which would break the same
@@ -69,7 +70,7 @@ def proven_layer_kernels(model: Model, options: Mapping[str, object]) -> Patches
     options = {**options, "cross_entropy": False, "fused_linear_cross_entropy": False}
     if any(map(read_experts, experts_modules(model))):  # Liger's experts wait for the host, which no graph allows.
         options.setdefault("swiglu", False)
-    logits = partial(completion_logits, model, _sample_inputs(model))
+    logits = partial(completion_logits, model, _sample_inputs(model, images))
     patches = Patches()
 
     def compare() -> str | None:
@@ -96,6 +97,8 @@ def _quiet(name: str) -> Iterator[None]:
         logger.setLevel(level)
 
 
-def _sample_inputs(model: Model) -> Padded:
+def _sample_inputs(model: Model, images: Images | None = None) -> Padded:
     rows = probe_tokens(model, 2, 12).tolist()
+    if images:
+        return pad([images.token_ids], rows[:1], images=((0, images),)).to(model.device)
     return pad([row[:4] for row in rows], [row[4:] for row in rows]).to(model.device)

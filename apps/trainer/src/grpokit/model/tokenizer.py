@@ -1,9 +1,9 @@
-"""Load a model's tokenizer, and find the tokens that end a completion."""
+"""Load a model's tokenizer and processor, and find the tokens that end a completion."""
 
 from typing import Any
 
 from jinja2 import TemplateError
-from transformers import AutoTokenizer, PreTrainedTokenizerBase
+from transformers import AutoProcessor, AutoTokenizer, PreTrainedTokenizerBase, ProcessorMixin
 
 from grpokit.config import GRPOConfig
 from grpokit.data.chat_template import ChatTemplate
@@ -23,6 +23,27 @@ def load_tokenizer(model: Model | str, args: GRPOConfig, given: Any) -> PreTrain
     elif tokenizer.chat_template is None:
         tokenizer.chat_template = multimodal.processor_template(processor_files(model, args))
     return tokenizer
+
+
+def load_processor(model: Model | str, args: GRPOConfig, given: Any, tokenizer: PreTrainedTokenizerBase) -> Any:
+    """The given processor, or the model's own around this tokenizer."""
+    if isinstance(given, ProcessorMixin):
+        return given
+    place, fix = base_place(model, args), "Pass one from AutoProcessor as processing_class."
+    try:
+        processor = AutoProcessor.from_pretrained(place.name, **place.loading_options)
+    except ImportError as error:
+        cause = " ".join(str(error).split())
+        raise ValueError(f"The model's processor lacks a package, usually torchvision. Install it: {cause}") from error
+    except (OSError, ValueError) as error:
+        raise ValueError(f"Cannot load a processor from {place.name!r}. {fix} Cause: {first_line(error)}") from error
+    if not hasattr(processor, "image_processor"):
+        raise ValueError(f"{place.name!r} holds no image processor. {fix}")
+    processor.tokenizer = tokenizer
+    # Beside the processor's template, an older checkpoint's tokenizer may have one that knows no images.
+    template = (given is None and processor.chat_template) or tokenizer.chat_template
+    processor.chat_template = tokenizer.chat_template = template
+    return processor
 
 
 def stop_token_ids(model: Model, tokenizer: PreTrainedTokenizerBase) -> list[int]:

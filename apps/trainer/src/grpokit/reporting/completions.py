@@ -11,6 +11,8 @@ import pyarrow.parquet as pq
 from tqdm.auto import tqdm
 
 from grpokit.config import GRPOConfig
+from grpokit.data.images.messages import without_images
+from grpokit.data.images.thumbnails import as_picture, thumbnails_of
 from grpokit.records import ScoredGroup
 from grpokit.reporting.console import one_line
 
@@ -22,8 +24,8 @@ def log_completions(
     rows = [
         {
             "step": step,
-            "prompt": scored.group.members[member].prompt,
-            "completion": scored.texts[member],
+            "prompt": without_images(scored.group.members[member].prompt),
+            "completion": without_images(scored.texts[member]),
             **dict(zip(reward_names, scored.scores[member], strict=True)),
             **{column: values[member] for column, values in scored.extras.items()},
             "advantage": scored.advantages[member],
@@ -45,8 +47,17 @@ def log_completions(
 
     wandb = sys.modules.get("wandb")
     if "wandb" in (args.report_to or ()) and wandb is not None and wandb.run is not None:
-        shown = rows[:: len(groups[0].texts)] if args.log_unique_prompts else rows
-        wandb.log({f"{prefix}completions": wandb.Table(names, [[row.get(name) for name in names] for row in shown])})
+        shown = slice(None, None, len(groups[0].texts) if args.log_unique_prompts else 1)
+        cells = [[row.get(name) for name in names] for row in rows[shown]]
+        if args.log_multimodal and "images" not in names and any(images := _thumbnails(members[shown])):
+            names.append("images")
+            for row, own in zip(cells, images, strict=True):
+                row.append([wandb.Image(as_picture(thumbnail)) for thumbnail in own])
+        wandb.log({f"{prefix}completions": wandb.Table(names, cells)})
+
+
+def _thumbnails(members: Sequence[tuple[ScoredGroup, int]]) -> list[list[str]]:
+    return [thumbnails_of(scored.group.members[at].prompt) + thumbnails_of(scored.texts[at]) for scored, at in members]
 
 
 def _column(values: list[object]) -> pa.Array:

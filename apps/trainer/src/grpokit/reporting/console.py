@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from tqdm.auto import tqdm
 from transformers import PrinterCallback, ProgressCallback, TrainerControl, TrainerState, TrainingArguments
 
+from grpokit.data.images.messages import flat_text
 from grpokit.escaping import escaped, shortened
 from grpokit.records import Messages
 from grpokit.reporting.table import Logs, LogTable
@@ -65,5 +66,5 @@ class ProgressBar(ProgressCallback):
 
 def one_line(content: str | Messages, width: int = 200) -> str:
     """Text, or a chat's last message, escaped for a terminal: a model can write escape codes."""
-    text = content if isinstance(content, str) else str(content[-1].get("content"))
+    text = content if isinstance(content, str) else flat_text(content[-1].get("content"))
     return escaped(shortened(text, width, gap=" "))

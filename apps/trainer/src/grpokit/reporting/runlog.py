@@ -83,7 +83,7 @@ class RunLog(TrainerCallback):
             if report.groups and step >= self._next_sample:
                 self._next_sample = samples.next_sample(step)
                 self._unsampled = None
-                self._append(samples.sample(report.groups, self._reward_names, step))
+                self._append(samples.sample(report.groups, self._reward_names, step, self._args.log_multimodal))
             elif report.groups:
                 self._unsampled = report.groups, step
 
@@ -150,7 +150,7 @@ class RunLog(TrainerCallback):
         with self._never_failing():
             if self._unsampled:
                 groups, step = self._unsampled
-                self._append(samples.sample(groups, self._reward_names, step))
+                self._append(samples.sample(groups, self._reward_names, step, self._args.log_multimodal))
             peaks = {f"peak in {name}": size / GIB for name, size in self._profiler.peak_memory().items()}
             self._append({"kind": "memory", "step": self._step, "values": log.numbers(peaks)})
             self._append({"kind": "end", "step": self._step, "finished": finished, "spans": self._profiler.summary()})

@@ -17,6 +17,7 @@ from grpokit.records import Group, Member, Messages, Prompt
 from grpokit.rollout.sources import GroupQueue
 from grpokit_checkpointing import autocast
 from grpokit_generation import Completion
+from grpokit_models import Placed
 
 _REQUIRED = ("prompt_ids", "completion_ids", "logprobs")
 
@@ -43,12 +44,12 @@ class CustomRollouts:
         with autocast(self.model.device, self.autocast_dtype):
             output = self.func([copy.deepcopy(content) for content in contents])
         rows = _rows(output, len(contents))
-        members = [self._member(contents[i], row, i) for i, row in enumerate(rows)]
+        members = [self._member(prompts[i // group_size], row, i) for i, row in enumerate(rows)]
         return [
             Group(prompt, tuple(members[i * group_size : (i + 1) * group_size])) for i, prompt in enumerate(prompts)
         ]
 
-    def _member(self, content: str | Messages, row: dict[str, object], index: int) -> Member:
+    def _member(self, prompt: Prompt, row: dict[str, object], index: int) -> Member:
         prompt_ids = self._ids(row.pop("prompt_ids"), f"prompt_ids[{index}]")
         token_ids = self._ids(row.pop("completion_ids"), f"completion_ids[{index}]")
         logprobs = _per_token(row.pop("logprobs"), len(token_ids), f"logprobs[{index}]")
@@ -58,7 +59,25 @@ class CustomRollouts:
         sampler_logprobs = tuple(math.nan if value is None else float(value) for value in logprobs)
         completion = Completion(token_ids, sampler_logprobs, finished=self._is_finished(token_ids))
         written = tuple(map(bool, mask)) if mask else None
-        return Member(content, prompt_ids, completion, written, arguments=row)
+        images = self._placed(prompt, prompt_ids, index)
+        return Member(prompt.content, prompt_ids, completion, written, arguments=row, images=images)
+
+    def _placed(self, prompt: Prompt, ids: tuple[int, ...], index: int) -> Placed:
+        """The function may have written other text before and after the prompt's images."""
+        if not prompt.images or ids == prompt.token_ids:
+            return prompt.images
+        [(_, whole)] = prompt.images
+        placeholder = getattr(self.model.config, "image_token_id", None)
+        places = [place for place, token in enumerate(whole.token_ids) if token == placeholder]
+        if places and placeholder in ids:
+            images = whole.part(max(places[0] - 1, 0), places[-1] + 2)
+            start = ids.index(placeholder) - min(places[0], 1)
+            if ids[start : start + len(images.token_ids)] == images.token_ids:
+                return ((start, images),)
+        raise ValueError(
+            f"rollout_func returned prompt_ids[{index}] without the tokens of that prompt's images. "
+            "Return the input_ids that trainer.processing_class gives for its text and its images."
+        )
 
     def _is_finished(self, token_ids: tuple[int, ...]) -> bool:
         """Whether the last token is a stop token or completes a stop string."""

@@ -69,9 +69,12 @@ class SingleTurn:
             queue.submit(_group(pieces[index][0], completions))
 
         on_group = None if queue is None else submit
+        images = [prompt.images for prompt, _ in pieces]
         for attempt in self.planner.rollout_attempts(max(map(len, token_ids), default=0)):
             with attempt:
-                sampled = self.engine.sample(token_ids, size, seeds=seeds, first_members=firsts, on_group=on_group)
+                sampled = self.engine.sample(
+                    token_ids, size, seeds=seeds, first_members=firsts, on_group=on_group, images=images
+                )
         return sampled
 
 
@@ -92,4 +95,5 @@ class WholeGroups:
 
 
 def _group(prompt: Prompt, completions: Sequence[Completion]) -> Group:
-    return Group(prompt, tuple(Member(prompt.content, prompt.token_ids, completion) for completion in completions))
+    members = (Member(prompt.content, prompt.token_ids, one, images=prompt.images) for one in completions)
+    return Group(prompt, tuple(members))

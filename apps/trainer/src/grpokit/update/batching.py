@@ -14,6 +14,7 @@ from grpokit.records import MicroBatch, Padded, Row, StepBatch
 from grpokit.update.routes import routed_tokens, share_a_prompt, without_last_targets
 from grpokit_generation import Completion
 from grpokit_loss import LossBatch, Objective, row_weights
+from grpokit_models import Placed
 from grpokit_packing import Pack, pack
 
 Pass = tuple[tuple[int, ...], Pack | Padded]  # positions of rows in the step, and the model's inputs for them
@@ -98,7 +99,9 @@ class Batcher:
     def _fixed(self, rows: Sequence[Row], members: Sequence[int]) -> Pass:
         batch = [rows[i] for i in members]
         seen = list(map(self._seen_tokens, batch))
-        inputs = pad([row.prompt_ids for row in batch], [row.completion.token_ids for row in batch], seen)
+        inputs = pad(
+            [row.prompt_ids for row in batch], [row.completion.token_ids for row in batch], seen, batch[0].images
+        )
         return tuple(members), inputs
 
     def _targets(self, rows: Sequence[Row], weights: torch.Tensor) -> LossBatch:
@@ -145,7 +148,7 @@ def _sampler_logprobs(row: Row) -> Sequence[float]:
 
 
 def _fixed_splits(rows: Sequence[Row], size: int) -> list[list[int]]:
-    kinds = _by_policy(rows, range(len(rows)))
+    kinds = _alike(rows, range(len(rows)))
     return [kind[first : first + size] for kind in kinds for first in range(0, len(kind), size)]
 
 
@@ -154,16 +157,17 @@ def _pack(rows: Sequence[Row], needed: Sequence[int], budget: int, tail: tuple[i
         groups = _by_prompt(rows, kind)
         prompts = [rows[group[0]].prompt_ids for group in groups]
         completions = [[rows[i].completion.token_ids + tail for i in group] for group in groups]
-        for packed in pack(prompts, completions, token_budget=budget):
+        images = [[rows[i].images for i in group] for group in groups]
+        for packed in pack(prompts, completions, token_budget=budget, images=images):
             yield tuple(groups[group][member] for group, member in packed.rows), packed
 
 
 def _pad(rows: Sequence[Row], needed: Sequence[int], budget: int, tail: tuple[int, ...]) -> Iterator[Pass]:
-    for kind in _by_policy(rows, needed):
+    for kind in _alike(rows, needed):
         for batch in split_by_length([_length(rows[i]) for i in kind], budget):
             members = tuple(kind[i] for i in batch)
             completions = [rows[i].completion.token_ids + tail for i in members]
-            yield members, pad([rows[i].prompt_ids for i in members], completions)
+            yield members, pad([rows[i].prompt_ids for i in members], completions, images=rows[kind[0]].images)
 
 
 def _by_prompt(rows: Sequence[Row], members: Sequence[int]) -> list[list[int]]:
@@ -181,6 +185,15 @@ def _by_policy(rows: Sequence[Row], needed: Sequence[int]) -> list[list[int]]:
     reused = [i for i in needed if rows[i].old_logprobs is not None]
     fresh = [i for i in needed if rows[i].old_logprobs is None]
     return [kind for kind in (reused, fresh) if kind]
+
+
+def _alike(rows: Sequence[Row], needed: Sequence[int]) -> list[list[int]]:
+    """Rows that can share a padded batch. Only the same images are sure to have tensors of one shape."""
+    kinds: dict[tuple[int, Placed], list[int]] = {}
+    for number, kind in enumerate(_by_policy(rows, needed)):
+        for i in kind:
+            kinds.setdefault((number, rows[i].images), []).append(i)
+    return list(kinds.values())
 
 
 def _length(row: Row) -> int:

@@ -19,7 +19,7 @@ def has_all_routes(row: Row) -> bool:
 def share_a_prompt(row: Row, other: Row) -> bool:
     """Rounding may have routed the same text in two ways, which makes two prompts of it."""
     first, second = row.completion.routes, other.completion.routes
-    if row.prompt_ids != other.prompt_ids or (first is None) != (second is None):
+    if row.prompt != other.prompt or (first is None) != (second is None):
         return False
     return not (first and second) or first.prompt is second.prompt or np.array_equal(first.prompt, second.prompt)
 

@@ -139,7 +139,8 @@ class Updater:
             with self.weights.gathered():
                 yield None
             return
-        with self.weights.training(len(batch.micro_batches), backward) as (dummy_passes, backward):
+        with_images = any(row.images for row in batch.rows)
+        with self.weights.training(len(batch.micro_batches), backward, with_images) as (dummy_passes, backward):
             yield backward
             for _ in range(dummy_passes):
                 micro = self.batcher.single(batch.rows[0].prompt_ids[:1], batch.rows[0].completion.token_ids[:1])

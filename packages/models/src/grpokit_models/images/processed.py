@@ -9,6 +9,8 @@ import torch
 from torch import Tensor
 
 TOKEN_TYPES = ("token_type_ids", "mm_token_type_ids")  # [1, tokens], and 0 on text
+SEEN_IMAGES = "cross_attention_mask"  # [1, tokens, ...]: which images each token attends to
+PER_TOKEN = (*TOKEN_TYPES, SEEN_IMAGES)
 
 
 @dataclass(frozen=True)
@@ -36,6 +38,12 @@ class Images:
             digest.update(f"{name} {tensor.dtype} {tensor.shape}".encode())
             digest.update(tensor.flatten().view(torch.uint8).numpy().data)
         return cls(tuple(tensors.pop("input_ids")[0].tolist()), tensors, digest.hexdigest())
+
+    def part(self, start: int, end: int | None = None) -> "Images":
+        """With some of the text before or after the images cut off."""
+        cut = {name: self.tensors[name][:, start:end].clone() for name in PER_TOKEN if name in self.tensors}
+        digest = hashlib.sha256(f"{self.digest} {start} {end}".encode()).hexdigest()
+        return Images(self.token_ids[start:end], {**self.tensors, **cut}, digest)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Images, (self.token_ids, self.tensors, self.digest)  # The memo is of this process's model.

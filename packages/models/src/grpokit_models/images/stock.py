@@ -8,9 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from grpokit_models.describe import describe
-from grpokit_models.images.processed import TOKEN_TYPES, Placed
-
-_SEEN_IMAGES = "cross_attention_mask"  # [1, tokens, ...]: which images each token attends to
+from grpokit_models.images.processed import PER_TOKEN, SEEN_IMAGES, Placed
 
 
 @contextmanager
@@ -20,12 +18,15 @@ def stock_inputs(model: Any, input_ids: Tensor, rows: Sequence[Placed]) -> Itera
     A model counts its placeholders, and one that was sampled has no image. So it is hidden from all but the embedding.
     """
     inputs = _image_inputs(input_ids, rows) | {"input_ids": input_ids}
+    if not any(rows):
+        yield inputs
+        return
     placeholder, embedding = getattr(model.config, "image_token_id", None) or -1, model.get_input_embeddings()
     strays = input_ids == placeholder
     for row, placed in enumerate(rows):
         for start, images in placed:
             strays[row, start : start + len(images.token_ids)] = False
-    if not any(rows) or not strays.any():
+    if not strays.any():
         yield inputs
         return
     if (parts := describe(model.config).images) and parts.pads_placeholders:
@@ -43,7 +44,7 @@ def stock_inputs(model: Any, input_ids: Tensor, rows: Sequence[Placed]) -> Itera
 def _image_inputs(input_ids: Tensor, rows: Sequence[Placed]) -> dict[str, Tensor]:
     inputs = {}
     for name in {name for placed in rows for _, images in placed for name in images.tensors}:
-        if name in (*TOKEN_TYPES, _SEEN_IMAGES):
+        if name in PER_TOKEN:
             inputs[name] = _for_each_token(name, input_ids.shape, rows)
         else:
             inputs[name] = torch.cat([_of_a_row(name, placed) for placed in rows if placed])
@@ -64,6 +65,6 @@ def _for_each_token(name: str, shape: torch.Size, rows: Sequence[Placed]) -> Ten
         for start, images in placed:
             own = images.tensors[name][0, : shape[1] - start]
             whole[row, start : start + len(own)] = own
-            if name == _SEEN_IMAGES:
+            if name == SEEN_IMAGES:
                 whole[row, start + len(own) :] = own[-1]
     return whole

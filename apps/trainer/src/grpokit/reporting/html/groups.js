@@ -24,18 +24,23 @@ function marked(text, className, pattern) {
   return make("div", className, ...parts, text.slice(done));
 }
 
+function pictures(images) {
+  const known = [images].flat().filter((url) => String(url).startsWith("data:image/jpeg;base64,"));
+  return known.length ? [make("div", "pictures", ...known.map((src) => Object.assign(make("img"), { src, alt: "An image that the model saw" })))] : [];
+}
+
 function groupView(group, names, pattern) {
   const rows = [...group.members]
     .sort((a, b) => b.advantage - a.advantage)
-    .map(({ text, scores, reward, advantage, tokens, finished }) => [
-      marked(text, "text completion", pattern),
+    .map(({ text, scores, reward, advantage, tokens, finished, images }) => [
+      make("div", "", marked(text, "text completion", pattern), ...pictures(images)),
       ...names.map((_, at) => figure(short(scores[at]))),
       figure(short(reward)),
       figure((advantage > 0 ? "+" : "") + short(advantage), advantage > 0 ? "up" : advantage < 0 ? "down" : ""),
       figure(count(tokens) + (finished ? "" : ", cut off")),
     ]);
   const titles = ["Completion", ...names, "Total", "Advantage", "Tokens"];
-  return make("div", "group", marked(group.prompt, "text prompt", pattern), table(titles, rows));
+  return make("div", "group", ...pictures(group.images), marked(group.prompt, "text prompt", pattern), table(titles, rows));
 }
 
 function matching(run, pattern) {

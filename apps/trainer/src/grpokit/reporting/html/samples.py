@@ -4,6 +4,8 @@ import json
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
+from grpokit.data.images.messages import flat_text
+from grpokit.data.images.thumbnails import thumbnails_of
 from grpokit.escaping import shortened
 from grpokit.reporting.html.log import Record, rounded
 
@@ -14,6 +16,7 @@ _GROUPS = 8
 _SAMPLE_CHARACTERS = 48_000
 _TEXT_CHARACTERS = 4_000
 _SPACING = 12
+_SAMPLE_IMAGES = 16  # thumbnails of a few kilobytes each
 
 
 def next_sample(step: int) -> int:
@@ -21,7 +24,7 @@ def next_sample(step: int) -> int:
     return step + max(1, step // _SPACING)
 
 
-def sample(groups: Sequence["ScoredGroup"], reward_names: Sequence[str], step: int) -> Record:
+def sample(groups: Sequence["ScoredGroup"], reward_names: Sequence[str], step: int, with_images: bool) -> Record:
     """Whole groups, in the rollout's order, while they fit."""
     kept: list[Record] = []
     room = _SAMPLE_CHARACTERS
@@ -31,7 +34,25 @@ def sample(groups: Sequence["ScoredGroup"], reward_names: Sequence[str], step: i
         if kept and room < 0:
             break
         kept.append(group)
+    if with_images:
+        _add_images(kept, groups)
     return {"kind": "groups", "step": step, "names": list(reward_names), "groups": kept}
+
+
+def _add_images(records: Sequence[Record], groups: Sequence["ScoredGroup"]) -> None:
+    """Prompts come first. A member gets those of its tools, and of its prompt if that is not the group's."""
+    owners: list[tuple[Record, object]] = []
+    for record, scored in zip(records, groups, strict=False):
+        owners.append((record, scored.group.members[0].prompt))
+    for record, scored in zip(records, groups, strict=False):
+        first = scored.group.members[0].prompt
+        for entry, member, text in zip(record["members"], scored.group.members, scored.texts, strict=True):
+            owners += [(entry, text)] if member.prompt is first else [(entry, member.prompt), (entry, text)]
+    room = _SAMPLE_IMAGES
+    for owner, chat in owners:
+        if room and (thumbnails := thumbnails_of(chat)[:room]):
+            owner.setdefault("images", []).extend(thumbnails)
+            room -= len(thumbnails)
 
 
 def _group(scored: "ScoredGroup") -> Record:
@@ -67,7 +88,9 @@ def _message(message: dict[str, object]) -> str:
     for key, part in message.items():
         if key == "role" or not part:
             continue
-        if not isinstance(part, str):
+        if key == "content":
+            part = flat_text(part)
+        elif not isinstance(part, str):
             part = json.dumps(part, ensure_ascii=False, skipkeys=True, default=str)
         lines.append(part)
     return "\n".join(lines)

@@ -7,12 +7,12 @@ from contextlib import AbstractContextManager, nullcontext
 from transformers import PreTrainedTokenizerBase
 
 from grpokit.config import GRPOConfig
-from grpokit.data.prompts import DatasetRows, PromptReader, check_dataset, prompt_contents
+from grpokit.data.prompts import EMPTY_PROMPT, PromptReader
+from grpokit.data.rows import DatasetRows, check_dataset, prompt_contents
 from grpokit.memory.planner import Planner
 from grpokit.records import Span
 from grpokit.rollout.agents.chat import ToolChat, ToolTemplate
 from grpokit.rollout.agents.environments import (
-    EMPTY_PROMPT,
     EnvironmentFactory,
     EnvironmentReward,
     Environments,
@@ -90,7 +90,7 @@ class Agent:
         assert isinstance(reader, AgentReader)
         config, rules = sampler.config, None
         if reader.template:
-            chat = ToolChat(reader.template, config.stop_token_ids, config.stop_strings)
+            chat = ToolChat(reader.template, reader.images, config.stop_token_ids, config.stop_strings)
             rules = Rules(chat, args.max_tool_calling_iterations, config.max_new_tokens)
         return Episodes(
             sampler=sampler,

@@ -10,11 +10,13 @@ from jinja2 import TemplateError
 from transformers import PreTrainedTokenizerBase
 
 from grpokit.data.chat_template import ChatTemplate
+from grpokit.data.images.processing import ImageReader, check_shown
 from grpokit.data.replies import parse_reply
 from grpokit.records import Messages
 from grpokit.rollout.agents.notations import PROBE, PROBE_ARGUMENTS
 from grpokit.rollout.agents.syntax import CallSyntax
-from grpokit.rollout.agents.tools import Call, Schema, as_text
+from grpokit.rollout.agents.tools import Call, Schema, as_text, shows_images
+from grpokit_models import Images
 
 Message = dict[str, Any]
 
@@ -39,6 +41,7 @@ class ToolTemplate:
         if tokenizer.chat_template is None and "chat_template" not in template_kwargs:
             raise ValueError(f"Tools need a chat template, and the tokenizer has none. {_OTHER_TEMPLATE}")
         self.tokenizer = tokenizer
+        self.options = template_kwargs
         self._template = ChatTemplate(tokenizer, {**template_kwargs, "tools": [_schema(PROBE), _schema(_TRIAL)]})
         try:
             text = self.exchange([PROBE], [_PROBE_RESULT])
@@ -67,9 +70,14 @@ class ToolChat:
     """Parses the model's turns, and encodes the results of its calls."""
 
     def __init__(
-        self, template: ToolTemplate, stop_token_ids: Collection[int], stop_strings: Sequence[str] = ()
+        self,
+        template: ToolTemplate,
+        images: ImageReader,
+        stop_token_ids: Collection[int],
+        stop_strings: Sequence[str] = (),
     ) -> None:
         self._template = template
+        self._images = images
         self._stop_token_ids = frozenset(stop_token_ids)
         self._stop_strings = stop_strings
         self._tokenizer = template.tokenizer
@@ -131,11 +139,29 @@ class ToolChat:
         return self._tokens_after_stop(self._turn_end + rest + self._turn_end)
 
     def result_tokens(self, results: Messages) -> list[int]:
-        """The tokens between the stop token of a turn and the model's next turn.
+        """The tokens between the stop token of a turn and the model's next turn."""
+        return self._tokens_after_stop(self._rendered(results))
 
-        They are cut from one rendering, so it does not matter if a template rewrites a turn once another follows it.
-        """
-        results = [{**result, "content": as_text(result["content"])} for result in results]
+    def opened(self, results: Messages) -> Messages:
+        """Results with images, which may have come as paths or bytes."""
+        return self._images.messages(results, {}, "a tool's result")
+
+    def result_images(self, results: Messages) -> Images:
+        """The same tokens, for results that have been opened."""
+        unmarked = _any_of(self._images.markers)  # A tool may echo what the model wrote.
+        results = [
+            {**result, "content": [_without(unmarked, block) for block in result["content"]]} for result in results
+        ]
+        check_shown(results, self._rendered, "a tool's result")
+        text, stop_id = self._from_stop(self._rendered(results))
+        images = self._images.encode_text(text, results, self._template.options)
+        return images.part(images.token_ids.index(stop_id) + 1)
+
+    def _rendered(self, results: Messages) -> str:
+        """Cut from one rendering, so it does not matter if a template rewrites a turn once another follows it."""
+        results = [
+            one if shows_images(one["content"]) else {**one, "content": as_text(one["content"])} for one in results
+        ]
         # A result's header may come from its call, so calls have the real names. The last one's arguments mark the cut.
         calls = [Call(result["name"], {}) for result in results[:-1]]
         calls.append(Call(results[-1]["name"], PROBE_ARGUMENTS))
@@ -144,15 +170,18 @@ class ToolChat:
         except TemplateError:  # The model has made more calls than its template allows in a turn.
             text = self._template.exchange(calls[-1:], results)
         # A tool may echo half a surrogate pair from the model's JSON, which tokenizers refuse.
-        after = _after_probe(text).encode(errors="replace").decode()
-        return self._tokens_after_stop(after)
+        return _after_probe(text).encode(errors="replace").decode()
 
     def _tokens_after_stop(self, text: str) -> list[int]:
+        text, stop_id = self._from_stop(text)
+        ids = self._tokenizer.encode(text, add_special_tokens=False)
+        return ids[ids.index(stop_id) + 1 :]
+
+    def _from_stop(self, text: str) -> tuple[str, int]:
+        """Encoded without the stop token in front, a text would count as the start of a sequence."""
         stop = self._stop.search(text)
         assert stop is not None
-        # Encoded without the stop token in front, the text would count as the start of a sequence.
-        ids = self._tokenizer.encode(text[stop.start() :], add_special_tokens=False)
-        return ids[ids.index(self._stop_ids[stop[0]]) + 1 :]
+        return text[stop.start() :], self._stop_ids[stop[0]]
 
     def _learn_syntax(self) -> CallSyntax | None:
         try:
@@ -189,6 +218,10 @@ def _exchange(calls: Sequence[Call], results: Messages) -> Messages:
     turn = {"role": "assistant", "content": "", "tool_calls": entries}
     answers = [{**result, "tool_call_id": call_id} for result, call_id in zip(results, cycle(ids))]
     return [turn, *answers]
+
+
+def _without(pattern: re.Pattern[str], block: dict[str, Any]) -> dict[str, Any]:
+    return {**block, "text": pattern.sub(" ", str(block["text"]))} if "text" in block else block
 
 
 def _after_probe(rendering: str) -> str:

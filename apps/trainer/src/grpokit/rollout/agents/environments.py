@@ -8,23 +8,24 @@ from functools import partial
 from typing import Any, Protocol, TypeVar
 
 import torch
+from PIL.Image import Image
 
+from grpokit.data.prompts import EMPTY_PROMPT
 from grpokit.records import Messages, Prompt
 from grpokit.rollout.agents.thread_checks import Place, ThreadChecks
 from grpokit.rollout.agents.threads import Worker
-from grpokit.rollout.agents.tools import Tool, as_content, as_text
+from grpokit.rollout.agents.tools import Tool, as_blocks, as_content, as_text, shows_images
 from grpokit.rollout.agents.waiting import await_all
 
 T = TypeVar("T")
 
 _COLUMN = "environment"
 _NOT_TOOLS = ("reset", "get_reward")
-EMPTY_PROMPT: Messages = [{"role": "user", "content": ""}]
 
 
 class Environment(Protocol):
     def reset(self, *args: Any, **row: Any) -> object:
-        """Start an episode from a dataset row's columns. Returns text for the prompt, or None."""
+        """Start an episode from a dataset row's columns. Returns text or content blocks for the prompt, or None."""
 
 
 Factory = Callable[[], Environment]
@@ -166,10 +167,10 @@ def _with_observation(prompt: Prompt, observation: object, instance: Environment
     if observation is None:
         return [*earlier, dict(last)]
     source = f"{type(instance).__name__}.reset"
-    if not isinstance(observation, str | list):
+    if not isinstance(observation, str | list | Image):
         raise TypeError(f"{source} returned a {type(observation).__name__}. Return text for the prompt, or None.")
-    text = as_text(as_content(observation, source))
-    content = last.get("content") or ""
-    if isinstance(content, str):
-        return [*earlier, {**last, "content": content + text}]
-    return [*earlier, {**last, "content": [*content, {"type": "text", "text": text}]}]
+    added, content = as_content(observation, source), last.get("content") or ""
+    if isinstance(content, str) and not shows_images(added):
+        return [*earlier, {**last, "content": content + as_text(added)}]
+    blocks = as_blocks(added) if shows_images(added) else [{"type": "text", "text": as_text(added)}]
+    return [*earlier, {**last, "content": [*as_blocks(content), *blocks]}]

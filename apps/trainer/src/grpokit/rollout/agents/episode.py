@@ -4,12 +4,15 @@ import logging
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
+from grpokit.data.images.messages import has_media
 from grpokit.records import Member, Messages
 from grpokit.rollout.agents.chat import ToolChat
 from grpokit.rollout.agents.environments import Environment
+from grpokit.rollout.agents.restarts import joined, with_response
 from grpokit.rollout.agents.threads import Worker
 from grpokit.rollout.agents.tools import Call, Outcome, Schema, Tool, as_content
 from grpokit_generation import Completion
+from grpokit_models import Placed
 
 logger = logging.getLogger("grpokit")
 
@@ -53,6 +56,7 @@ class Episode:
 
     prompt: str | Messages
     prompt_ids: tuple[int, ...]
+    images: Placed  # of the prompt and the completion so far
     tools: Mapping[str, Tool]
     schemas: Sequence[Schema]
     environment: Environment | None = None
@@ -62,11 +66,25 @@ class Episode:
     calls: int = 0
     failures: int = 0
     final: Completion | None = None
+    before: Completion | None = None  # what earlier calls of the sampler wrote, up to a result with images
+    paused: Completion | None = None  # the same for the next call
+
+    @property
+    def context(self) -> tuple[tuple[int, ...], Placed]:
+        """The sampler's prompt."""
+        return self.prompt_ids + (self.before.token_ids if self.before else ()), self.images
+
+    def go_on(self) -> None:
+        self.before, self.paused = self.paused, None
+
+    def whole(self, completion: Completion, rules: Rules | None) -> Completion:
+        return joined(self.before, completion, rules.max_tokens) if self.before and rules else completion
 
     def read(self, completion: Completion, rules: Rules) -> Turn:
         """Take in the completion's last turn, unless it was seen before the rollout started again."""
-        if self.final is not None:
+        if self.final or self.paused:
             return Turn(completion)
+        completion = self.whole(completion, rules)
         earlier = self.rounds[-1].token_ids if self.rounds else ()
         if completion.token_ids[: len(earlier)] != earlier:
             return Turn(completion, recorded=self._replay(completion))
@@ -83,7 +101,7 @@ class Episode:
         return Turn(completion)
 
     def answer(self, turn: Turn, outcomes: Sequence[Outcome], rules: Rules) -> list[int] | None:
-        """The tokens after which the episode goes on, or None if it ends."""
+        """The tokens after which the episode goes on, or None if it ends or pauses."""
         if not turn.calls:
             return turn.recorded
         self.calls += len(outcomes)
@@ -92,13 +110,22 @@ class Episode:
             {"role": "tool", "name": call.name, "content": as_content(outcome.result, f"The tool {call.name!r}")}
             for call, outcome in zip(turn.calls, outcomes, strict=True)
         ]
-        response = [*turn.closing, *rules.chat.result_tokens(results)]
-        if len(turn.completion.token_ids) + len(response) > rules.max_tokens:
+        images = None
+        if has_media(results):
+            results = rules.chat.opened(results)
+            images = rules.chat.result_images(results)
+        response = [*turn.closing, *(images.token_ids if images else rules.chat.result_tokens(results))]
+        length = len(turn.completion.token_ids) + len(response)
+        if length + bool(images) > rules.max_tokens:  # An image is shown only if a token can follow it.
             self.final = turn.completion
             return None
         self.rounds.append(_Round(turn.completion, len(self.messages), response))
         self.messages += results
-        return response
+        if images is None:
+            return response
+        self.images += ((len(self.prompt_ids) + length - len(images.token_ids), images),)
+        self.paused = with_response(turn.completion, response)
+        return None
 
     def member(self) -> Member:
         assert self.final is not None
@@ -112,6 +139,7 @@ class Episode:
             mask=self.final.sampled,
             messages=self.messages or None,  # Where no tool is on offer, no turn is read.
             arguments=arguments,
+            images=self.images,
         )
 
     def _replay(self, completion: Completion) -> list[int] | None:

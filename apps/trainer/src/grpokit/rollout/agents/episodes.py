@@ -7,7 +7,8 @@ import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from itertools import count
 
 import torch
 
@@ -74,16 +75,21 @@ class Episodes:
         tools = {tool.__name__: tool for tool in self.tools}
         if self.environments is None:
             schemas = self.reader.schemas[None]
-            return [Episode(prompt.content, prompt.token_ids, tools, schemas) for prompt in prompts]
+            return [Episode(prompt.content, prompt.token_ids, prompt.images, tools, schemas) for prompt in prompts]
         with self.span("reset"):
             started = self.environments.start(prompts)
         episodes = []
+        observed = read = None
         for prompt, (environment, messages) in zip(prompts, started, strict=True):
             name = self.environments.name_for(prompt.columns, prompt.index)
-            ids = self.reader.for_environment(name).encode(messages, prompt.index)
+            if read is None or not _is_same(observed, (id(prompt), messages)):  # A group often observes one thing.
+                observed = id(prompt), messages
+                [read] = self.reader.for_environment(name).encoded([replace(prompt, content=messages)])
             methods = {method.__name__: method for method in tools_of(environment)}
             worker = self.environments.worker_of(environment)
-            episodes.append(Episode(messages, ids, tools | methods, self.reader.schemas[name], environment, worker))
+            content = read.content if read.images else messages
+            offered = tools | methods, self.reader.schemas[name]
+            episodes.append(Episode(content, read.token_ids, read.images, *offered, environment, worker))
         return episodes
 
     @contextmanager
@@ -102,7 +108,7 @@ class Episodes:
     def _play(self, batch: _Batch, runner: Runner | None, end: Callable[[Episode], None]) -> None:
         seeds = [seed for seed, _ in batch]
         groups = [group for _, group in batch]
-        prompts = [group[0].prompt_ids for group in groups]
+        prompts, images = zip(*(group[0].context for group in groups), strict=True)
 
         def on_turn(key: Key, completion: Completion) -> Future[Response]:
             assert isinstance(runner, ThreadedRunner)
@@ -115,10 +121,13 @@ class Episodes:
 
         def on_group(index: int, completions: Sequence[Completion]) -> None:
             for episode, completion in zip(groups[index], completions, strict=True):
-                episode.final = episode.final or completion
-                end(episode)
+                if not episode.paused:
+                    episode.final = episode.final or episode.whole(completion, self.rules)
+                    end(episode)
 
-        sample = functools.partial(self.sampler.sample, prompts, len(groups[0]), seeds=seeds, on_group=on_group)
+        sample = functools.partial(
+            self.sampler.sample, prompts, len(groups[0]), seeds=seeds, on_group=on_group, images=images
+        )
         for attempt in self.planner.rollout_attempts(max(map(len, prompts))):
             with attempt:
                 if runner is None:
@@ -129,16 +138,38 @@ class Episodes:
                     sample(on_turn=on_turn)
 
 
-def _batches(prompts: Sequence[Prompt], groups: Sequence[list[Episode]]) -> list[_Batch]:
-    """A group shares its prompt's keys and values, unless its environments gave it different prompts."""
+def _batches(prompts: Sequence[Prompt], groups: Sequence[list[Episode]]) -> Iterator[_Batch]:
+    """A group shares its prompt's keys and values, unless its environments gave it different prompts.
+
+    Then come the episodes that the batches so far have paused for images, until none is left.
+    """
     shared: _Batch = []
     separate: _Batch = []
     for prompt, group in zip(prompts, groups, strict=True):
-        if len({episode.prompt_ids for episode in group}) == 1:
+        if len({episode.context for episode in group}) == 1:
             shared.append((prompt.seed, group))
         else:
             separate += [(derive_seed(prompt.seed, 0, member), [episode]) for member, episode in enumerate(group)]
-    return [batch for batch in (shared, separate) if batch]
+    yield from filter(None, (shared, separate))
+    for restart in count(1):
+        paused = [
+            (derive_seed(prompt.seed, restart, member), [episode])
+            for prompt, group in zip(prompts, groups, strict=True)
+            for member, episode in enumerate(group)
+            if episode.paused
+        ]
+        if not paused:
+            return
+        for _, [episode] in paused:
+            episode.go_on()
+        yield paused
+
+
+def _is_same(one: object, other: object) -> bool:
+    try:
+        return one == other
+    except (ValueError, RuntimeError):  # Arrays and tensors do not say.
+        return False
 
 
 def _add_tool_metrics(episodes: Sequence[Episode], metrics: Averages) -> None:

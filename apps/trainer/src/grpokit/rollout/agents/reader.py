@@ -4,10 +4,11 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 from grpokit.data.arrow_nulls import row_cleaner
-from grpokit.data.prompts import DatasetRows, PromptReader, prompt_contents
+from grpokit.data.prompts import EMPTY_PROMPT, PromptReader
+from grpokit.data.rows import DatasetRows
 from grpokit.records import Messages, Prompt
 from grpokit.rollout.agents.chat import ToolTemplate
-from grpokit.rollout.agents.environments import EMPTY_PROMPT, Environments, Name
+from grpokit.rollout.agents.environments import Environments, Name
 from grpokit.rollout.agents.tools import Schema
 
 
@@ -22,6 +23,7 @@ class AgentReader(PromptReader):
         options = {**self.template_kwargs, "tools": list(self.schemas[name]) or None}
         return PromptReader(
             tokenizer=self.tokenizer,
+            images=self.images,
             template_kwargs=options,
             keep_columns=self.keep_columns,
             max_tokens=self.max_tokens,
@@ -35,16 +37,13 @@ class AgentReader(PromptReader):
             row = clean(dataset[index])
             content = row.pop("prompt", None) or []
             check_is_chat(content, index)
-            columns = {name: value for name, value in row.items() if self.keep_columns or name == "environment"}
-            ids: tuple[int, ...] = ()
-            if not self.environments:
-                ids = self.for_environment(None).encode(content, index)
-            prompts.append(Prompt(index, content, ids, columns, seed))
-        return prompts
+            columns = self.kept(row) | {name: row[name] for name in ["environment"] if name in row}
+            prompts.append(Prompt(index, content, (), columns, seed))
+        return prompts if self.environments else self.for_environment(None).encoded(prompts)
 
     def check_lengths(self, dataset: DatasetRows) -> None:
         contents: dict[Name, list[tuple[int, str | Messages]]] = {name: [] for name in self.schemas}
-        for index, content in enumerate(prompt_contents(dataset)):
+        for index, content in self.text_contents(dataset):
             name = None
             if self.environments and self.environments.chosen_by_row:
                 name = self.environments.name_for(dataset[index], index)

@@ -7,15 +7,15 @@ from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from contextlib import nullcontext
 from typing import Any, NamedTuple
 
+from PIL.Image import Image
 from transformers.utils.chat_template_utils import DocstringParsingException, TypeHintParsingException, get_json_schema
 
+from grpokit.data.images.messages import is_image, is_media
 from grpokit.rollout.agents.thread_checks import WrongThreadError
 
 Tool = Callable[..., object]
 Schema = dict[str, Any]  # a JSON schema
-Content = str | list[dict[str, str]]  # of a message: text, or blocks of text
-
-_MEDIA = ("image", "image_url", "audio", "video")
+Content = str | list[dict[str, Any]]  # of a message: text, or blocks of text and images
 
 
 class Call(NamedTuple):
@@ -106,7 +106,7 @@ async def _finish(result: Awaitable[object]) -> Outcome:
 
 
 def _success(result: object) -> Outcome:
-    if isinstance(result, list):
+    if isinstance(result, list | Image) or is_media(result):
         return Outcome(result)
     return Outcome(str(result))  # This can raise too, as for a huge integer, and then counts as the tool's failure.
 
@@ -116,17 +116,26 @@ def _failure(cause: object) -> Outcome:
 
 
 def as_content(value: object, source: str) -> Content:
-    """What a tool or an environment returned, as a message's content: text blocks as they are, and all else as text."""
-    if type(value) is not list:
-        return str(value)
-    for block in value:
-        if isinstance(block, dict) and block.get("type") in _MEDIA:
-            raise ValueError(
-                f"{source} returned a block of type {block['type']!r}, but only text models are supported. Return text."
-            )
-    if value and all(map(_is_text_block, value)):
-        return value
+    """What a tool or an environment returned, as a message's content. All but blocks and pictures becomes text."""
+    items: list[Any] = value if type(value) is list else [value]
+    blocks: list[Any] = [{"type": "image", "image": item} if isinstance(item, Image) else item for item in items]
+    if unread := [block["type"] for block in blocks if is_media(block) and not is_image(block)]:
+        raise ValueError(f"{source} returned a block of type {unread[0]!r}. Return text or images.")
+    if shows_images(blocks):
+        return [one if is_image(one) or _is_text_block(one) else {"type": "text", "text": str(one)} for one in blocks]
+    if items is value and items and all(map(_is_text_block, items)):
+        return items
     return str(value)
+
+
+def shows_images(content: Content) -> bool:
+    return not isinstance(content, str) and any(map(is_image, content))
+
+
+def as_blocks(content: Content) -> list[dict[str, Any]]:
+    if isinstance(content, str):
+        return [{"type": "text", "text": content}] if content else []
+    return content
 
 
 def _is_text_block(block: object) -> bool:
