@@ -25,6 +25,7 @@ from tiny import (
     with_unknown_routers,
 )
 from transformers import TrainerCallback
+from vision import chat, make_vlm, picture
 
 from grpokit import GRPOConfig, GRPOTrainer
 from grpokit.distributed.tensors import is_sharded, local, whole
@@ -73,6 +74,14 @@ def head_only():
     return model
 
 
+def with_images(name, **settings):
+    """One text with different images. In the first step only one rank has an image, and in the second none."""
+    model, processor = make_vlm(name)
+    seeds = [0, None, None, None, 2, 4]
+    rows = [{"prompt": chat(), "image": None if seed is None else picture(seed)} for seed in seeds]
+    return {"model": model, "processor": processor, "rows": rows, "shuffle_dataset": False, **settings}
+
+
 ON_EXPERTS = {"target_modules": ["q_proj"], "target_parameters": ["experts.gate_up_proj", "experts.down_proj"]}
 SAME = {
     "plain": lambda: {"max_grad_norm": 0.5, "token_budget": 24, "model": make_model(tie_word_embeddings=True)},
@@ -95,6 +104,9 @@ SAME = {
     "borrowed-keys": lambda: {"model": make_model("gemma4_text"), "gradient_checkpointing": True},
     "delta-rule": lambda: {"model": make_model("qwen3_5_text"), "beta": 0.1, "checkpointed_layers": 1},
     "short-conv": lambda: {"model": make_model("lfm2"), "peft_config": LoraConfig(**LORA), "token_budget": 24},
+    "images": lambda: with_images("qwen3_vl", weight_decay=0.5, beta=0.1),
+    "reused-images": lambda: with_images("gemma3", num_iterations=2, max_steps=6, checkpointed_layers="all"),
+    "padded-images": lambda: with_images("llava_next", token_budget=40),
     "head-only": lambda: {"model": head_only()},
     "generate": lambda: {"rollout_func": short_and_long, "shuffle_dataset": False, "max_steps": 1},
     "best": lambda: {
@@ -117,12 +129,13 @@ SAME = {
 def build(folder, mode="ddp", model=None, reward=None, rows=ROWS, batch=8, per_device=None, **settings):
     """`batch` counts the completions of a step on all ranks."""
     arguments = {name: settings.pop(name) for name in TRAINER_ARGUMENTS if name in settings}
+    processing = settings.pop("processor", None) or make_tokenizer()
     size = per_device or batch // RANKS
     geometry = {"per_device_train_batch_size": size, "gradient_accumulation_steps": batch // (size * RANKS)}
     run = {"output_dir": str(folder), "max_steps": 3, "use_cpu": True, "fsdp": mode == "fsdp" or None}
     args = GRPOConfig(**SETTINGS | run | geometry | settings)
     model = make_model() if model is None else model
-    return GRPOTrainer(model, reward or Recorder(), args, rows, processing_class=make_tokenizer(), **arguments)
+    return GRPOTrainer(model, reward or Recorder(), args, rows, processing_class=processing, **arguments)
 
 
 def weights(trainer):

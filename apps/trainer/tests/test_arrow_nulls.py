@@ -10,7 +10,7 @@ from tiny import Recorder, make_tokenizer
 
 from grpokit.cli.job import Job
 from grpokit.data.files.loading import load_rows
-from grpokit.data.files.single import read_file
+from grpokit.data.files.single import Reading, read_file
 from grpokit.data.prompts import PromptReader, UntokenizedReader
 from grpokit.data.rows import prompt_contents
 from grpokit.data.streams import preview, whole
@@ -94,7 +94,7 @@ def test_a_written_null_stays(tmp_path):
     (tmp_path / "folder").mkdir()
     (tmp_path / "folder/a.jsonl").write_text(json.dumps(WRITTEN_NULL[0]))
     streamed = load_rows(str(tmp_path / "folder"), "train", Job(dataset_streaming=True))
-    for rows in (WRITTEN_NULL, as_json, read_file(tmp_path / "a.parquet", "prompt"), whole(streamed)):
+    for rows in (WRITTEN_NULL, as_json, read_file(tmp_path / "a.parquet", Reading("prompt")), whole(streamed)):
         assert contents(rows) == [WRITTEN_NULL[0]["prompt"]]
 
 
@@ -111,7 +111,7 @@ def test_the_command_reads_parquet_and_saved_datasets_without_them(tmp_path, str
 def test_a_map_in_parquet_is_a_dict(tmp_path):
     facts = pa.array([{"a": 1}, {"b": None}], pa.map_(pa.string(), pa.int64()))
     pq.write_table(pa.table({"prompt": ["a", "b"], "facts": facts}), tmp_path / "a.parquet")
-    assert [row["facts"] for row in read_file(tmp_path / "a.parquet", "prompt")] == [{"a": 1}, {"b": None}]
+    assert [row["facts"] for row in read_file(tmp_path / "a.parquet", Reading("prompt"))] == [{"a": 1}, {"b": None}]
 
 
 @pytest.mark.parametrize("streaming", [False, True])

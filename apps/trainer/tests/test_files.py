@@ -7,7 +7,7 @@ import pytest
 
 from grpokit.data import limits
 from grpokit.data.files import decoding
-from grpokit.data.files.single import read_file
+from grpokit.data.files.single import Reading, read_file
 from grpokit.data.prompt_shape import prompt_fault
 from grpokit.data.rows import check_dataset
 from grpokit.errors import UsageError
@@ -25,7 +25,7 @@ def read(tmp_path):
             pq.write_table(content, tmp_path / name, row_group_size=2)
         else:
             (tmp_path / name).write_bytes(content.encode() if isinstance(content, str) else content)
-        return read_file(tmp_path / name, "prompt", encoding)
+        return list(read_file(tmp_path / name, Reading("prompt", encoding)))
 
     return write_and_read
 

@@ -91,7 +91,7 @@ def test_tools_show_images(build, name, workers):
     assert [one.tobytes() for one in pictures_of(scored.texts[0])] == [picture(2).tobytes(), picture(1).tobytes()]
 
 
-@pytest.mark.parametrize(("most", "tokens", "images"), [(60, 55, 0), (90, 90, 1)])
+@pytest.mark.parametrize(("most", "tokens", "images"), [(60, len(call("look", at=2)) + 1, 0), (90, 90, 1)])
 def test_a_completion_keeps_its_cap_and_never_cuts_an_image(build, most, tokens, images):
     build.later.append([["x" * 80]])
     scripts = [[call("look", at=2)], ["plain"]]

@@ -1,6 +1,7 @@
 """`grpokit check`: sample one small batch, and say what a run would see, cost and lack."""
 
 import math
+import re
 import tempfile
 from collections.abc import Iterator, Mapping, Sequence
 from datetime import timedelta
@@ -67,7 +68,10 @@ def check(argv: Sequence[str]) -> int:
 
 
 def _prompt(scored: ScoredGroup, reader: PromptReader) -> list[str]:
-    text = str(reader.tokenizer.decode(list(scored.group.members[0].prompt_ids)))
+    member = scored.group.members[0]
+    text = str(reader.tokenizer.decode(list(member.prompt_ids)))
+    for marker in reader.images.markers if member.images else ():
+        text = re.sub(f"({re.escape(marker)}){{2,}}", lambda run: f"{run[1]} x {run[0].count(run[1])} ", text)
     return [f"| {line}" for line in shortened(text, _PROMPT_CHARACTERS).split("\n")]
 
 

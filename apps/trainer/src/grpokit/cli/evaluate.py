@@ -17,6 +17,7 @@ from grpokit.cli.processes import ran_in_processes
 from grpokit.cli.setup import UNRECORDED, make_config, warn_of_plain_text
 from grpokit.cli.task import Task, load_task
 from grpokit.config import GRPOConfig, settings
+from grpokit.data.images.messages import without_images
 from grpokit.errors import UsageError, as_usage_errors
 from grpokit.metrics.evaluation import EvalSamples
 from grpokit.metrics.pass_rule import question
@@ -140,6 +141,10 @@ def _table(metrics: Mapping[str, float], trainer: GRPOTrainer, prompts: int) -> 
 def _groups(samples: EvalSamples) -> list[dict[str, object]]:
     rows = zip(samples.inputs, samples.predictions, samples.rewards.tolist(), strict=True)
     return [
-        {"prompt": prompt, "completions": texts, "rewards": [None if math.isnan(one) else one for one in rewards]}
+        {
+            "prompt": without_images(prompt),
+            "completions": texts,
+            "rewards": [None if math.isnan(one) else one for one in rewards],
+        }
         for prompt, texts, rewards in rows
     ]

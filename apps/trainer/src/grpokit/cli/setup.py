@@ -27,6 +27,7 @@ UNRECORDED: dict[str, object] = {"report_to": [], "push_to_hub": False, "hub_mod
 def make_config(job: Job, values: dict[str, Any]) -> GRPOConfig:
     if job.is_demo:
         values = arithmetic.settings(values)
+    values = {"fetch_image_urls": False} | values  # A data file may be a stranger's.
     args = GRPOConfig(**values)
     loading = {
         "dtype": job.dtype or "auto",

@@ -12,13 +12,22 @@ from contextlib import redirect_stderr
 from pathlib import Path
 from typing import NoReturn
 
+from grpokit.data.files.images import ImageCells
 from grpokit.data.files.loading import load_rows
 from grpokit.data.files.options import DataOptions
 from grpokit.data.files.single import SUFFIXES
 from grpokit.errors import UsageError, as_usage_errors, did_you_mean
 from grpokit.escaping import ACTIVE, terminal_encoding
 
-_FLAGS = ("dataset_encoding", "dataset_train_split", "prompt_column", "answer_column", "as_chat", "system_prompt")
+_FLAGS = (
+    "dataset_encoding",
+    "dataset_train_split",
+    "prompt_column",
+    "answer_column",
+    "image_column",
+    "as_chat",
+    "system_prompt",
+)
 
 
 class _Parser(argparse.ArgumentParser):
@@ -34,8 +43,10 @@ def show(argv: Sequence[str]) -> None:
     # JSON's own escapes keep the output valid and lossless in any encoding.
     is_utf8 = codecs.lookup(terminal_encoding()).name == "utf-8"
     encoder = json.JSONEncoder(ensure_ascii=not is_utf8, allow_nan=False, default=str)
+    named, shown = ImageCells(options.prompt_column, options.image_column), ImageCells("prompt", None)
     try:
-        for row in rows:
+        for whole in rows:
+            row = shown.changed(named.changed(whole, _in_short), _in_short)
             try:
                 line = encoder.encode(row)
             except ValueError:
@@ -86,6 +97,11 @@ def _with_bare_switch(argv: Sequence[str]) -> list[str]:
             case ["--as_chat" | "--as-chat", value] if value.lower() == "false":
                 del words[at : at + 2]
     return words
+
+
+def _in_short(source: object) -> object:
+    content = source.get("bytes") if isinstance(source, dict) else source
+    return f"({len(content):,} bytes)" if isinstance(content, bytes) else source
 
 
 def _without_infinities(value: object) -> object:

@@ -7,7 +7,7 @@ CSV cells and forces one schema on JSON.
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
-from dataclasses import asdict, fields
+from dataclasses import asdict, fields, replace
 from itertools import chain, islice
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -31,11 +31,9 @@ _TEXT_FORMATS = ("csv", "json")
 _NO_NUMBER = ["", "NA", "N/A", "n/a", "#N/A", "<NA>", "NaN", "nan", "NULL", "null", "None"]
 
 
-def load_folder(
-    source: str, split: str, choice: Choice, streaming: bool, prompt_column: str, encoding: str | None
-) -> Table | RowStream:
+def load_folder(source: str, split: str, choice: Choice, streaming: bool, reading: Reading) -> Table | RowStream:
     try:
-        return _load(source, split, choice, streaming, prompt_column, encoding)
+        return _load(source, split, choice, streaming, reading)
     except UsageError:
         raise
     except Exception as error:  # datasets and the Hub client have many error types with no common base.
@@ -46,13 +44,11 @@ def load_folder(
         ) from error
 
 
-def _load(
-    source: str, split: str, choice: Choice, streaming: bool, prompt_column: str, encoding: str | None
-) -> Table | RowStream:
+def _load(source: str, split: str, choice: Choice, streaming: bool, reading: Reading) -> Table | RowStream:
     if any(Path(source, marker).is_file() for marker in ("state.json", "dataset_dict.json")):
-        return _arrow_rows(_saved(source, split, streaming), source, prompt_column)
+        return _arrow_rows(_saved(source, split, streaming), source, reading)
     path = _offline_copy(source, choice) or source
-    reading = Reading(prompt_column, encoding, published=path != source or _is_published(source))
+    reading = replace(reading, published=path != source or _is_published(source))
     if not reading.published:
         splits = local_splits(source, choice, reading)
         if splits:
@@ -60,13 +56,13 @@ def _load(
     builder = datasets.load_dataset_builder(path, **asdict(choice))
     if _is_for_our_readers(builder, reading.published):
         return read_split(source, builder.config.data_files, split, streaming, builder.name, reading)
-    options = asdict(choice) | _parser_options(builder, encoding)
+    options = asdict(choice) | _parser_options(builder, reading.encoding)
     try:
         dataset = datasets.load_dataset(path, split=split, streaming=streaming, **options)
     except datasets.exceptions.DatasetGenerationError:
-        _check_text(builder, encoding)
+        _check_text(builder, reading.encoding)
         raise
-    return _arrow_rows(dataset, source, prompt_column)
+    return _arrow_rows(dataset, source, reading)
 
 
 def _saved(source: str, split: str, streaming: bool) -> datasets.Dataset | datasets.IterableDataset:
@@ -140,10 +136,15 @@ def _check_text(builder: datasets.DatasetBuilder, encoding: str | None) -> None:
 
 
 def _arrow_rows(
-    dataset: datasets.Dataset | datasets.IterableDataset, source: str, prompt_column: str
+    dataset: datasets.Dataset | datasets.IterableDataset, source: str, reading: Reading
 ) -> Table | RowStream:
+    _leave_images_closed(dataset.info.features)
     columns = dataset.column_names or column_names(islice(dataset, 1))
-    clean = row_cleaner(dataset, find_column(prompt_column, columns, source) or prompt_column)
+    without_nulls = row_cleaner(dataset, find_column(reading.prompt_column, columns, source) or reading.prompt_column)
+
+    def clean(row: Record) -> Record:
+        return reading.images.within(without_nulls(row), Path(source))
+
     if isinstance(dataset, datasets.Dataset):
         return Table(columns, range(len(dataset)), lambda index: clean(dataset[index]))
     from grpokit.data.files.row_stream import RowStream
@@ -154,3 +155,14 @@ def _arrow_rows(
         return map(clean, dataset.shuffle(seed=seed))
 
     return RowStream(columns, read)
+
+
+def _leave_images_closed(feature: object) -> None:
+    """`datasets` would decode them each time that a row is read, and fetch any URL."""
+    if isinstance(feature, datasets.Image):
+        feature.decode = False
+    elif isinstance(feature, dict):
+        for inner in feature.values():
+            _leave_images_closed(inner)
+    elif hasattr(feature, "feature"):
+        _leave_images_closed(feature.feature)

@@ -8,9 +8,11 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from grpokit.data.files.columns import Record, find_column, require_column
+from grpokit.data.files.images import sources_in
 from grpokit.data.files.options import DataOptions
-from grpokit.data.files.single import SUFFIXES, read_file
+from grpokit.data.files.single import SUFFIXES, Reading, read_file
 from grpokit.data.files.table import Table
+from grpokit.data.images.messages import COLUMNS
 from grpokit.data.prompt_shape import without_saved_nulls
 from grpokit.errors import UsageError
 
@@ -20,17 +22,18 @@ if TYPE_CHECKING:  # A stream needs torch, which `grpokit data` does without.
 
 @dataclass(frozen=True)
 class Naming:
-    """Gives a row `prompt` and, where there are answers, `solution`."""
+    """Gives a row `prompt` and, where it has those, `solution` and `images`."""
 
     prompt_column: str
     answer_columns: Sequence[str]  # A row's answer is in the first of these that it has.
     as_chat: bool
     system_prompt: str | None
     columns: Mapping[str, str]  # by the name that rewards get
+    image_column: str | None
 
     def __call__(self, row: Record) -> Record:
         prompt = without_saved_nulls(row.get(self.prompt_column))
-        if isinstance(prompt, str) and prompt and (self.as_chat or self.system_prompt):
+        if isinstance(prompt, str) and prompt and (self.as_chat or self.system_prompt or self.image_column):
             prompt = [{"role": "user", "content": prompt}]
         if isinstance(prompt, list) and self.system_prompt:
             others = [message for message in prompt if not isinstance(message, dict) or message.get("role") != "system"]
@@ -40,6 +43,8 @@ class Naming:
         named["prompt"] = prompt
         if self.answer_columns:
             named["solution"] = next((row[column] for column in self.answer_columns if column in row), None)
+        if self.image_column:
+            named["images"] = sources_in(row.get(self.image_column))
         return named
 
 
@@ -50,23 +55,22 @@ def load_rows(name: str, split: str, options: DataOptions, wanted: Sequence[str]
     else:
         streaming = options.streaming
         config = None
-    rows = load_split(name, split, options.prompt_column, options.dataset_encoding, streaming, name=config)
+    reading = Reading(options.prompt_column, options.dataset_encoding, options.image_column)
+    rows = load_split(name, split, reading, streaming, name=config)
     return name_columns(rows, name, options, wanted)
 
 
-def load_split(
-    source: str, split: str, prompt_column: str, encoding: str | None, streaming: bool, **choice: Any
-) -> Table | RowStream:
+def load_split(source: str, split: str, reading: Reading, streaming: bool, **choice: Any) -> Table | RowStream:
     """A file's `Table`, or one split of a folder or a Hub dataset, which may be a `RowStream`."""
     path = Path(source).expanduser()
     if path.is_file():
-        return Table.of(read_file(path, prompt_column, encoding))
+        return read_file(path, reading)
     if not path.exists() and (path.suffix.lower() in SUFFIXES or path.is_absolute() or source.startswith(".")):
         raise UsageError(f"The dataset {source!r} does not exist. Check the path; the working folder is {Path.cwd()}.")
     from grpokit.data.files.folders import Choice, load_folder  # Only these wait for datasets to load.
 
     location = str(path) if path.exists() else source
-    rows = load_folder(location, split, Choice(**choice), streaming, prompt_column, encoding)
+    rows = load_folder(location, split, Choice(**choice), streaming, reading)
     if not rows.columns:
         raise UsageError(f"{source} has no rows in its split {split!r}. Add at least one prompt.")
     return rows
@@ -82,7 +86,8 @@ def name_columns(
     for name in wanted:
         if column := find_column(name, columns, source):
             names[name] = column
-    naming = Naming(prompt, _answer_columns(columns, source, options), options.as_chat, options.system_prompt, names)
+    answers, images = _answer_columns(columns, source, options), _image_column(columns, source, options)
+    naming = Naming(prompt, answers, options.as_chat, options.system_prompt, names, images)
     return rows.map(naming, list(naming({})))
 
 
@@ -94,6 +99,12 @@ def _answer_columns(columns: Sequence[str], source: str, options: DataOptions) -
     if not any(found.values()):
         return []
     return [column or name for name, column in found.items()]
+
+
+def _image_column(columns: Sequence[str], source: str, options: DataOptions) -> str | None:
+    if options.image_column is not None:
+        return require_column(options.image_column, "--image_column", columns, source)
+    return next(filter(None, (find_column(name, columns, source) for name in COLUMNS)), None)
 
 
 def first_row(rows: Iterable[Record], source: str) -> Record:

@@ -15,6 +15,7 @@ from grpokit.data.files.decoding import check_encoding
 from grpokit.data.files.loading import load_split, name_columns
 from grpokit.data.files.options import DataOptions
 from grpokit.data.files.row_stream import RowStream
+from grpokit.data.files.single import Reading
 from grpokit.data.files.splits import Patterns
 from grpokit.data.files.table import Table
 from grpokit.errors import UsageError, did_you_mean
@@ -103,8 +104,8 @@ def _load(part: Part, options: DataOptions) -> Table | RowStream:
     given = [key for key in (*choice, "split") if getattr(part, key) != getattr(Part, key)]
     if given and Path(part.path).expanduser().is_file():
         raise UsageError(f"{part.path} is a single file, so `{given[0]}` cannot apply. Remove it from that entry.")
-    encoding = part.encoding or options.dataset_encoding
-    rows = load_split(part.path, part.split, options.prompt_column, encoding, options.streaming, **choice)
+    reading = Reading(options.prompt_column, part.encoding or options.dataset_encoding, options.image_column)
+    rows = load_split(part.path, part.split, reading, options.streaming, **choice)
     columns = rows.columns
     if missing := [column for column in part.columns or () if not find_column(str(column), columns, part.path)]:
         raise UsageError(f"{part.path} has no column {missing[0]!r}. Choose `columns` among: {', '.join(columns)}.")

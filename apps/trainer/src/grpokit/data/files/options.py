@@ -35,6 +35,9 @@ class DataOptions:
     answer_column: str | None = option(
         None, "The column of right answers, which rewards get as `solution`. Default: solution or answer."
     )
+    image_column: str | None = option(
+        None, "The column of images: paths from the data file's folder, or bytes. Default: image or images."
+    )
     as_chat: bool = option(False, "Send text prompts through the chat template, as a user's message.")
     system_prompt: str | None = option(None, "The system message of every prompt. Implies --as_chat.")
 

@@ -18,12 +18,14 @@ from grpokit.errors import FileError, UsageError
 _PANDAS_INDEX = re.compile(r"__index_level_\d+__")
 _BATCH_ROWS = 1024
 _BATCH_BYTES = 2**31
+_USUAL_BYTES = 2**24  # of a batch of average rows, which may hold images
+_BUFFER_BYTES = 2**20  # Without a buffer, a whole column of a group is read at once.
 
 
 def read_parquet(opened: BinaryIO, path: Path, prompt_column: str) -> Iterator[tuple[int, Record]]:
     number = 0
     try:
-        with pyarrow.parquet.ParquetFile(opened) as file:
+        with pyarrow.parquet.ParquetFile(opened, buffer_size=_BUFFER_BYTES, pre_buffer=False) as file:
             _check_depth(file.schema_arrow, path)
             columns = [name for name in file.schema_arrow.names if not _PANDAS_INDEX.fullmatch(name)]
             plain_names(columns, path, 1)
@@ -52,8 +54,9 @@ def _batch_size(group: pyarrow.parquet.RowGroupMetaData, path: Path, first: int)
     if max(values, group.total_byte_size // 5) > limits.ROW_CHARACTERS * max(group.num_rows, 1):  # 4 bytes a character
         place = "" if group.num_rows == 1 else f"here or in the next {group.num_rows - 1:,} rows, "
         raise FileError(path, first, place + limits.ROW_TOO_LARGE)
+    usual = _USUAL_BYTES * group.num_rows // max(group.total_byte_size, 1)
     # A value is stored once however many rows repeat it, so each row could be as large as the group.
-    return max(1, min(_BATCH_ROWS, _BATCH_BYTES // max(group.total_byte_size, values, 1)))
+    return max(1, min(_BATCH_ROWS, usual, _BATCH_BYTES // max(group.total_byte_size, values, 1)))
 
 
 def _rows(batch: pyarrow.RecordBatch, path: Path, first: int, prompt_column: str) -> list[Record]:

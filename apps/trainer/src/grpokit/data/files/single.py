@@ -3,7 +3,7 @@
 from collections.abc import Callable, Generator, Iterator
 from contextlib import AbstractContextManager, closing
 from dataclasses import dataclass, field
-from functools import partial
+from functools import cached_property, partial
 from itertools import chain
 from pathlib import Path
 from typing import BinaryIO
@@ -12,7 +12,10 @@ from grpokit.data import limits
 from grpokit.data.files.columns import Record, listing, plain_name, plain_names, require_column
 from grpokit.data.files.csv_rows import read_table
 from grpokit.data.files.decoding import text_chunks
+from grpokit.data.files.images import ImageCells
 from grpokit.data.files.json_rows import read_json
+from grpokit.data.files.spool import spooled
+from grpokit.data.files.table import Table
 from grpokit.data.prompt_shape import prompt_fault
 from grpokit.errors import FileError, UsageError
 from grpokit.escaping import notify
@@ -36,8 +39,13 @@ class Reading:
 
     prompt_column: str
     encoding: str | None = None
+    image_column: str | None = None
     published: bool = False  # Others' code knows such a dataset's column names, and the user cannot edit it.
     _noticed: set[str] = field(default_factory=set)
+
+    @cached_property
+    def images(self) -> ImageCells:
+        return ImageCells(self.prompt_column, self.image_column)
 
     def notice(self, path: Path, sentence: str) -> None:
         """Once, however many files and passes it holds for."""
@@ -46,9 +54,9 @@ class Reading:
             notify(f"{path}: {sentence}")
 
 
-def read_file(path: Path, prompt_column: str, encoding: str | None = None) -> list[Record]:
+def read_file(path: Path, reading: Reading) -> Table:
     file = DataFile(path, path.suffix.lower(), lambda: path.open("rb"))
-    if rows := list(file_rows(file, Reading(prompt_column, encoding))):
+    if rows := spooled(file_rows(file, reading), reading.images.holds_pixels):
         return rows
     raise UsageError(f"{path} has no rows. Add at least one prompt.")
 
@@ -71,7 +79,7 @@ def file_rows(file: DataFile, reading: Reading) -> Iterator[Record]:
             elif fault := prompt_fault(row[prompt]):
                 raise FileError(path, line, f"the prompt {fault}. Fix or remove that row.")
             if lacking is None:
-                yield found if reading.published else row
+                yield reading.images.within(found if reading.published else row, path.parent)
             elif prompt in columns.spellings:
                 raise FileError(path, lacking, f"the row has no {reading.prompt_column!r}. Add it, or remove that row.")
             elif line > lacking + _SEARCHED_LINES:

@@ -18,6 +18,7 @@ from datasets.utils.file_utils import xopen
 
 from grpokit.data.files.columns import listing
 from grpokit.data.files.single import SUFFIXES, DataFile, Reading, file_rows
+from grpokit.data.files.spool import spooled
 from grpokit.data.files.table import Table
 from grpokit.errors import UsageError
 
@@ -90,7 +91,9 @@ def read_split(
         check_split(source, wanted, splits)
         pairs = zip(splits[wanted], copies[wanted], strict=True)
         files = [file for name, copy in pairs for file in unpacked(name, copy, kind)]
-        tables[wanted] = Table.of([row for file in files for row in file_rows(file, reading)])
+        tables[wanted] = spooled(
+            (row for file in files for row in file_rows(file, reading)), reading.images.holds_pixels
+        )
     slices = datasets.ReadInstruction.from_spec(split).to_absolute({name: len(rows) for name, rows in tables.items()})
     return Table.joined([tables[part.splitname].select(range(part.from_, part.to)) for part in slices])
 

@@ -19,6 +19,10 @@ def is_media(block: object) -> bool:
     return isinstance(block, Mapping) and block.get("type") in _IMAGE_TYPES + _UNREAD_TYPES
 
 
+def is_url(name: str) -> bool:
+    return name.startswith("data:") or "://" in name[:16]
+
+
 def blocks_of(chat: object) -> Iterator[Any]:
     for message in chat if isinstance(chat, list) else ():
         if isinstance(message, Mapping) and isinstance(message.get("content"), list):

@@ -14,6 +14,8 @@ import fsspec
 import numpy as np
 from PIL import Image, ImageCms, ImageOps, UnidentifiedImageError
 
+from grpokit.data.images.messages import is_url
+
 _FETCH_SECONDS = 30
 _MOST_FETCHED = 2**28  # bytes
 _LOADING = threading.Lock()  # Rows may share one picture that still reads from its file.
@@ -77,10 +79,6 @@ class Opener:
             return picture
         scale = math.sqrt(self.max_pixels / pixels)
         return picture.resize((max(1, int(picture.width * scale)), max(1, int(picture.height * scale))))
-
-
-def is_url(name: str) -> bool:
-    return name.startswith("data:") or "://" in name[:16]
 
 
 def _as_rgb(picture: Image.Image) -> Image.Image:
