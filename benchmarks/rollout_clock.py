@@ -11,7 +11,7 @@ from unittest.mock import patch
 import torch
 
 from benchmarks.floor import Batch, Runs
-from benchmarks.workloads import StepWorkload
+from benchmarks.workloads import MODELS, StepWorkload
 
 
 def now() -> float:
@@ -69,12 +69,18 @@ class RolloutClock:
             prompts, completions = rollout.result[:2]
             rows = [[len(completion)] for completion in completions]
         size = workload.generations
+        if workload.image_pixels:
+            placeholder = MODELS[workload.model]["image_token_id"]
+            if not all(placeholder in prompt for prompt in prompts):
+                raise RuntimeError(f"A prompt had no image in: {workload}.")
+            prompts = [[token for token in prompt if token != placeholder] for prompt in prompts]
         if len(rows) != workload.prompts * size or any(len(prompt) != workload.prompt_tokens for prompt in prompts):
             lengths = sorted(set(map(len, prompts)))
             raise RuntimeError(f"A rollout had {len(rows)} rows with prompts of {lengths} tokens, not: {workload}.")
         if not workload.tools:
             _check_stops(completions, workload)
-        return Batch(workload.prompt_tokens, [rows[first : first + size] for first in range(0, len(rows), size)])
+        groups = [rows[first : first + size] for first in range(0, len(rows), size)]
+        return Batch(workload.prompt_tokens, groups, workload.image_pixels)
 
 
 def _check_stops(completions: Sequence[Sequence[int]], workload: StepWorkload) -> None:

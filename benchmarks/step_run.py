@@ -18,6 +18,7 @@ from transformers import PreTrainedModel, PreTrainedTokenizerFast, PrinterCallba
 
 from benchmarks import tool_use, trl_setup, unsloth_setup
 from benchmarks.floor import device_name
+from benchmarks.image_inputs import with_images
 from benchmarks.jobs import LORA_RANK, Job, Timings
 from benchmarks.rollout_clock import RolloutClock, now
 from benchmarks.warm_up import EarlyStops
@@ -84,7 +85,10 @@ def measure(job: Job) -> Run:
     if job.no_cudnn_attention:
         torch.backends.cuda.enable_cudnn_sdp(False)
     model, adapter = _model_and_adapter(job, tokenizer)
-    dataset = make_prompts(workload, workload.prompts * (job.warm_ups + job.steps), workload.vocab_size)
+    count = workload.prompts * (job.warm_ups + job.steps)
+    dataset, processing = make_prompts(workload, count, workload.vocab_size), tokenizer
+    if workload.image_pixels:
+        dataset, processing = with_images(workload, count, tokenizer)
     library = import_module("trl" if job.library == "unsloth" else job.library)  # Unsloth replaces TRL's classes.
     reward = slow_reward if job.slow_reward else token_reward
     extras: dict[str, Any] = {"peft_config": adapter}
@@ -107,7 +111,7 @@ def measure(job: Job) -> Run:
             reward_funcs=reward,
             args=args,
             train_dataset=dataset,
-            processing_class=tokenizer,
+            processing_class=processing,
             callbacks=[stopwatch],
             **extras,
         )

@@ -180,8 +180,6 @@ def parse_arguments() -> argparse.Namespace:
 def check(parser: argparse.ArgumentParser, options: argparse.Namespace) -> None:
     rivals = [name for name in options.only if CONTENDERS[name].library != "grpokit"]
     for name in options.workloads:
-        if STEPS[name].image_pixels:
-            parser.error(f"grpokit cannot train on images yet. `python -m benchmarks.floor {name}` gives the floor.")
         if STEPS[name].tools and rivals:
             parser.error(f"{name} has tools, which are scripted for grpokit alone. Leave {rivals} out of --only.")
     for place, name in enumerate(options.only):

@@ -138,13 +138,14 @@ def add_shape_arguments(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("in place of the workload's own")
     group.add_argument("--model", choices=MODELS)
     group.add_argument("--layers", type=positive, help="keep only the model's first layers")
+    group.add_argument("--image-pixels", type=positive, nargs=2, help="width and height")
     for name in SHAPE_FIELDS:
         group.add_argument("--" + name.replace("_", "-"), type=positive)
 
 
 def reshaped(workload: StepWorkload, options: argparse.Namespace) -> StepWorkload:
     """The workload with what `add_shape_arguments` has parsed."""
-    given = {name: getattr(options, name) for name in ("model", "layers", *SHAPE_FIELDS)}
+    given = {name: getattr(options, name) for name in ("model", "layers", "image_pixels", *SHAPE_FIELDS)}
     workload = replace(workload, **{name: value for name, value in given.items() if value is not None})
     if not 2 <= workload.mean_completion <= workload.vocab_size:
         raise SystemExit(

@@ -117,7 +117,7 @@ def run(grpokit, vlm_folder):
     Path("rewards.py").write_text(REWARD)
     sizes = "--max_steps 1 --num_generations 2 --per_device_train_batch_size 6 --output_dir run"
     base = f"--model_name_or_path {vlm_folder} --reward_funcs rewards.py:corner {sizes}"
-    return lambda flags, command="train": grpokit(f"{base} {flags}", command)
+    return lambda flags, verb="train": grpokit(f"{base} {flags}", verb)
 
 
 def write_data(kind):
