@@ -202,7 +202,7 @@ def test_refusals_at_construction(build, settings, message):
     [
         (lambda self: None, r"columns \['prompt'\].*\*\*kwargs"),
         (lambda self, **row: {"state": 1}, "returned a dict"),
-        (lambda self, **row: [{"type": "image", "image": None}], "only text models"),
+        (lambda self, **row: [{"type": "image", "image": None}], "takes only text"),
     ],
 )
 def test_a_wrong_reset_is_explained(build, reset, message):

@@ -149,7 +149,7 @@ def test_a_call_in_flight_when_memory_runs_out_is_not_run_again(build, fails):
     trainer = build([[call("slow"), "a"], [call("fast"), "b"]], tools=[slow, fast])
     run_out_of_memory(trainer, answered.is_set, lambda: threading.Timer(0.5, restarted.set).start())
     if fails:
-        with pytest.raises(ValueError, match="only text models"):
+        with pytest.raises(ValueError, match="takes only text"):
             trainer.train()
     else:
         trainer.train()

@@ -82,7 +82,7 @@ def test_settings_keep_the_balancing_loss(make_trainer, settings):
 
 
 def test_padded_batches_give_the_same_loss(make_trainer, monkeypatch):
-    monkeypatch.setattr("grpokit.model.fast_paths.unsupported_reason", lambda model: "the test says so")
+    monkeypatch.setattr("grpokit.model.fast_paths.unsupported_reason", lambda *_: "the test says so")
     check_step(make_trainer, make_model("mixtral"), token_budget=60)
 
 

@@ -69,7 +69,7 @@ def test_backends_shift_by_one_with_and_without_logits_to_keep(make_trainer, mon
     if backend != "torch":
         pytest.importorskip("liger_kernel" if backend == "liger" else "triton")
     if not packed:
-        monkeypatch.setattr("grpokit.model.fast_paths.unsupported_reason", lambda model: "the test says so")
+        monkeypatch.setattr("grpokit.model.fast_paths.unsupported_reason", lambda *_: "the test says so")
     model = make_model()
     if not trims:
         model.__class__ = WithoutLogitsToKeep

@@ -66,7 +66,7 @@ def test_defaults_survive_a_copy(tmp_path):
         ([{"prompt": "a"}, {"prompt": "a\ud83d"}], "row 1.*half of a character"),
         ([{"prompt": [{"role": "user", "content": json.loads("[" * 64 + "]" * 64)}]}], "row 0.*64 levels"),
         ([{"prompt": [{"role": "user", "text": "a"}]}], "no text as its 'content'"),
-        ([{"prompt": "a", "image": None}], "only text models"),
+        ([{"prompt": "a", "image": "a.png"}], "takes only text"),
         (DatasetDict(train=Dataset.from_dict({"prompt": ["a"]})), "Pass one split"),
         (Dataset.from_dict({"prompt": ["a"]}).to_iterable_dataset().rename_column("prompt", "q"), "no 'prompt'"),
         ([{"prompt": "a"}] * 50 + [{"prompt": "a" * 53}], "row 50.*53 tokens.*room for 52"),
