@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from itertools import compress
 from typing import Any
 
@@ -12,8 +12,7 @@ from grpokit.data.arrow_nulls import row_cleaner
 from grpokit.data.chat_template import ChatTemplate, encode_chat
 from grpokit.data.images.checking import THREADS, telling_rows
 from grpokit.data.images.messages import COLUMNS as IMAGE_COLUMNS
-from grpokit.data.images.opening import Opener
-from grpokit.data.images.processing import ImageReader
+from grpokit.data.images.processing import TEXT_ONLY, ImageReader
 from grpokit.data.rows import DatasetRows, has_image_column, is_plain, prompt_contents, row_at, rows_with_images
 from grpokit.records import Messages, Prompt
 from grpokit_models import Images
@@ -26,7 +25,7 @@ EMPTY_PROMPT: Messages = [{"role": "user", "content": ""}]  # of a row whose env
 @dataclass(frozen=True, kw_only=True)
 class PromptReader:
     tokenizer: PreTrainedTokenizerBase
-    images: ImageReader = field(default_factory=lambda: ImageReader(Opener(), None))
+    images: ImageReader = TEXT_ONLY
     template_kwargs: Mapping[str, object]
     keep_columns: bool
     max_tokens: int | None  # of a prompt

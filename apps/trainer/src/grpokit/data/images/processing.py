@@ -87,6 +87,9 @@ class ImageReader:
             return self._processors
 
 
+TEXT_ONLY = ImageReader(Opener(), None)
+
+
 def check_shown(chat: Messages, render: Callable[[Messages], object], where: str) -> None:
     """Templates show images only in some roles, and a text model's template shows none."""
     whole = render(chat)

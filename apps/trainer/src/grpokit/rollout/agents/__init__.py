@@ -90,7 +90,7 @@ class Agent:
         assert isinstance(reader, AgentReader)
         config, rules = sampler.config, None
         if reader.template:
-            chat = ToolChat(reader.template, reader.images, config.stop_token_ids, config.stop_strings)
+            chat = ToolChat(reader.template, config.stop_token_ids, config.stop_strings, reader.images)
             rules = Rules(chat, args.max_tool_calling_iterations, config.max_new_tokens)
         return Episodes(
             sampler=sampler,

@@ -10,7 +10,7 @@ from jinja2 import TemplateError
 from transformers import PreTrainedTokenizerBase
 
 from grpokit.data.chat_template import ChatTemplate
-from grpokit.data.images.processing import ImageReader, check_shown
+from grpokit.data.images.processing import TEXT_ONLY, ImageReader, check_shown
 from grpokit.data.replies import parse_reply
 from grpokit.records import Messages
 from grpokit.rollout.agents.notations import PROBE, PROBE_ARGUMENTS
@@ -72,9 +72,9 @@ class ToolChat:
     def __init__(
         self,
         template: ToolTemplate,
-        images: ImageReader,
         stop_token_ids: Collection[int],
         stop_strings: Sequence[str] = (),
+        images: ImageReader = TEXT_ONLY,
     ) -> None:
         self._template = template
         self._images = images
