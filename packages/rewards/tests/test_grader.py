@@ -1,5 +1,6 @@
 import subprocess
 import sys
+import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 
@@ -59,6 +60,25 @@ def test_threads_get_their_own_grades():
 
     with ThreadPoolExecutor(4) as pool:
         assert list(pool.map(score, range(12))) == [[1, 0]] * 12
+
+
+def test_threads_grade_side_by_side_in_no_more_processes_than_cores(monkeypatch):
+    used, together = set(), threading.Barrier(1)
+
+    def ask(child, question):
+        used.add(child)
+        together.wait(timeout=10)
+        return [1.0, "", ""]
+
+    monkeypatch.setattr(grader._Child, "ask", ask)
+    monkeypatch.setattr(grader, "usable_cores", lambda: 3)
+    monkeypatch.setattr(grader, "_idle", {})
+    accuracy_reward([box(1)] * 4, [1] * 4)
+    assert len(used) == 1
+    together = threading.Barrier(3)
+    with ThreadPoolExecutor(6) as pool:
+        assert list(pool.map(accuracy_reward, [[box(1)]] * 6, [[1]] * 6)) == [[1]] * 6
+    assert len(used) == 3
 
 
 def test_solutions_need_not_be_text():
