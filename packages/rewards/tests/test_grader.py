@@ -119,7 +119,7 @@ def test_importing_and_plain_numbers_load_nothing_heavy():
 import os, sys, threading
 import grpokit_rewards as rewards
 assert rewards.Rewards([rewards.answer_reward]).score({"completions": ["It is 3."], "solution": [3]}) == [[1]]
-assert not {"torch", "transformers", "sympy", "numpy"} & set(sys.modules)
+assert not {"torch", "transformers", "sympy", "numpy", "openai"} & set(sys.modules)
 assert threading.active_count() == 1
 try:
     os.waitpid(-1, os.WNOHANG)

@@ -3,7 +3,10 @@
 from grpokit_rewards import (
     accuracy_reward,
     answer_reward,
+    code_reward,
+    get_code_reward,
     get_cosine_scaled_reward,
+    get_judge_reward,
     get_repetition_penalty_reward,
     get_soft_overlong_punishment,
     reasoning_accuracy_reward,
@@ -13,7 +16,10 @@ from grpokit_rewards import (
 __all__ = [
     "accuracy_reward",
     "answer_reward",
+    "code_reward",
+    "get_code_reward",
     "get_cosine_scaled_reward",
+    "get_judge_reward",
     "get_repetition_penalty_reward",
     "get_soft_overlong_punishment",
     "reasoning_accuracy_reward",

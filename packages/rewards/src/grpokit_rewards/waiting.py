@@ -6,6 +6,7 @@ import signal
 import threading
 import time
 from collections.abc import Awaitable, Iterator, Sequence
+from concurrent.futures import Future
 from contextlib import contextmanager
 from typing import TypeVar
 
@@ -17,7 +18,19 @@ _STARTING = threading.Lock()
 
 def gather(awaitables: Sequence[Awaitable[T]]) -> list[T]:
     """Run them together, and return their results. The first failure cancels the rest."""
+    future = _start(awaitables)
+    try:
+        return future.result()
+    finally:
+        future.cancel()  # After Ctrl-C, the functions would otherwise go on in the background.
 
+
+async def gather_async(awaitables: Sequence[Awaitable[T]]) -> list[T]:
+    """`gather` from any event loop. They still run on the lasting one, which their clients and semaphores need."""
+    return await asyncio.wrap_future(_start(awaitables)) if awaitables else []
+
+
+def _start(awaitables: Sequence[Awaitable[T]]) -> Future[list[T]]:
     async def together() -> list[T]:
         tasks = [asyncio.ensure_future(item) for item in awaitables]
         try:
@@ -27,11 +40,7 @@ def gather(awaitables: Sequence[Awaitable[T]]) -> list[T]:
                 task.cancel()
             await asyncio.wait(tasks)
 
-    future = asyncio.run_coroutine_threadsafe(together(), _event_loop())
-    try:
-        return future.result()
-    finally:
-        future.cancel()  # After Ctrl-C, the functions would otherwise go on in the background.
+    return asyncio.run_coroutine_threadsafe(together(), _event_loop())
 
 
 def _event_loop() -> asyncio.AbstractEventLoop:

@@ -61,7 +61,13 @@ def _load_module(place: str, name: str) -> ModuleType:
 
 
 def _built_in(name: str, max_completion_length: int) -> Callable[..., object]:
+    if name == "get_judge_reward":
+        raise UsageError(
+            "get_judge_reward needs a model and a template. Write `judge = get_judge_reward(...)` in a file, "
+            "and name it as file.py:judge."
+        )
     settings = {
+        "get_code_reward": (),
         "get_cosine_scaled_reward": (max_completion_length,),
         "get_repetition_penalty_reward": (),
         "get_soft_overlong_punishment": (1280, 256),  # as in `trl grpo`

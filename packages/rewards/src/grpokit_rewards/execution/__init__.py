@@ -1,0 +1,1 @@
+"""Run a completion's code against tests."""
