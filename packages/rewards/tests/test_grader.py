@@ -1,5 +1,6 @@
 import subprocess
 import sys
+import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 
@@ -61,6 +62,25 @@ def test_threads_get_their_own_grades():
         assert list(pool.map(score, range(12))) == [[1, 0]] * 12
 
 
+def test_threads_grade_side_by_side_in_no_more_processes_than_cores(monkeypatch):
+    used, together = set(), threading.Barrier(1)
+
+    def ask(child, question):
+        used.add(child)
+        together.wait(timeout=10)
+        return [1.0, "", ""]
+
+    monkeypatch.setattr(grader._Child, "ask", ask)
+    monkeypatch.setattr(grader, "usable_cores", lambda: 3)
+    monkeypatch.setattr(grader, "_idle", {})
+    accuracy_reward([box(1)] * 4, [1] * 4)
+    assert len(used) == 1
+    together = threading.Barrier(3)
+    with ThreadPoolExecutor(6) as pool:
+        assert list(pool.map(accuracy_reward, [[box(1)]] * 6, [[1]] * 6)) == [[1]] * 6
+    assert len(used) == 3
+
+
 def test_solutions_need_not_be_text():
     assert accuracy_reward([box(3), box("0.00001"), box(1), box(1)], [3, 1e-5, None, float("nan")]) == [
         1,
@@ -99,7 +119,7 @@ def test_importing_and_plain_numbers_load_nothing_heavy():
 import os, sys, threading
 import grpokit_rewards as rewards
 assert rewards.Rewards([rewards.answer_reward]).score({"completions": ["It is 3."], "solution": [3]}) == [[1]]
-assert not {"torch", "transformers", "sympy", "numpy"} & set(sys.modules)
+assert not {"torch", "transformers", "sympy", "numpy", "openai"} & set(sys.modules)
 assert threading.active_count() == 1
 try:
     os.waitpid(-1, os.WNOHANG)
