@@ -14,6 +14,7 @@ from transformers import PreTrainedTokenizerBase, ProcessorMixin, TrainingArgume
 
 from grpokit.checkpoint.adapter_names import add_copies, other_paths, targets_in_both
 from grpokit.checkpoint.placing import STAGING, holds_model, placed_in
+from grpokit.checkpoint.start import save_start
 from grpokit.model.adapters import BASE_FOLDER, base_alone, changes_base, check_unmerged, has_adapter_layers
 from grpokit.model.loading import Loaded
 from grpokit.model.multimodal import causal_class
@@ -36,6 +37,7 @@ class ModelWriter:
         self.origin = loaded.origin
         self.own_base: Path | None = None  # of the latest write: an adapter's base that exists nowhere else
         self._loaded, self._untouched = loaded.model, loaded.untouched
+        self._identity = loaded.identity
         self._processor, self._processor_files, self._run = processor, processor_files, run
         self._bases: dict[tuple[Model, Path], Path | None] = {}  # by model and by the folder that a copy would go to
 
@@ -56,6 +58,7 @@ class ModelWriter:
             self._write_whole(unwrap(model), folder, state_dict)
             self.own_base = None
         self._write_processing(folder, tokenizer)
+        save_start(folder, model, self._identity)
         torch.save(args, folder / "training_args.bin")
 
     def _copy_of_base(self, model: PeftModel, home: Path, tokenizer: PreTrainedTokenizerBase) -> Path | None:
