@@ -17,6 +17,7 @@ _COMMANDS = {
     "check": ("check", "sample a small batch, and say whether training could learn"),
     "train": ("train", "train a model; with no flags, a small one on arithmetic"),
     "eval": ("evaluate", "measure a model's pass@k on held-out rows"),
+    "export": ("export", "write a run as one plain model folder, with any adapter merged"),
     "report": ("report", "write an HTML page about one or more runs"),
     "data": ("show", "print the rows of a file as training would see them"),
 }
