@@ -6,6 +6,7 @@ import shutil
 import pytest
 import torch
 from peft import IA3Config, LoraConfig, get_peft_model
+from peft.utils.integrations import dequantize_module_weight
 from safetensors.torch import load_file
 from test_experts import publish_in_mxfp4
 from tiny import FAMILIES, TEMPLATE, make_model, make_tokenizer
@@ -61,7 +62,8 @@ def check(tmp_path):
     def run(policy, kind=AutoModelForCausalLM):
         expected = logits(policy)
         found = export(tmp_path / "run", tmp_path / "out").comparison
-        model, report = kind.from_pretrained(tmp_path / "out", output_loading_info=True)
+        attention = policy.config.get_text_config()._attn_implementation  # SDPA may drop a soft-cap.
+        model, report = kind.from_pretrained(tmp_path / "out", output_loading_info=True, attn_implementation=attention)
         assert not report["missing_keys"]
         assert not report["unexpected_keys"]
         assert not hasattr(model, "peft_config")
@@ -158,6 +160,19 @@ QUANTIZATIONS = {
 def test_an_adapter_is_merged_into_the_4_bit_weights_that_it_was_trained_on(train, check, store, kind, dora):
     quantization = BitsAndBytesConfig(load_in_4bit=True, **QUANTIZATIONS[kind])
     check(train(store(make_model()), peft_config=lora(use_dora=dora), quantization_config=quantization))
+
+
+def test_weights_that_were_quantized_from_bf16_are_so_again(train, store, tmp_path):
+    settings = {
+        "quantization_config": BitsAndBytesConfig(load_in_4bit=True),
+        "model_init_kwargs": {"dtype": "bfloat16"},
+    }
+    policy = train(store(make_model()), peft_config=lora(modules_to_save=["lm_head"]), **settings).get_base_model()
+    export(tmp_path / "run", tmp_path / "out")
+    layer, written = policy.model.layers[0].self_attn.q_proj, tensors(tmp_path / "out")
+    expected = dequantize_module_weight(layer.base_layer).float() + layer.get_delta_weight("default")
+    assert torch.equal(written["model.layers.0.self_attn.q_proj.weight"], expected)
+    assert torch.equal(written["lm_head.weight"], policy.lm_head.weight.float())
 
 
 def test_a_base_that_is_stored_in_4_bits_is_dequantized(train, check, store, model_folder):

@@ -45,10 +45,10 @@ def adapter(grpokit, model_folder):
 
 
 def test_it_prints_what_survived_and_how_to_keep_it(grpokit, export):
-    assert grpokit(f"{TRAIN} --use_peft --load_in_4bit")[0] == 0
+    assert grpokit(f"{TRAIN} --use_peft --load_in_4bit --learning_rate 1e-5")[0] == 0
     status, out, err = export("run served/exact")
     assert status == 0, err
-    assert re.search(r"float32, as written +100\.0% .*\nbfloat16, once cast +-?[\d.]+%", out)
+    assert re.search(r"float32, as written +(99|100)\.\d% .*\nbfloat16, once cast +drowned", out)
     assert all(words in out for words in ("dequantized", "the run's own samples", "vLLM: --dtype float32"))
     names = {path.name for path in Path("served/exact").iterdir()}
     tokenizer = {"tokenizer.json", "tokenizer_config.json", "chat_template.jinja"}

@@ -13,8 +13,10 @@ from grpokit import export as exporting
 from grpokit.checkpoint.folders import SaveError
 from grpokit.cli.printing import say
 from grpokit.errors import UsageError, as_usage_errors
+from grpokit.export.comparison import Survival
 
 _FAITHFUL = 0.1  # the error, as a share of the training's shift, beyond which the user is told what to do
+_DROWNED = 2.0  # and beyond which the share that is kept would only measure noise
 
 
 class _Parser(argparse.ArgumentParser):
@@ -93,7 +95,7 @@ def _compare(exported: exporting.Exported) -> None:
     say(f"\n{'Weights':<24}{'Shift kept':>12}{'Error':>12}")
     for row in found.rows:
         label = f"{_name(row.dtype)}, {'as written' if row.dtype == exported.dtype else 'once cast'}"
-        say(f"{label:<24}{'-' if row.kept is None else f'{row.kept:.1%}':>12}{row.error:>12.2g}")
+        say(f"{label:<24}{_share(row, found.shift):>12}{row.error:>12.2g}")
 
     if lossy := [_name(row.dtype) for row in found.rows if found.shift and row.error > _FAITHFUL * found.shift]:
         say(f"\nIn {' and in '.join(lossy)}, the error is over {_FAITHFUL:.0%} of what training changed.")
@@ -104,6 +106,12 @@ def _compare(exported: exporting.Exported) -> None:
             say(f"Servers may cast to half precision. Serve in {exact} (vLLM: --dtype {exact}) to keep all of it.")
         if exported.source.is_adapter:
             say("Serving the adapter unmerged, on the base that it was trained on, also avoids this rounding.")
+
+
+def _share(row: Survival, shift: float | None) -> str:
+    if row.kept is None or shift is None:
+        return "-"
+    return "drowned" if row.error > _DROWNED * shift else f"{row.kept:.1%}"
 
 
 def _name(dtype: torch.dtype) -> str:

@@ -1,6 +1,6 @@
 """Hold a model in fp32 one block at a time, to run it or to merge its adapter. The model is left as it was."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
@@ -17,13 +17,14 @@ _WRAPPERS = (BaseTunerLayer, AuxiliaryTrainingWrapper)
 
 
 @contextmanager
-def computing_in_fp32(model: nn.Module) -> Iterator[None]:
-    """Arithmetic in half precision would drown the effect of a short training."""
+def computing_in_fp32(model: nn.Module, rounding: torch.dtype = torch.float32) -> Iterator[None]:
+    """Arithmetic in half precision would drown the effect of a short training. The weights go through `rounding`."""
     blocks = set(_blocks(model).values())
     with ExitStack() as stack, ExitStack() as running:
-        _widen(stack, model, skip=blocks)
+        _widen(stack, model, blocks, rounding)
         for block in blocks:
-            stack.enter_context(block.register_forward_pre_hook(lambda module, _: _widen(running, module)))
+            widening = block.register_forward_pre_hook(lambda module, _: _widen(running, module, (), rounding))
+            stack.enter_context(widening)
             stack.enter_context(block.register_forward_hook(lambda *_: running.close()))
         yield
 
@@ -56,16 +57,19 @@ def _blocks(module: nn.Module, prefix: str = "") -> dict[str, nn.Module]:
     return found
 
 
-def _widen(stack: ExitStack, module: nn.Module, skip: set[nn.Module] | None = None) -> None:
+def _widen(
+    stack: ExitStack, module: nn.Module, skip: Collection[nn.Module] = (), rounding: torch.dtype = torch.float32
+) -> None:
     """Each module gets copies of its own, so that merging into a tied weight leaves its twin alone."""
     for name, weight in module._parameters.items():
         if weight is not None and weight.is_floating_point():
-            patch(stack, module._parameters, name, nn.Parameter(weight.to(torch.float32, copy=True), False))
+            wide = weight.to(rounding, copy=True).float()
+            patch(stack, module._parameters, name, nn.Parameter(wide, requires_grad=False))
     for name, child in module.named_children():
         if _is_quantized(child):
             patch(stack, module._modules, name, _dequantized(child))
-        if child not in (skip or ()):
-            _widen(stack, getattr(module, name), skip)
+        if child not in skip:
+            _widen(stack, getattr(module, name), skip, rounding)
 
 
 def _is_quantized(module: nn.Module) -> bool:

@@ -48,9 +48,9 @@ class _Batch:
     ids: Tensor  # [texts, length]
     real: Tensor  # [texts, length], False on padding
 
-    def logprobs(self, model: Model) -> Tensor:
+    def logprobs(self, model: Model, rounding: torch.dtype = torch.float32) -> Tensor:
         """[tokens, vocabulary]. The padding is on the right, where no real token attends to it."""
-        with computing_in_fp32(model):
+        with computing_in_fp32(model, rounding):
             logits: Tensor = model(input_ids=self.ids, use_cache=False).logits[self.real]
         return logits.log_softmax(-1)
 
@@ -64,9 +64,9 @@ def compare(source: Source, folder: Path, dtype: torch.dtype) -> Comparison:
     del scores
     weights = policy_logprobs.double().exp()
 
-    def scored(model: Model) -> Tensor:
+    def scored(model: Model, rounding: torch.dtype = torch.float32) -> Tensor:
         _share_constants(policy, model)
-        return batch.logprobs(model).gather(1, candidates)
+        return batch.logprobs(model, rounding).gather(1, candidates)
 
     def mean(values: Tensor) -> float:
         return float((weights * values).sum() / weights.sum())
@@ -79,9 +79,9 @@ def compare(source: Source, folder: Path, dtype: torch.dtype) -> Comparison:
         with source.loaded.model.disable_adapter():
             baseline, shift = source.loaded.origin.name, policy_logprobs - scored(policy)
 
-    rows = []
+    rows, written = [], _read_back(source, folder)
     for served in dict.fromkeys([dtype, torch.bfloat16]):
-        error = scored(_read_back(source, folder, served)) - policy_logprobs
+        error = scored(written, torch.float32 if served == dtype else served) - policy_logprobs
         kept = 1 + mean(error * shift) / mean(shift**2) if shift is not None and mean(shift**2) else None
         rows.append(Survival(served, mean(error**2) ** 0.5, kept))
     size = None if shift is None else mean(shift**2) ** 0.5
@@ -114,12 +114,12 @@ def _batch(source: Source, texts: list[tuple[str, str]]) -> _Batch:
     return _Batch(pad_sequence(rows, batch_first=True), real)
 
 
-def _read_back(source: Source, folder: Path, dtype: torch.dtype) -> Model:
+def _read_back(source: Source, folder: Path) -> Model:
     trust = source.args.trust_remote_code
     config = AutoConfig.from_pretrained(folder, trust_remote_code=trust)
     attention = source.loaded.model.config.get_text_config()._attn_implementation
     model, report = auto_class(config).from_pretrained(
-        folder, dtype=dtype, trust_remote_code=trust, use_kernels=False, output_loading_info=True
+        folder, dtype="auto", trust_remote_code=trust, use_kernels=False, output_loading_info=True
     )
     if report["missing_keys"]:
         raise ValueError(
