@@ -6,9 +6,9 @@ from dataclasses import dataclass
 
 from grpokit.config import GRPOConfig
 from grpokit.records import ScoredGroup
-from grpokit_rewards import Rewards, accuracy_reward, answer_reward, reasoning_accuracy_reward
+from grpokit_rewards import Rewards, accuracy_reward, answer_reward, code_reward, reasoning_accuracy_reward
 
-_OF_CORRECTNESS = (accuracy_reward, answer_reward, reasoning_accuracy_reward)
+_OF_CORRECTNESS = (accuracy_reward, answer_reward, code_reward, reasoning_accuracy_reward)
 _ROUNDING = 1e-9  # so that weights of 0.6, 0.3 and 0.1 reach 1
 
 
