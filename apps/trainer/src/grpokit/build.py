@@ -140,8 +140,10 @@ class Builder:
 
     def _scorer(self) -> Scorer:
         around_rewards = self.plugins.agent.around_rewards if self.plugins.agent else nullcontext
+        timeout = None if self.args.reward_workers else self.args.reward_timeout  # The pool keeps the time itself.
+        retries = settings.retries(self.args)
         return Scorer(
-            judge=Judge(self.plugins.rewards, self.reader.tokenizer, self.span, around_rewards),
+            judge=Judge(self.plugins.rewards, self.reader.tokenizer, self.span, around_rewards, retries, timeout),
             rule=self.plugins.advantages,
             ranks=ranks_of(self.args),
             device=self.model.device,

@@ -45,6 +45,7 @@ class Member:
     messages: Messages | None = None  # the completion's turns; None if it is one reply, to be decoded from its ids
     arguments: Mapping[str, Any] = field(default_factory=dict)  # its entries of more arguments for reward functions
     images: Placed = ()  # of the prompt and the completion, counted as one text
+    left_out: str | None = None  # why it has no score and is not trained on; after a failed reset, it has no tokens
 
     @property
     def written(self) -> int:
@@ -56,6 +57,10 @@ class Member:
 class Group:
     prompt: Prompt
     members: tuple[Member, ...]  # [G]
+
+    @property
+    def kept(self) -> list[Member]:
+        return [member for member in self.members if not member.left_out]
 
 
 @dataclass(frozen=True, slots=True)
@@ -74,6 +79,10 @@ class Row:
     def prompt(self) -> tuple[tuple[int, ...], Placed]:
         """What identifies its prompt."""
         return self.prompt_ids, tuple(pair for pair in self.images if pair[0] < len(self.prompt_ids))
+
+
+# It stands in where every completion was left out, so that the step has a gradient of zero.
+NO_ROW = Row((1,), Completion((1,), (0.0,), True), advantage=0.0, mask=(False,))
 
 
 @dataclass(frozen=True, slots=True)
@@ -98,7 +107,11 @@ class ScoredGroup(JudgedGroup):
 
     def rows(self) -> list[Row]:
         pairs = zip(self.group.members, self.advantages, strict=True)
-        return [Row(one.prompt_ids, one.completion, advantage, one.mask, images=one.images) for one, advantage in pairs]
+        return [
+            Row(one.prompt_ids, one.completion, advantage, one.mask, images=one.images)
+            for one, advantage in pairs
+            if not one.left_out
+        ]
 
 
 @dataclass(frozen=True, slots=True)

@@ -10,7 +10,7 @@ from grpokit.data.schedule import Share
 from grpokit.data.training import TrainingData
 from grpokit.distributed.ddp import Backward
 from grpokit.metrics.averages import Averages
-from grpokit.records import Progress, Prompt, ScoredGroup, StepReport
+from grpokit.records import NO_ROW, Progress, Prompt, ScoredGroup, StepReport
 from grpokit.rollout.reuse import StepRows
 from grpokit.rollout.sampler import GroupSampler
 from grpokit.rollout.selection import Selection
@@ -61,5 +61,5 @@ class Algorithm:
     def evaluate(self, prompts: Sequence[Prompt], state: TrainerState) -> StepReport:
         metrics = Averages()
         groups = self.sample_and_score(prompts, self.eval_sampler, state, metrics)
-        loss = self.updater.evaluate([row for group in groups for row in group.rows()], metrics)
+        loss = self.updater.evaluate([row for group in groups for row in group.rows()] or [NO_ROW], metrics)
         return StepReport(loss, tuple(map(without_pixels, groups)), metrics.take())

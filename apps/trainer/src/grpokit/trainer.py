@@ -1,7 +1,7 @@
 """`GRPOTrainer`: a shell that plugs the algorithm into `transformers.Trainer`. The algorithm is in `step.py`."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from types import MappingProxyType
 from typing import Any, NoReturn
@@ -159,7 +159,12 @@ class GRPOTrainer(Overrides):
 
     def train(self, resume_from_checkpoint: Resume = None, *args: Any, **kwargs: Any) -> TrainOutput:
         """Train. `resume_from_checkpoint` is a folder, True for the newest whole one, or "auto" for that if any."""
-        with self.observers.runlog.recording(), self._ranks.together(), self._output.locked():
+        with (
+            self.observers.runlog.recording(),
+            self._ranks.together(),
+            self._output.locked(),
+            self.closing_environments(),
+        ):
             run = self.prepare_run(resume_from_checkpoint)
             if self._ranks.is_main:
                 run.announce()
@@ -174,6 +179,15 @@ class GRPOTrainer(Overrides):
                 self.algorithm.updater.planner.capped(),
             ):
                 return super().train(str(run.checkpoint) if run.checkpoint else None, *args, **kwargs)
+
+    @contextmanager
+    def closing_environments(self) -> Iterator[None]:
+        """`train` and `evaluate` do this themselves. A later rollout makes new environments."""
+        try:
+            yield
+        finally:
+            if self._plugins.agent:
+                self._plugins.agent.close()
 
     def prepare_run(self, resume_from_checkpoint: Resume = None) -> Run:
         """The checks and the set-up with which `train` begins. It writes nothing, and loads no weights."""
@@ -224,7 +238,8 @@ class GRPOTrainer(Overrides):
         hooks.set_mode(self.optimizer, "eval")
         self.callback_handler.eval_dataloader = dataloader
         journal, reports = self.observers.journal, []
-        with self._ranks.together(), self._stopper.stoppable(is_step=False):
+        closing = nullcontext() if self.is_in_train else self.closing_environments()
+        with closing, self._ranks.together(), self._stopper.stoppable(is_step=False):
             with journal.timings_apart(), self._span("evaluate"):
                 for prompts in dataloader:
                     reports.append(self.algorithm.evaluate(prompts, self.state))

@@ -1,5 +1,6 @@
 """Call reward functions by keyword, and check what they return."""
 
+import copy
 import functools
 import inspect
 import logging
@@ -8,6 +9,7 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, S
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from typing import Any
 
+from grpokit_rewards.failures import ExitError, exits_as_errors, is_transient
 from grpokit_rewards.waiting import TimeLimitError, check_timeout, gather, time_limit
 
 logger = logging.getLogger("grpokit.rewards")
@@ -52,6 +54,16 @@ class Rewards:
     def names(self) -> list[str]:
         return [reward.name for reward in self._rewards]
 
+    def only(self, names: Collection[str], timeout: float | None) -> "Rewards":
+        """Some of the functions, with this time limit."""
+        kept = [place for place, name in enumerate(self.names) if name in names]
+        if len(kept) == len(self._rewards) and timeout == self._timeout:
+            return self
+        some = copy.copy(self)
+        some._rewards, some.weights = [self._rewards[i] for i in kept], [self.weights[i] for i in kept]
+        some.funcs, some._timeout, some._warned = tuple(self.funcs[i] for i in kept), timeout, True
+        return some
+
     def check(self, offered: Collection[str]) -> None:
         """Raise if a function needs an argument that is not among those that it will be offered."""
         for reward in self._rewards:
@@ -81,6 +93,7 @@ class Rewards:
         on_request: Mapping[str, Callable[[], Any]] | None = None,
         span: Span = nullcontext,
         labels: Sequence[str] = (),
+        outages: dict[str, Exception] | None = None,
     ) -> list[list[float]]:
         """Each function's score for each completion, unweighted, with NaN where it does not apply.
 
@@ -90,6 +103,8 @@ class Rewards:
             on_request: Makers of costly arguments. Each runs at most once, for the functions that name its argument.
             span: Gives a context to time each function in, from the function's name.
             labels: What to call each completion in an error. Default: its position.
+            outages: If given, it gets each error that is transient or an `ExitError`, by the function's name. That
+                function's scores are NaN, and the others still run.
         """
         rows = len(arguments["completions"])
         makers = {name: functools.cache(make) for name, make in (on_request or {}).items()}
@@ -103,21 +118,24 @@ class Rewards:
             scores[reward.name] = reward.check(result, rows)
 
         async def run_async(reward: _Reward) -> None:
-            with span(reward.name), reward.watched(failures):
-                result = _listed(await reward.call(arguments, makers))
-            scores[reward.name] = reward.check(result, rows)
+            with _noting(outages, [reward], scores):
+                with span(reward.name), reward.watched(failures), exits_as_errors():
+                    result = _listed(await reward.call(arguments, makers))
+                scores[reward.name] = reward.check(result, rows)
 
         try:
             for reward in (reward for reward in self._rewards if not reward.is_async):
-                with self._naming_late([reward], scores), time_limit(self._timeout):
+                with _noting(outages, [reward], scores), self._naming_late([reward], scores), time_limit(self._timeout):
                     run(reward)
             if waiting := [reward for reward in self._rewards if reward.is_async]:
-                with self._naming_late(waiting, scores), time_limit(self._timeout):
+                with _noting(outages, waiting, scores), self._naming_late(waiting, scores), time_limit(self._timeout):
                     gather([run_async(reward) for reward in waiting])
         except Exception as error:
             for reward in (reward for reward, failure in failures if failure is error):
                 self._explain(error, reward.name, functools.partial(reward.blame, error, arguments, makers, labels))
             raise
+        if outages:
+            return [[math.nan] * rows if name in outages else scores[name] for name in self.names]
         unscored = sum(all(map(math.isnan, row)) for row in zip(*scores.values(), strict=True))
         if unscored and not self._warned:
             self._warned = True
@@ -168,8 +186,9 @@ class _Reward:
         return self._func(**_copied(given | made))
 
     def result(self, arguments: Mapping[str, Any], makers: Mapping[str, Callable[[], Any]]) -> Any:
-        result = self.call(arguments, makers)
-        return _listed(gather([result])[0] if inspect.isawaitable(result) else result)
+        with exits_as_errors():
+            result = self.call(arguments, makers)
+            return _listed(gather([result])[0] if inspect.isawaitable(result) else result)
 
     @contextmanager
     def watched(self, failures: list[tuple["_Reward", Exception]]) -> Iterator[None]:
@@ -227,6 +246,18 @@ class _Reward:
                 "Return a finite number, or None where the function does not apply."
             )
         return float(value)
+
+
+@contextmanager
+def _noting(outages: dict[str, Exception] | None, running: Sequence[_Reward], done: Collection[str]) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        if outages is None or not (isinstance(error, ExitError) or is_transient(error)):
+            raise
+        for reward in running:
+            if reward.name not in done:
+                outages.setdefault(reward.name, error)
 
 
 def _listed(result: Any) -> Any:

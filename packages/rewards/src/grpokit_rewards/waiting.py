@@ -6,8 +6,8 @@ import signal
 import threading
 import time
 from collections.abc import Awaitable, Iterator, Sequence
-from concurrent.futures import Future
-from contextlib import contextmanager
+from concurrent.futures import Future, wait
+from contextlib import contextmanager, suppress
 from typing import TypeVar
 
 T = TypeVar("T")
@@ -20,6 +20,8 @@ def gather(awaitables: Sequence[Awaitable[T]]) -> list[T]:
     """Run them together, and return their results. The first failure cancels the rest."""
     future = _start(awaitables)
     try:
+        while not wait([future], _REPEAT).done:  # An exception that another thread sends cannot end a wait.
+            pass
         return future.result()
     finally:
         future.cancel()  # After Ctrl-C, the functions would otherwise go on in the background.
@@ -52,8 +54,14 @@ def _event_loop() -> asyncio.AbstractEventLoop:
 def _started_loop() -> asyncio.AbstractEventLoop:
     """One lasting loop on a thread of its own: clients stay bound to it, and a notebook's own loop is no obstacle."""
     loop = asyncio.new_event_loop()
-    threading.Thread(target=loop.run_forever, name="grpokit-async", daemon=True).start()
+    threading.Thread(target=_keep_running, args=(loop,), name="grpokit-async", daemon=True).start()
     return loop
+
+
+def _keep_running(loop: asyncio.AbstractEventLoop) -> None:
+    while True:
+        with suppress(SystemExit, KeyboardInterrupt):  # A task that exits leaves the loop, beside failing.
+            loop.run_forever()
 
 
 class TimeLimitError(TimeoutError):
@@ -64,12 +72,17 @@ class _Interrupt(BaseException):
     """Not an `Exception`, so that the interrupted code's own handlers let it through."""
 
 
+def can_interrupt() -> bool:
+    """Whether `time_limit` works on this thread."""
+    return hasattr(signal, "SIGVTALRM") and threading.current_thread() is threading.main_thread()
+
+
 def check_timeout(seconds: float | None) -> None:
     if seconds is None:
         return
     if isinstance(seconds, bool) or not isinstance(seconds, int | float) or not 0 < seconds < threading.TIMEOUT_MAX:
         raise ValueError(f"The reward timeout {seconds!r} is not valid. Use a number of seconds above 0, or None.")
-    if not hasattr(signal, "SIGVTALRM") or threading.current_thread() is not threading.main_thread():
+    if not can_interrupt():
         raise ValueError("A reward timeout needs the main thread, on Linux or macOS. Run there, or leave it unset.")
 
 

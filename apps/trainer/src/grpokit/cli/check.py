@@ -19,8 +19,9 @@ from grpokit.data.prompts import PromptReader
 from grpokit.data.schedule import Schedule
 from grpokit.errors import as_usage_errors
 from grpokit.escaping import shortened
-from grpokit.records import ScoredGroup
+from grpokit.records import Member, ScoredGroup
 from grpokit.reporting.console import one_line
+from grpokit.reporting.turns import turns
 
 CANNOT_LEARN = 1
 _PROMPT_CHARACTERS = 2000
@@ -44,11 +45,14 @@ def check(argv: Sequence[str]) -> int:
                 with trainer.algorithm.updater.weights.gathered(write_back=True):
                     load_weights(trainer.model, checkpoint)
         say(f"Checking {checkpoint or job.model_name_or_path} on {task}, on {devices(args)}.")
-        found = rehearse(trainer, run)
+        with trainer.closing_environments():
+            found = rehearse(trainer, run)
     names = trainer.algorithm.scorer.names
+    members = [member for scored in found.groups for member in scored.group.kept]
     faults = list(_faults(found, args))
     sections = {
-        "The first prompt, as the model reads it": _prompt(found.groups[0], run.data.reader),
+        "The first prompt, as the model reads it": _prompt(members[0], run.data.reader),
+        "One whole episode": _episode(members),
         "The best and the worst completion of a group": _completions(max(found.groups, key=lambda one: one.has_signal)),
         "Lengths in tokens": _lengths(found.groups, args),
         "Rewards": _rewards(found.groups, names),
@@ -67,8 +71,13 @@ def check(argv: Sequence[str]) -> int:
     return 0
 
 
-def _prompt(scored: ScoredGroup, reader: PromptReader) -> list[str]:
-    member = scored.group.members[0]
+def _episode(members: Sequence[Member]) -> list[str]:
+    """The one with the most turns, if any has tools."""
+    longest = max((member.messages or [] for member in members), key=len)
+    return [f"| {line}" for turn in turns(longest) for line in shortened(turn, _PROMPT_CHARACTERS).split("\n")]
+
+
+def _prompt(member: Member, reader: PromptReader) -> list[str]:
     text = str(reader.tokenizer.decode(list(member.prompt_ids)))
     for marker in reader.images.markers if member.images else ():
         text = re.sub(f"({re.escape(marker)}){{2,}}", lambda run: f"{run[1]} x {run[0].count(run[1])} ", text)
@@ -83,8 +92,9 @@ def _completions(scored: ScoredGroup) -> list[str]:
 
 
 def _lengths(groups: Sequence[ScoredGroup], args: GRPOConfig) -> Iterator[str]:
-    members = [member for scored in groups for member in scored.group.members]
-    yield f"{len(groups)} prompts: {_spread([len(scored.group.members[0].prompt_ids) for scored in groups])}"
+    members = [member for scored in groups for member in scored.group.kept]
+    prompts = [len(scored.group.kept[0].prompt_ids) for scored in groups if scored.group.kept]
+    yield f"{len(prompts)} prompts: {_spread(prompts)}"
     yield f"{len(members)} completions: {_spread([member.written for member in members])}"
     yield f"{_truncated(groups):.0%} are cut off at max_completion_length={args.max_completion_length}."
 
@@ -159,7 +169,7 @@ def _scores(groups: Sequence[ScoredGroup], k: int) -> list[list[float]]:
 
 
 def _truncated(groups: Sequence[ScoredGroup]) -> float:
-    return fmean(not member.completion.finished for scored in groups for member in scored.group.members)
+    return fmean(not member.completion.finished for scored in groups for member in scored.group.kept)
 
 
 def _spread(values: Sequence[float]) -> str:

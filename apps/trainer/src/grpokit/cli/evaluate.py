@@ -104,6 +104,7 @@ def _trainer(job: Job, args: GRPOConfig) -> tuple[Task, GRPOTrainer]:
         eval_dataset=task.rows,
         quantization_config=quantization,
         peft_config=adapter,
+        **task.agent,
     )
     return task, trainer
 

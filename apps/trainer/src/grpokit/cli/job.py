@@ -24,9 +24,15 @@ class Job(DataOptions):
     attn_implementation: str | None = option(None, "transformers' attention, where grpokit's own does not run.")
 
     reward_funcs: list[str] | None = option(
-        None, "Each is a built-in name, file.py:function or module.function. Default: answer_reward, if no model."
+        None, "Each is a built-in name, file.py:function or module.function. Default: answer_reward, if nothing else."
     )
     reward_model_name_or_path: str | None = option(None, "A sequence classifier, which comes before reward_funcs.")
+    tools: list[str] | None = option(
+        None, "Functions that the model may call, each as file.py:name. Implies --as_chat."
+    )
+    environment_factory: str | None = option(
+        None, "A class, a function or a dict of them, as file.py:name. It needs no dataset. Implies --as_chat."
+    )
 
     use_peft: bool = option(False, "Train a LoRA adapter instead of the weights.")
     lora_r: int = option(16, "LoRA rank. Default: 16.")
@@ -53,8 +59,12 @@ class Job(DataOptions):
     ignore_bias_buffers: bool = option(False, "No effect, as in `trl grpo`.")
 
     @property
+    def has_data(self) -> bool:
+        return self.dataset_name is not None or self.datasets is not None
+
+    @property
     def is_demo(self) -> bool:
-        return self.dataset_name is None and self.datasets is None
+        return not self.has_data and self.environment_factory is None
 
     def idle_settings(self) -> Iterator[str]:
         """A sentence for each group of settings that were changed but have no effect."""
@@ -67,7 +77,7 @@ class Job(DataOptions):
             (self.datasets is None, "only a `datasets` mixture reads it", ["streaming", "test_split_size"]),
             (self.datasets is not None, "`datasets` names the data", ["dataset_name", *single]),
             (self.datasets is None and from_file, "a file is read whole", [*single, "dataset_train_split"]),
-            (self.is_demo, "there is no dataset_name", [*single, *splits, "dataset_encoding"]),
+            (not self.has_data, "there is no dataset_name", [*single, *splits, "dataset_encoding"]),
             (True, "GRPO does not read it", ["ignore_bias_buffers"]),
         ]
         for has_no_effect, reason, names in groups:

@@ -62,6 +62,7 @@ def task_and_trainer(job: Job, args: GRPOConfig) -> tuple[Task, GRPOTrainer]:
         task.held_out,
         quantization_config=quantization,
         peft_config=adapter,
+        **task.agent,
     )
     warn_of_plain_text(task, trainer)
     return task, trainer

@@ -4,8 +4,10 @@ import inspect
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 from grpokit.cli import arithmetic
+from grpokit.cli.agents import agent_arguments
 from grpokit.cli.job import Job
 from grpokit.cli.printing import warn
 from grpokit.cli.rewards import load_reward
@@ -16,11 +18,16 @@ from grpokit.data.files.loading import first_row, load_rows, name_columns
 from grpokit.data.files.mixture import load_mixture
 from grpokit.data.files.row_stream import RowStream
 from grpokit.data.files.table import Table
+from grpokit.data.prompts import EMPTY_PROMPT
 from grpokit.data.streams import GivenRows
 from grpokit.errors import UsageError
 from grpokit.model.places import load_config
 from grpokit.model.tokenizer import load_tokenizer
 from grpokit.scoring.loading import load_reward_model
+
+Rows = Table | RowStream
+
+_OWN_TASKS = Table.of([{"prompt": EMPTY_PROMPT}] * 32)  # on which to evaluate an environment that has no dataset
 
 
 @dataclass(frozen=True)
@@ -29,48 +36,53 @@ class Task:
 
     name: str
     rewards: list[Callable[..., object]]
-    rows: GivenRows
+    rows: GivenRows | None  # None if an environment makes up its own tasks
     held_out: GivenRows | None
     is_chat: bool
+    agent: dict[str, Any]  # arguments of the trainer
 
     def __str__(self) -> str:
         if isinstance(self.rows, Table):
             return f"{self.name} ({len(self.rows):,} prompts)"
-        return f"{self.name} (streamed)"
+        return self.name if self.rows is None else f"{self.name} (streamed)"
 
 
 def load_task(job: Job, args: GRPOConfig, evaluating: bool = False) -> Task:
     """With `evaluating`, its rows are the held-out ones."""
     names = job.reward_funcs or []
-    if not names and not job.reward_model_name_or_path:
+    if not names and not job.reward_model_name_or_path and not job.environment_factory:
         names = ["answer_reward"]
     rewards = [load_reward(name, args.max_completion_length) for name in names]
     for sentence in job.idle_settings():
         warn(sentence)
     wanted = [name for reward in rewards for name in inspect.signature(reward).parameters]
-    name = job.dataset_name or "arithmetic"
+    agent = agent_arguments(job)
+    if job.tools or job.environment_factory:
+        job = replace(job, as_chat=True)
+    name = job.dataset_name or job.environment_factory or "arithmetic"
     if job.datasets:
         name = "the mixture"
+    rows: Rows | None
     if evaluating:
         name = job.eval_dataset_name or name
         rows = _held_out(job, args, wanted)
         held_out = None
     else:
         rows, held_out = _datasets(job, args, wanted)
-    first = first_row(rows, name)
+    first = first_row(_OWN_TASKS if rows is None else rows, name)
     _check_answers(names, rewards, first, name)
     if job.reward_model_name_or_path:
         rewards.insert(0, _reward_model(job, args, first["prompt"]))
     is_chat = not isinstance(first["prompt"], str)
-    return Task(name, rewards, rows, held_out, is_chat)
+    return Task(name, rewards, rows, held_out, is_chat, agent)
 
 
-def _datasets(job: Job, args: GRPOConfig, wanted: Sequence[str]) -> tuple[Table | RowStream, Table | RowStream | None]:
-    if job.is_demo:
+def _datasets(job: Job, args: GRPOConfig, wanted: Sequence[str]) -> tuple[Rows | None, Rows | None]:
+    evaluates = args.eval_strategy != "no" or args.eval_on_start
+    if not job.has_data:
         if job.eval_dataset_name is not None:
             raise UsageError("--eval_dataset_name needs --dataset_name, the data to train on.")
-        return _arithmetic(job, args)
-    evaluates = args.eval_strategy != "no" or args.eval_on_start
+        return _arithmetic(job, args) if job.is_demo else (None, _OWN_TASKS if evaluates else None)
     if job.eval_dataset_name is not None and not evaluates:
         raise UsageError("--eval_dataset_name has no effect without --eval_strategy. Set it to steps or epoch.")
     splits = [job.dataset_train_split]
@@ -95,7 +107,7 @@ def _held_out(job: Job, args: GRPOConfig, wanted: Sequence[str]) -> Table | RowS
     if job.datasets is not None:
         return load_mixture(job, [job.dataset_train_split, job.dataset_test_split], data_seed(args), wanted)[1]
     if not job.dataset_name:
-        return _arithmetic(job, args)[1]
+        return _arithmetic(job, args)[1] if job.is_demo else _OWN_TASKS
     if Path(job.dataset_name).expanduser().is_file():
         warn(f"{job.dataset_name} may be what the model was trained on. Name held-out rows with --eval_dataset_name.")
     return load_rows(job.dataset_name, job.dataset_test_split, job, wanted)

@@ -150,6 +150,9 @@ class TrainerFields:
     tool_workers: Annotated[int | None, at_least(0)] = option(
         None, "The most sync tool calls at once; 0 runs them in turn on the main thread. Default: one per episode."
     )
+    tool_timeout: Annotated[float | None, POSITIVE] = option(
+        300.0, "Seconds that a tool, or an environment's reset or get_reward, may take on one call."
+    )
     draft_tokens: Annotated[int | None, Bound("a whole number from 0 to 3", 0, 3, whole=True)] = option(
         None, "Tokens that exact speculation drafts for a row in each pass; 0 is off. Default: where it pays."
     )
@@ -162,6 +165,10 @@ class TrainerFields:
     reward_timeout: Annotated[float | None, POSITIVE] = option(
         None, "Seconds that a reward function may take on one call. Default: any."
     )
+    max_retries: Annotated[int, at_least(0)] = option(
+        5, "How often a reward or a reset is called again after a lost connection, a timeout, a 429 or a 5xx."
+    )
+    retry_seconds: Annotated[float, NOT_NEGATIVE] = option(1.0, "The wait before the first retry, which doubles.")
 
     # Logging
     log_completions: bool = option(False, "At each log, print the last rollout and save it as Parquet.")

@@ -42,6 +42,8 @@ class Health:
     def check(self, report: StepReport, state: TrainerState, optimizer: Optimizer, zero_gradient: bool) -> None:
         """Call it with the step's gradient in the model."""
         metrics = report.metrics
+        if metrics.get("frac_left_out") == 1:  # That has a warning of its own.
+            return
         if report.groups:
             self._check_rollout(report.groups)
         if "entropy" not in metrics:

@@ -15,7 +15,11 @@ _Z = 1.959964
 
 
 def passing_metrics(groups: Sequence[ScoredGroup], rule: PassRule) -> Metrics:
-    """A group that the rule's reward did not apply to is left out. In other groups, an unscored completion fails."""
+    """A group that the rule's reward did not apply to does not count, nor does one with a member that was left out.
+
+    In other groups, an unscored completion fails.
+    """
+    groups = [scored for scored in groups if len(scored.group.kept) == len(scored.group.members)]
     groups = [scored for scored in groups if not all(map(math.isnan, rule.scores(scored)))]
     metrics: Metrics = {"scored_prompts": len(groups)}
     if not groups:

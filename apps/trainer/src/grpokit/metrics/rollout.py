@@ -16,8 +16,9 @@ logger = logging.getLogger("grpokit")
 
 _BUILT_IN = re.compile(
     r"loss|grad_norm|learning_rate|epoch|step|num_tokens|step_time|tokens_per_second|reward|reward_std|entropy|kl"
-    r"|entropy_coef|(policy|aux)_loss|frac_(reward_zero_std|skipped_steps)|cispo_clip_ratio|vespo/phi_seq_mean"
+    r"|entropy_coef|(policy|aux)_loss|frac_(reward_zero_std|skipped_steps|left_out)|cispo_clip_ratio|vespo/phi_seq_mean"
     r"|completions/((mean|min|max)_(terminated_)?length|clipped_ratio)|tools/(call|failure)_frequency"
+    r"|tools/(timeout_frequency|call_seconds)|episodes/(turns|ended_by/.+)"
     r"|(clip_ratio|sampling|ranks)/.+|profiling/Time taken: .+"
 )
 
@@ -37,10 +38,13 @@ def free_name(name: str, reward_names: tuple[str, ...]) -> str:
 
 
 def rollout_metrics(groups: Sequence[ScoredGroup], reward_names: Sequence[str]) -> Metrics:
-    members = [member for scored in groups for member in scored.group.members]
+    """All but `frac_left_out` are of the completions that were kept."""
+    members = [member for scored in groups for member in scored.group.kept]
+    metrics: Metrics = {"frac_left_out": 1 - len(members) / sum(len(scored.group.members) for scored in groups)}
+    if not (groups := [scored for scored in groups if scored.group.kept]):
+        return metrics
     lengths = [member.written for member in members]
     terminated = [member.written for member in members if member.completion.finished]
-    metrics: Metrics = {}
     metrics["reward"], metrics["reward_std"] = _mean_and_std(reward for scored in groups for reward in scored.rewards)
     metrics["frac_reward_zero_std"] = sum(scored.zero_variance for scored in groups) / len(groups)
     for k, name in enumerate(reward_names):

@@ -14,7 +14,7 @@ from grpokit.config import GRPOConfig
 from grpokit.data.images.messages import without_images
 from grpokit.data.images.thumbnails import as_picture, thumbnails_of
 from grpokit.records import ScoredGroup
-from grpokit.reporting.console import one_line
+from grpokit.reporting.console import every_turn, one_line
 
 
 def log_completions(
@@ -36,7 +36,12 @@ def log_completions(
     for scored, at in members[: args.num_completions_to_print]:
         values = zip((*reward_names, "advantage"), (*scored.scores[at], scored.advantages[at]), strict=True)
         numbers = " ".join(f"{one_line(name)}={value:.3g}" for name, value in values)
-        tqdm.write(f"{one_line(scored.group.members[at].prompt)}\n  -> {one_line(scored.texts[at])}\n     {numbers}")
+        member = scored.group.members[at]
+        lines = [
+            *every_turn(scored.texts[at]),
+            one_line(f"left out: {member.left_out}") if member.left_out else numbers,
+        ]
+        tqdm.write(f"{one_line(member.prompt)}\n  -> " + "\n     ".join(lines))
 
     names = list(dict.fromkeys(name for row in rows for name in row))
     table = pa.table({name: _column([row.get(name) for row in rows]) for name in names})

@@ -9,6 +9,7 @@ from grpokit.data.images.messages import flat_text
 from grpokit.escaping import escaped, shortened
 from grpokit.records import Messages
 from grpokit.reporting.table import Logs, LogTable
+from grpokit.reporting.turns import turns
 
 
 class LogPrinter(PrinterCallback):
@@ -62,6 +63,10 @@ class ProgressBar(ProgressCallback):
         **_: object,
     ) -> None:
         self._printer.on_log(args, state, control, logs)
+
+
+def every_turn(content: str | Messages, width: int = 200) -> list[str]:
+    return [one_line(text, width) for text in turns(content)]
 
 
 def one_line(content: str | Messages, width: int = 200) -> str:

@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterable
 
 from grpokit.metrics.averages import Averages
-from grpokit.records import Row, ScoredGroup
+from grpokit.records import NO_ROW, Row, ScoredGroup
 
 
 class Selection:
@@ -42,4 +42,4 @@ class Selection:
 
     def rows(self) -> list[Row]:
         """If nothing was kept, one group stands in, so that the step has a gradient of zero."""
-        return [row for group in self.kept or self.discarded[:1] for row in group.rows()]
+        return [row for group in self.kept or self.discarded[:1] for row in group.rows()] or [NO_ROW]

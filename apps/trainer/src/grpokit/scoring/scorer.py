@@ -13,6 +13,7 @@ from grpokit.metrics.averages import Averages
 from grpokit.records import Group, JudgedGroup, Prompt, ScoredGroup
 from grpokit.scoring.advantages import AdvantageRule
 from grpokit.scoring.judge import Judge, member_slices
+from grpokit.scoring.outages import Outages
 from grpokit.scoring.sharing import share_groups
 from grpokit.scoring.workers import RewardPool
 
@@ -26,6 +27,7 @@ class Scoring:
     prompts: Sequence[Prompt]
     state: TrainerState
     workers: RewardPool | None  # They can take a group as soon as it ends.
+    outages: Outages
     rank_metrics: Averages = field(default_factory=Averages)  # what this rank's tools and rewards log
 
     def score(self, own: Sequence[Group], metrics: Averages) -> list[JudgedGroup]:
@@ -36,6 +38,7 @@ class Scoring:
             else:
                 judged = self.judge.judge(own, self.state, self.rank_metrics.add)
         groups, logged = share_groups(self.prompts, judged, self.rank_metrics, self.ranks)
+        self.outages.check(groups)
         metrics.update(logged, weight=len(self.prompts))
         return groups
 
@@ -49,6 +52,8 @@ class Scorer:
     workers: int | None
     chunk_size: int | None  # the most completions in a worker's call; None for a whole group
     timeout: float | None  # of a worker, on one call
+    outages: Outages = field(default_factory=Outages)
+    on_main: set[str] = field(default_factory=set)  # the functions that workers have found to use signals
 
     @property
     def names(self) -> list[str]:
@@ -57,7 +62,7 @@ class Scorer:
     @contextmanager
     def start(self, prompts: Sequence[Prompt], group_size: int, state: TrainerState) -> Iterator[Scoring]:
         if not self.workers:
-            yield Scoring(self.judge, self.ranks, prompts, state, workers=None)
+            yield Scoring(self.judge, self.ranks, prompts, state, None, self.outages)
             return
         calls = len(prompts) * math.ceil(group_size / (self.chunk_size or group_size))
         pool = RewardPool(
@@ -67,9 +72,10 @@ class Scorer:
             chunk_size=self.chunk_size,
             timeout=self.timeout,
             device=self.device,
+            on_main=self.on_main,
         )
         with closing(pool):
-            yield Scoring(self.judge, self.ranks, prompts, state, pool)
+            yield Scoring(self.judge, self.ranks, prompts, state, pool, self.outages)
 
     def advantages(self, groups: Sequence[JudgedGroup]) -> list[ScoredGroup]:
         """Some rules scale the advantages by all of these groups."""

@@ -1,13 +1,12 @@
 """Which groups a run's log keeps, and how much of their text."""
 
-import json
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
-from grpokit.data.images.messages import flat_text
 from grpokit.data.images.thumbnails import thumbnails_of
 from grpokit.escaping import shortened
 from grpokit.reporting.html.log import Record, rounded
+from grpokit.reporting.turns import turns
 
 if TYPE_CHECKING:
     from grpokit.records import Messages, ScoredGroup
@@ -15,6 +14,7 @@ if TYPE_CHECKING:
 _GROUPS = 8
 _SAMPLE_CHARACTERS = 48_000
 _TEXT_CHARACTERS = 4_000
+_LEAST_TURN = 80
 _SPACING = 12
 _SAMPLE_IMAGES = 16  # thumbnails of a few kilobytes each
 
@@ -59,10 +59,10 @@ def _group(scored: "ScoredGroup") -> Record:
     members = scored.group.members
     limit = min(_TEXT_CHARACTERS, _SAMPLE_CHARACTERS // (len(members) + 1))
     return {
-        "prompt": shortened(_text(members[0].prompt), limit),
+        "prompt": _text((scored.group.kept or members)[0].prompt, limit),
         "members": [
             {
-                "text": shortened(_text(scored.texts[at]), limit),
+                "text": _text(scored.texts[at], limit) + _if_left_out(member.left_out),
                 "scores": [rounded(score) for score in scored.scores[at]],
                 "reward": rounded(scored.rewards[at]),
                 "advantage": rounded(scored.advantages[at]),
@@ -74,23 +74,17 @@ def _group(scored: "ScoredGroup") -> Record:
     }
 
 
-def _text(content: "str | Messages") -> str:
-    if isinstance(content, str):
-        return content
-    if len(content) == 1:
-        return _message(content[0])
-    return "\n".join(f"[{message.get('role')}] {_message(message)}" for message in content)
+def _if_left_out(cause: str | None) -> str:
+    return f"\n[left out] {cause}" if cause else ""
 
 
-def _message(message: dict[str, object]) -> str:
-    """Its content, with any reasoning and tool calls."""
-    lines = []
-    for key, part in message.items():
-        if key == "role" or not part:
-            continue
-        if key == "content":
-            part = flat_text(part)
-        elif not isinstance(part, str):
-            part = json.dumps(part, ensure_ascii=False, skipkeys=True, default=str)
-        lines.append(part)
-    return "\n".join(lines)
+def _text(content: "str | Messages", limit: int) -> str:
+    """The longest turns are shortened first, so that none is lost."""
+    texts = turns(content)
+    room, each = limit, limit
+    for shorter, length in enumerate(sorted(map(len, texts))):
+        each = room // (len(texts) - shorter)
+        if length > each:
+            break
+        room -= length
+    return "\n".join(shortened(text, max(each, min(limit, _LEAST_TURN))) for text in texts)

@@ -17,10 +17,10 @@ from grpokit.rollout.agents.environments import (
     EnvironmentReward,
     Environments,
     Name,
-    tools_of,
 )
 from grpokit.rollout.agents.episode import Rules
 from grpokit.rollout.agents.episodes import Episodes
+from grpokit.rollout.agents.instances import tools_of
 from grpokit.rollout.agents.reader import AgentReader, check_is_chat
 from grpokit.rollout.agents.thread_checks import Place, ThreadChecks
 from grpokit.rollout.agents.tools import Schema, Tool, describe
@@ -43,7 +43,7 @@ class Agent:
         if environment_factory is None:
             self._schemas[None] = describe(tools)
             return
-        self._environments = Environments(environment_factory, self._checks if self._threaded else None, args.device)
+        self._environments = Environments(environment_factory, self._checks if self._threaded else None, args)
         for name, sample in self._environments.samples.items():
             self._schemas[name] = describe([*tools, *tools_of(sample)])
         self.reward_funcs = self._environments.reward_funcs()
@@ -58,6 +58,11 @@ class Agent:
         if self._environments and self._threaded:
             return self._checks.around("A reward function", Place.OUTSIDE)
         return nullcontext()
+
+    def close(self) -> None:
+        """Close the environments. A later rollout makes new ones."""
+        if self._environments:
+            self._environments.close()
 
     def default_rows(self, args: GRPOConfig) -> DatasetRows | None:
         """One rollout's worth of empty prompts, for an environment that makes up its own tasks."""
@@ -91,7 +96,7 @@ class Agent:
         config, rules = sampler.config, None
         if reader.template:
             chat = ToolChat(reader.template, config.stop_token_ids, config.stop_strings, reader.images)
-            rules = Rules(chat, args.max_tool_calling_iterations, config.max_new_tokens)
+            rules = Rules(chat, args.max_tool_calling_iterations, config.max_new_tokens, args.tool_timeout)
         return Episodes(
             sampler=sampler,
             planner=planner,

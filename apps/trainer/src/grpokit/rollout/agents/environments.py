@@ -3,47 +3,38 @@
 import copy
 import inspect
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
-from functools import partial
-from typing import Any, Protocol, TypeVar
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from typing import Any
 
-import torch
 from PIL.Image import Image
 
+from grpokit.config import GRPOConfig, settings
 from grpokit.data.prompts import EMPTY_PROMPT
 from grpokit.records import Messages, Prompt
-from grpokit.rollout.agents.thread_checks import Place, ThreadChecks
-from grpokit.rollout.agents.threads import Worker
-from grpokit.rollout.agents.tools import Tool, as_blocks, as_content, as_text, shows_images
+from grpokit.retries import Failure
+from grpokit.rollout.agents.instances import Environment, Instances
+from grpokit.rollout.agents.thread_checks import ThreadChecks
+from grpokit.rollout.agents.tools import as_blocks, as_content, as_text, shows_images
 from grpokit.rollout.agents.waiting import await_all
 
-T = TypeVar("T")
-
 _COLUMN = "environment"
-_NOT_TOOLS = ("reset", "get_reward")
-
-
-class Environment(Protocol):
-    def reset(self, *args: Any, **row: Any) -> object:
-        """Start an episode from a dataset row's columns. Returns text or content blocks for the prompt, or None."""
-
 
 Factory = Callable[[], Environment]
 EnvironmentFactory = Factory | Mapping[str, Factory]
 Name = str | None  # a key in a dict of factories, or None for a single factory
+Started = tuple[Environment, Messages] | Failure  # The messages are the prompt's, with the observation appended.
+_Slot = tuple[Name, int]
 
 
 class Environments:
     """A pool of instances for each factory.
 
-    Given `checks`, each instance is made and called on one thread of its own, as what it holds may be bound to that.
-    Only tools run side by side. The other calls take turns, so their draws from a global generator keep their order.
+    Only tools run side by side. Other sync calls take turns, so their draws from a global generator keep their order.
     """
 
-    def __init__(self, factory: EnvironmentFactory, checks: ThreadChecks | None, device: torch.device) -> None:
-        self._checks = checks
-        self._device = device
-        self._workers: dict[int, Worker | None] = {}  # by the instance's `id`
+    def __init__(self, factory: EnvironmentFactory, checks: ThreadChecks | None, args: GRPOConfig) -> None:
+        self.instances = Instances(checks, args.device, args.tool_timeout)
+        self._retries = settings.retries(args)
         self.chosen_by_row = isinstance(factory, Mapping)
         self._factories: dict[Name, Factory] = {}
         if isinstance(factory, Mapping):
@@ -55,8 +46,7 @@ class Environments:
                 f"environment_factory={factory!r:.80} cannot make environments. "
                 "Pass the class itself, a function without arguments, or a dict of those by name."
             )
-        self._pools: dict[Name, list[Environment]] = {name: [] for name in self._factories}
-        self.samples = {name: self._instance(name, 0) for name in self._factories}
+        self.samples = {name: self._instance((name, 0)) for name in self._factories}
 
     def name_for(self, row: Mapping[str, Any], index: int) -> Name:
         if not self.chosen_by_row:
@@ -73,33 +63,55 @@ class Environments:
     def reward_funcs(self) -> list["EnvironmentReward"]:
         """One for each class that has `get_reward`."""
         classes = dict.fromkeys(type(sample) for sample in self.samples.values())
-        return [EnvironmentReward(cls, self) for cls in classes if callable(getattr(cls, "get_reward", None))]
+        return [EnvironmentReward(cls, self.instances) for cls in classes if callable(getattr(cls, "get_reward", None))]
 
-    def start(self, prompts: Sequence[Prompt]) -> list[tuple[Environment, Messages]]:
-        """Reset an instance for each prompt. Returns each with its prompt's messages, the observation appended."""
-        instances = []
+    def start(self, prompts: Sequence[Prompt]) -> list[Started]:
+        """Reset an instance for each prompt. One that fails is closed, and a new one is tried."""
+        slots: list[_Slot] = []
         in_use: Counter[Name] = Counter()
         for prompt in prompts:
             name = self.name_for(prompt.columns, prompt.index)
-            instances.append(self._instance(name, in_use[name]))
+            slots.append((name, in_use[name]))
             in_use[name] += 1
-        resets = [self._reset(instance, prompt) for instance, prompt in zip(instances, prompts, strict=True)]
-        return [
-            (instance, _with_observation(prompt, observation, instance))
-            for instance, prompt, observation in zip(instances, prompts, await_all(resets), strict=True)
-        ]
+        begun: list[Started | Awaitable[Started]] = []
+        streak = 0
+        for slot, prompt in zip(slots, prompts, strict=True):
+            # In an outage the rest go straight to the retries, which do not wait for each one's timeout.
+            begun.append(begun[-1] if streak >= self._retries.outage else self._begin(slot, prompt))
+            streak = streak + 1 if isinstance(begun[-1], Failure) and self._retries.count else 0
+        started: list[Started] = await_all(begun)
 
-    def worker_of(self, instance: Environment) -> Worker | None:
-        return self._workers[id(instance)]
+        def again(place: int) -> Failure | None:
+            self.instances.discard(slots[place])
+            outcomes: list[Started] = await_all([self._begin(slots[place], prompts[place])])
+            started[place] = outcomes[0]
+            return outcomes[0] if isinstance(outcomes[0], Failure) else None
 
-    def call(self, instance: Environment, method: str, /, **arguments: object) -> object:
-        name = f"{type(instance).__name__}.{method}"
-        return self._run(self.worker_of(instance), name, partial(getattr(instance, method), **arguments))
+        failed = {place: outcome for place, outcome in enumerate(started) if isinstance(outcome, Failure)}
+        for place in self._retries.run(failed, again):
+            self.instances.discard(slots[place])
+        return started
 
-    def _run(self, worker: Worker | None, name: str, func: Callable[[], T]) -> T:
-        if worker is None or self._checks is None:
-            return func()
-        return worker.submit(partial(self._checks.call, name, Place.OWN_THREAD, func)).result()
+    def close(self) -> None:
+        self.instances.close()
+
+    def _begin(self, slot: _Slot, prompt: Prompt) -> Started | Awaitable[Started]:
+        subject = "The environment's reset"
+        try:
+            instance = self._instance(slot)
+            observation = self._reset(instance, prompt)
+        except Exception as error:
+            return Failure.of(subject, error)
+
+        async def awaited(result: Awaitable[object]) -> Started:
+            try:
+                return instance, _with_observation(prompt, await result, instance)
+            except Exception as error:
+                return Failure.of(subject, error)
+
+        if inspect.isawaitable(observation):
+            return awaited(observation)
+        return instance, _with_observation(prompt, observation, instance)
 
     def _reset(self, instance: Environment, prompt: Prompt) -> object:
         row = dict(prompt.columns)
@@ -114,38 +126,19 @@ class Environments:
                 f"{type(instance).__name__}.reset is called with the row's columns {list(row)}: {error}. "
                 "Name its parameters after columns, and add **kwargs for the rest."
             ) from None
-        return self.call(instance, "reset", **copy.deepcopy(row))  # Members must not share what they may change.
+        own = copy.deepcopy(row)  # Members must not share what they may change.
+        return self.instances.call(instance, "reset", **own)
 
-    def _instance(self, name: Name, index: int) -> Environment:
-        pool = self._pools[name]
-        if index == len(pool):
-            pool.append(self._make(name))
-        elif (worker := self.worker_of(pool[index])) and worker.is_busy:  # with a call that a stop has left behind
-            abandoned, pool[index] = pool[index], self._make(name)
-            del self._workers[id(abandoned)]
-        return pool[index]
-
-    def _make(self, name: Name) -> Environment:
-        worker = Worker(self._device) if self._checks else None
+    def _instance(self, slot: _Slot) -> Environment:
+        name = slot[0]
         label = "environment_factory" if name is None else f"environment_factory[{name!r}]"
-        instance = self._run(worker, label, self._factories[name])
-        if not callable(getattr(instance, "reset", None)):
-            raise ValueError(
-                f"The environment {type(instance).__name__} has no reset method. Add `def reset(self, **row)`."
-            )
-        if id(instance) in self._workers:
-            raise ValueError(
-                f"environment_factory returned the same {type(instance).__name__} twice, so completions would "
-                "share its state. Make a new one at each call."
-            )
-        self._workers[id(instance)] = worker
-        return instance
+        return self.instances.get(slot, self._factories[name], label)
 
 
 class EnvironmentReward:
     """The `get_reward` of one class of environments, as a reward function of that class's name."""
 
-    def __init__(self, cls: type[Any], pool: Environments) -> None:
+    def __init__(self, cls: type[Any], pool: Instances) -> None:
         self._class = cls
         self._pool = pool
         self.__name__ = cls.__name__
@@ -154,11 +147,6 @@ class EnvironmentReward:
         # Not `isinstance`: a subclass has a reward function of its own.
         scores = [self._pool.call(one, "get_reward") if type(one) is self._class else None for one in environments]
         return await_all(scores)
-
-
-def tools_of(instance: Environment) -> list[Tool]:
-    methods = inspect.getmembers(type(instance), inspect.isfunction)  # On the class, properties are not evaluated.
-    return [getattr(instance, name) for name, _ in methods if name not in _NOT_TOOLS and not name.startswith("_")]
 
 
 def _with_observation(prompt: Prompt, observation: object, instance: Environment) -> Messages:

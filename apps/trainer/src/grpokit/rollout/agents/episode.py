@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 from grpokit.data.images.messages import has_media
 from grpokit.records import Member, Messages
 from grpokit.rollout.agents.chat import ToolChat
-from grpokit.rollout.agents.environments import Environment
+from grpokit.rollout.agents.instances import Environment
 from grpokit.rollout.agents.restarts import joined, with_response
 from grpokit.rollout.agents.threads import Worker
 from grpokit.rollout.agents.tools import Call, Outcome, Schema, Tool, as_content
@@ -15,6 +15,8 @@ from grpokit_generation import Completion
 from grpokit_models import Placed
 
 logger = logging.getLogger("grpokit")
+
+ENDINGS = ("answer", "length", "long_result", "max_iterations")
 
 
 @dataclass(frozen=True, slots=True)
@@ -24,6 +26,7 @@ class Rules:
     chat: ToolChat
     max_rounds: int | None
     max_tokens: int  # of a completion
+    timeout: float | None  # of a call
 
 
 @dataclass(frozen=True, slots=True)
@@ -63,8 +66,8 @@ class Episode:
     worker: Worker | None = None  # the environment's thread
     messages: Messages = field(default_factory=list)
     rounds: list[_Round] = field(default_factory=list)
-    calls: int = 0
-    failures: int = 0
+    outcomes: list[Outcome] = field(default_factory=list)  # of all calls
+    stopped_by: str | None = None  # the limit that ended it at a call
     final: Completion | None = None
     before: Completion | None = None  # what earlier calls of the sampler wrote, up to a result with images
     paused: Completion | None = None  # the same for the next call
@@ -98,14 +101,14 @@ class Episode:
         if calls and len(self.rounds) != rules.max_rounds:
             return Turn(completion, calls, closing)
         self.final = completion
+        self.stopped_by = "max_iterations" if calls else None
         return Turn(completion)
 
     def answer(self, turn: Turn, outcomes: Sequence[Outcome], rules: Rules) -> list[int] | None:
         """The tokens after which the episode goes on, or None if it ends or pauses."""
         if not turn.calls:
             return turn.recorded
-        self.calls += len(outcomes)
-        self.failures += sum(outcome.failed for outcome in outcomes)
+        self.outcomes += outcomes
         results = [
             {"role": "tool", "name": call.name, "content": as_content(outcome.result, f"The tool {call.name!r}")}
             for call, outcome in zip(turn.calls, outcomes, strict=True)
@@ -117,7 +120,7 @@ class Episode:
         response = [*turn.closing, *(images.token_ids if images else rules.chat.result_tokens(results))]
         length = len(turn.completion.token_ids) + len(response)
         if length + bool(images) > rules.max_tokens:  # An image is shown only if a token can follow it.
-            self.final = turn.completion
+            self.final, self.stopped_by = turn.completion, "long_result"
             return None
         self.rounds.append(_Round(turn.completion, len(self.messages), response))
         self.messages += results
@@ -126,6 +129,12 @@ class Episode:
         self.images += ((len(self.prompt_ids) + length - len(images.token_ids), images),)
         self.paused = with_response(turn.completion, response)
         return None
+
+    @property
+    def ending(self) -> str:
+        """One of `ENDINGS`."""
+        assert self.final is not None
+        return (self.stopped_by or "answer") if self.final.finished else "length"
 
     def member(self) -> Member:
         assert self.final is not None

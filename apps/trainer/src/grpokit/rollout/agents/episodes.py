@@ -12,17 +12,20 @@ from itertools import count
 
 import torch
 
+from grpokit.data.prompts import EMPTY_PROMPT
 from grpokit.data.schedule import derive_seed
 from grpokit.memory.planner import Planner
 from grpokit.metrics.averages import Averages
 from grpokit.metrics.rollout import add_sampler_metrics
-from grpokit.records import Group, Prompt, Span
-from grpokit.rollout.agents.environments import Environments, tools_of
-from grpokit.rollout.agents.episode import Episode, Rules
+from grpokit.records import Group, Member, Prompt, Span
+from grpokit.retries import Failure
+from grpokit.rollout.agents.environments import Environments
+from grpokit.rollout.agents.episode import ENDINGS, Episode, Rules
+from grpokit.rollout.agents.instances import tools_of
 from grpokit.rollout.agents.reader import AgentReader
 from grpokit.rollout.agents.runners import Response, SerialRunner, ThreadedRunner
 from grpokit.rollout.agents.thread_checks import ThreadChecks, global_random_state
-from grpokit.rollout.agents.tools import Tool
+from grpokit.rollout.agents.tools import Outcome, Tool
 from grpokit.rollout.sources import GroupQueue
 from grpokit_generation import Completion, Sampler
 
@@ -48,10 +51,10 @@ class Episodes:
     def __call__(
         self, prompts: Sequence[Prompt], group_size: int, metrics: Averages, queue: GroupQueue | None
     ) -> list[Group]:
-        episodes = self._start([prompt for prompt in prompts for _ in range(group_size)])
-        groups = [episodes[first : first + group_size] for first in range(0, len(episodes), group_size)]
-        index_of = {episode: index for index, group in enumerate(groups) for episode in group}
-        running = [set(group) for group in groups]
+        started = self._start([prompt for prompt in prompts for _ in range(group_size)])
+        groups = [started[first : first + group_size] for first in range(0, len(started), group_size)]
+        index_of = {one: index for index, group in enumerate(groups) for one in group if isinstance(one, Episode)}
+        running = [index_of.keys() & group for group in groups]
         ended: dict[int, Group] = {}
 
         def end(episode: Episode) -> None:
@@ -59,7 +62,7 @@ class Episodes:
             running[index].discard(episode)
             if running[index] or index in ended:
                 return
-            ended[index] = Group(prompts[index], tuple(one.member() for one in groups[index]))
+            ended[index] = _group(prompts[index], groups[index])
             if queue is not None and self.workers != 0:  # Tools that run in turn may share state with rewards too.
                 queue.submit(ended[index])
 
@@ -67,26 +70,30 @@ class Episodes:
             for batch in _batches(prompts, groups):
                 self._play(batch, runner, end)
                 add_sampler_metrics(self.sampler, metrics)
-        if self.rules:
-            _add_tool_metrics(episodes, metrics)
-        return [ended[index] for index in range(len(groups))]
+        if self.rules and index_of:
+            _add_metrics(list(index_of), metrics)
+        return [ended.get(index) or _group(prompts[index], group) for index, group in enumerate(groups)]
 
-    def _start(self, prompts: Sequence[Prompt]) -> list[Episode]:
+    def _start(self, prompts: Sequence[Prompt]) -> list[Episode | Failure]:
         tools = {tool.__name__: tool for tool in self.tools}
         if self.environments is None:
             schemas = self.reader.schemas[None]
             return [Episode(prompt.content, prompt.token_ids, prompt.images, tools, schemas) for prompt in prompts]
         with self.span("reset"):
             started = self.environments.start(prompts)
-        episodes = []
+        episodes: list[Episode | Failure] = []
         observed = read = None
-        for prompt, (environment, messages) in zip(prompts, started, strict=True):
+        for prompt, outcome in zip(prompts, started, strict=True):
+            if isinstance(outcome, Failure):
+                episodes.append(outcome)
+                continue
+            environment, messages = outcome
             name = self.environments.name_for(prompt.columns, prompt.index)
             if read is None or not _is_same(observed, (id(prompt), messages)):  # A group often observes one thing.
                 observed = id(prompt), messages
                 [read] = self.reader.for_environment(name).encoded([replace(prompt, content=messages)])
             methods = {method.__name__: method for method in tools_of(environment)}
-            worker = self.environments.worker_of(environment)
+            worker = self.environments.instances.worker_of(environment)
             content = read.content if read.images else messages
             offered = tools | methods, self.reader.schemas[name]
             episodes.append(Episode(content, read.token_ids, read.images, *offered, environment, worker))
@@ -138,24 +145,32 @@ class Episodes:
                     sample(on_turn=on_turn)
 
 
-def _batches(prompts: Sequence[Prompt], groups: Sequence[list[Episode]]) -> Iterator[_Batch]:
-    """A group shares its prompt's keys and values, unless its environments gave it different prompts.
+def _group(prompt: Prompt, episodes: Sequence[Episode | Failure]) -> Group:
+    def left_out(failure: Failure) -> Member:
+        return Member(prompt.content or EMPTY_PROMPT, (), Completion((), (), False), left_out=failure.cause)
+
+    return Group(prompt, tuple(one.member() if isinstance(one, Episode) else left_out(one) for one in episodes))
+
+
+def _batches(prompts: Sequence[Prompt], groups: Sequence[Sequence[Episode | Failure]]) -> Iterator[_Batch]:
+    """A group shares its prompt's keys and values, unless its environments differ in their prompts or one has failed.
 
     Then come the episodes that the batches so far have paused for images, until none is left.
     """
     shared: _Batch = []
     separate: _Batch = []
-    for prompt, group in zip(prompts, groups, strict=True):
-        if len({episode.context for episode in group}) == 1:
-            shared.append((prompt.seed, group))
+    numbered = [{member: one for member, one in enumerate(group) if isinstance(one, Episode)} for group in groups]
+    for prompt, group, own in zip(prompts, groups, numbered, strict=True):
+        if len(own) == len(group) and len({episode.context for episode in own.values()}) == 1:
+            shared.append((prompt.seed, list(own.values())))
         else:
-            separate += [(derive_seed(prompt.seed, 0, member), [episode]) for member, episode in enumerate(group)]
+            separate += [(derive_seed(prompt.seed, 0, member), [episode]) for member, episode in own.items()]
     yield from filter(None, (shared, separate))
     for restart in count(1):
         paused = [
             (derive_seed(prompt.seed, restart, member), [episode])
-            for prompt, group in zip(prompts, groups, strict=True)
-            for member, episode in enumerate(group)
+            for prompt, own in zip(prompts, numbered, strict=True)
+            for member, episode in own.items()
             if episode.paused
         ]
         if not paused:
@@ -172,11 +187,14 @@ def _is_same(one: object, other: object) -> bool:
         return False
 
 
-def _add_tool_metrics(episodes: Sequence[Episode], metrics: Averages) -> None:
-    calls = sum(episode.calls for episode in episodes)
-    failures = sum(episode.failures for episode in episodes)
-    metrics.add("tools/call_frequency", calls / len(episodes), len(episodes))
-    if calls:
-        metrics.add("tools/failure_frequency", failures / calls, calls)
-    else:
-        metrics.add("tools/failure_frequency", 0.0, 1e-9)  # This weight counts only if no rank has a call.
+def _add_metrics(episodes: Sequence[Episode], metrics: Averages) -> None:
+    for episode in episodes:
+        metrics.add("tools/call_frequency", len(episode.outcomes))
+        metrics.add("episodes/turns", sum(message["role"] == "assistant" for message in episode.messages))
+        metrics.update({f"episodes/ended_by/{ending}": ending == episode.ending for ending in ENDINGS})
+    outcomes = [outcome for episode in episodes for outcome in episode.outcomes]
+    for outcome in outcomes or [Outcome(None)]:
+        weight = 1 if outcomes else 1e-9  # which counts only if no rank has a call
+        metrics.add("tools/failure_frequency", outcome.failed, weight)
+        metrics.add("tools/timeout_frequency", outcome.late, weight)
+        metrics.add("tools/call_seconds", outcome.seconds, weight)

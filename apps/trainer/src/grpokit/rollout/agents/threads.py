@@ -4,12 +4,15 @@ import contextvars
 import threading
 import weakref
 from collections.abc import Callable
-from concurrent.futures import Future
+from concurrent.futures import FIRST_COMPLETED, CancelledError, Future, wait
 from functools import partial
 from queue import SimpleQueue
 from typing import Any, TypeVar
 
 import torch
+
+from grpokit.retries import interrupt
+from grpokit.rollout.agents.waiting import LateError
 
 T = TypeVar("T")
 _Jobs = SimpleQueue[Callable[[], None] | None]  # None ends the thread
@@ -22,8 +25,13 @@ class Worker:
     """
 
     def __init__(self, device: torch.device) -> None:
+        self._device = device
+        self.has_abandoned = False  # a job, which may still be running
+        self._start()
+
+    def _start(self) -> None:
         self._jobs: _Jobs = SimpleQueue()
-        self._thread = threading.Thread(target=_work, args=(self._jobs, device), name="grpokit-tool", daemon=True)
+        self._thread = threading.Thread(target=_work, args=(self._jobs, self._device), name="grpokit-tool", daemon=True)
         try:
             self._thread.start()
         except RuntimeError as error:
@@ -43,6 +51,24 @@ class Worker:
         self._latest = future
         self._jobs.put(partial(contextvars.copy_context().run, _settle, future, job))
         return future
+
+    def call(self, job: Callable[[], T], timeout: float | None, stop: Future[Any] | None = None) -> T:
+        """Wait for the job's result, or until `stop` is done."""
+        future = self.submit(job)
+        wait([future, stop or future], timeout, FIRST_COMPLETED)
+        if future.done():
+            return future.result()
+        if stop and stop.done():
+            raise CancelledError
+        interrupt(self._thread)
+        self.abandon()
+        raise LateError(timeout)
+
+    def abandon(self) -> None:
+        """Leave the running job to its thread, and run later ones on a new thread."""
+        self.close()
+        self.has_abandoned = True
+        self._start()
 
     def close(self) -> None:
         self._end()

@@ -3,6 +3,7 @@
 import asyncio
 import copy
 import inspect
+import time
 from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from contextlib import nullcontext
 from typing import Any, NamedTuple
@@ -12,6 +13,7 @@ from transformers.utils.chat_template_utils import DocstringParsingException, Ty
 
 from grpokit.data.images.messages import is_image, is_media
 from grpokit.rollout.agents.thread_checks import WrongThreadError
+from grpokit.rollout.agents.waiting import LateError, await_within
 
 Tool = Callable[..., object]
 Schema = dict[str, Any]  # a JSON schema
@@ -31,6 +33,8 @@ class Call(NamedTuple):
 class Outcome(NamedTuple):
     result: object
     failed: bool = False
+    late: bool = False
+    seconds: float = 0.0
 
 
 def describe(tools: Iterable[Tool]) -> list[Schema]:
@@ -53,56 +57,58 @@ def describe(tools: Iterable[Tool]) -> list[Schema]:
     return list(schemas.values())
 
 
-def _invoke(tool: Tool, arguments: Mapping[str, object]) -> object:
-    return tool(**arguments)
-
-
 def start_call(
-    call: Call, tools: Mapping[str, Tool], invoke: Callable[[Tool, Mapping[str, object]], object] = _invoke
+    call: Call, tools: Mapping[str, Tool], invoke: Callable[[Tool, Mapping[str, object]], object]
 ) -> Outcome | Awaitable[object]:
     """The outcome of a sync tool, or what an async one returns."""
     if call.name not in tools:
         return _failure(f"Tool {call.name} not found.")
     if not isinstance(call.arguments, dict):
         return _failure(f"The arguments of {call.name} are malformed. Give each as a name with a value.")
+    started = time.perf_counter()
     try:
         result = invoke(tools[call.name], copy.deepcopy(call.arguments))  # Rewards read the arguments afterwards.
         if inspect.isawaitable(result):
             return result
-        return _success(result)
+        outcome = _success(result)
     except WrongThreadError:
         raise
     except Exception as error:
-        return _failure(error)
+        outcome = _failure(error)
+    return outcome._replace(seconds=time.perf_counter() - started)
 
 
 def finish_calls(
-    started: Sequence[Outcome | Awaitable[object]], in_turn: Sequence[bool]
+    started: Sequence[Outcome | Awaitable[object]], in_turn: Sequence[bool], timeout: float | None
 ) -> list[Outcome] | Awaitable[list[Outcome]]:
     """The outcomes of a turn's calls. Async ones run together, but those marked `in_turn` one after another."""
     outcomes = [one for one in started if isinstance(one, Outcome)]
     if len(outcomes) == len(started):
         return outcomes
-    return _finish_all(started, in_turn)
+    return _finish_all(started, in_turn, timeout)
 
 
-async def _finish_all(started: Sequence[Outcome | Awaitable[object]], in_turn: Sequence[bool]) -> list[Outcome]:
+async def _finish_all(
+    started: Sequence[Outcome | Awaitable[object]], in_turn: Sequence[bool], timeout: float | None
+) -> list[Outcome]:
     lock = asyncio.Lock()  # It is fair, so the calls keep their order.
 
     async def finish(one: Outcome | Awaitable[object], waits: bool) -> Outcome:
         if isinstance(one, Outcome):
             return one
         async with lock if waits else nullcontext():
-            return await _finish(one)
+            return await _finish(one, timeout)
 
     return await asyncio.gather(*map(finish, started, in_turn))
 
 
-async def _finish(result: Awaitable[object]) -> Outcome:
+async def _finish(result: Awaitable[object], timeout: float | None) -> Outcome:
+    started = time.perf_counter()
     try:
-        return _success(await result)
+        outcome = _success(await await_within(result, timeout))
     except Exception as error:
-        return _failure(error)
+        outcome = _failure(error)
+    return outcome._replace(seconds=time.perf_counter() - started)
 
 
 def _success(result: object) -> Outcome:
@@ -112,7 +118,7 @@ def _success(result: object) -> Outcome:
 
 
 def _failure(cause: object) -> Outcome:
-    return Outcome({"error": str(cause)}, failed=True)
+    return Outcome({"error": str(cause)}, failed=True, late=isinstance(cause, LateError))
 
 
 def as_content(value: object, source: str) -> Content:
