@@ -60,7 +60,7 @@ def builder(tmp_path, monkeypatch):
         args = GRPOConfig(str(tmp_path / settings.pop("output_dir", "")), **defaults | settings)
         model = model_for(tokenizer)
         trainer = GRPOTrainer(model, reward, args, rows and list(rows), None, tokenizer, **agent)
-        trainer.drawn, trainer.seen = dictate(monkeypatch, tokenizer, scripts), reward and reward.calls
+        trainer.drawn, trainer.seen = dictate(monkeypatch, tokenizer, scripts), getattr(reward, "calls", None)
         return trainer
 
     return make

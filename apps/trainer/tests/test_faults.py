@@ -136,10 +136,10 @@ def test_a_failing_reward_is_named_after_the_last_step_is_saved(make_trainer, as
         scores = noisy(completion_ids)
         if trainer_state.global_step:
             was_saved.append(bool(saved(tmp_path)))
-            raise ConnectionError("the judge is down")
+            raise KeyError("score")
         return scores
 
-    with pytest.raises(ConnectionError) as caught:
+    with pytest.raises(KeyError) as caught:
         make_trainer(reward=flaky, **RUN | geometry).train()
     notes = " ".join(caught.value.__notes__)
     assert was_saved[:2] == [False, True], "the search for the row may hang, so it must come after the save"
@@ -188,9 +188,9 @@ def test_a_reward_that_hangs_is_ended_by_its_timeout(make_trainer, tmp_path):
         time.sleep(60 * trainer_state.global_step)
         return Recorder()(**arguments)
 
-    with pytest.raises(TimeoutError, match="'hanging' took over 1 s"):
-        make_trainer(reward=hanging, reward_timeout=1, **RUN).train()
-    assert saved(tmp_path) == ["checkpoint-2"]
+    with pytest.raises(RuntimeError, match=r"'hanging' took over 0\.3 s"):
+        make_trainer(reward=hanging, reward_timeout=0.3, max_retries=0, max_steps=9).train()
+    assert saved(tmp_path) == ["checkpoint-3"]
 
 
 @posix
@@ -211,7 +211,7 @@ def test_a_child_process_of_a_reward_can_still_be_terminated(make_trainer):
 
 
 def test_an_evaluation_that_was_cut_short_runs_on_resuming(make_trainer, tmp_path):
-    outages = [ConnectionError()]
+    outages = [KeyError()]
 
     def peaking(completion_ids, prompts, trainer_state):
         if prompts[0] == "q" and trainer_state.global_step == 4 and outages:
@@ -220,7 +220,7 @@ def test_an_evaluation_that_was_cut_short_runs_on_resuming(make_trainer, tmp_pat
 
     settings = {"load_best_model_at_end": True, "metric_for_best_model": "reward", "eval_strategy": "steps"}
     settings |= {"eval_steps": 2, "eval_dataset": [{"prompt": "q"}], "save_total_limit": 1, **RUN, **SAVING}
-    with pytest.raises(ConnectionError):
+    with pytest.raises(KeyError):
         make_trainer(reward=peaking, **settings).train()
     resumed = make_trainer(reward=peaking, **settings)
     resumed.train(resume_from_checkpoint="auto")

@@ -103,9 +103,14 @@ def test_calls_run_side_by_side(make_trainer, calls, chunk):
 
 
 @pytest.mark.parametrize(
-    ("error", "words"), [(KeyError, "dataset row"), (SystemExit, "x"), (TimeoutError, "over 0.2 s")]
+    ("error", "raised", "words", "step"),
+    [
+        (KeyError, KeyError, "dataset row", 1),
+        (SystemExit, RuntimeError, "tried to end the program", 3),
+        (TimeoutError, RuntimeError, "over 0.2 s", 3),
+    ],
 )
-def test_a_failure_or_a_hang_stops_the_run_and_saves_the_last_step(make_trainer, tmp_path, error, words):
+def test_a_bug_or_a_lasting_failure_stops_the_run_and_saves(make_trainer, tmp_path, error, raised, words, step):
     release = threading.Event()
 
     def reward(completions, trainer_state):
@@ -113,7 +118,7 @@ def test_a_failure_or_a_hang_stops_the_run_and_saves_the_last_step(make_trainer,
             raise error("x")
         return list(map(len, completions))
 
-    with pytest.raises(error, match=words):
-        make_trainer(reward=reward, reward_workers=2, reward_timeout=0.2, max_steps=3).train()
+    with pytest.raises(raised, match=words):
+        make_trainer(reward=reward, reward_workers=2, reward_timeout=0.2, max_retries=0, max_steps=9).train()
     release.set()
-    assert list(folders.listed(tmp_path / "run")) == [1]
+    assert list(folders.listed(tmp_path / "run")) == [step]

@@ -60,6 +60,7 @@ SETTINGS = {
     "report_to": "none",
     "disable_tqdm": True,
     "bf16": False,
+    "retry_seconds": 0,
 }
 TRAINER_ARGUMENTS = (
     "eval_dataset",

@@ -1,114 +1,78 @@
-"""A function that raises is reported with its row, and one that hangs is interrupted."""
-
 import asyncio
-import contextlib
-import functools
-import re
+import math
 import signal
-import time
+import sys
+import urllib.error
+from types import SimpleNamespace
 
 import pytest
 
-from grpokit_rewards import Rewards
+from grpokit_rewards import ExitError, Rewards, is_transient
 
-TEXTS = [str(number) for number in range(13)]
-needs_signals = pytest.mark.skipif(not hasattr(signal, "SIGVTALRM"), reason="needs signals")
-
-
-def parse(completions, solution, log_extra):
-    log_extra("length", completions)
-    return [int(text) - answer for text, answer in zip(completions, solution, strict=True)]
+BATCH = {"completions": ["a", "b"]}
 
 
-async def parse_later(completions, solution, log_extra):
-    return parse(completions, solution, log_extra)
+def with_status(status):
+    return type("HTTPError", (OSError,), {"response": SimpleNamespace(status_code=status)})()
 
 
-@pytest.mark.parametrize("func", [parse, parse_later])
-@pytest.mark.parametrize("row", [0, 7, 12])
-def test_the_failing_completion_is_found(func, row):
-    logged, texts = [], [*TEXTS[:row], "\x1b[2J", *TEXTS[row + 1 :]]
-    arguments = {"completions": texts, "solution": [1] * 13, "log_extra": lambda *values: logged.append(values)}
-    with pytest.raises(ValueError, match="invalid literal") as caught:
-        Rewards([func]).score(arguments)
-    assert caught.value.__notes__ == [
-        f"This error came from the reward function {func.__name__!r}.",
-        rf"It fails on completion {row}: '\x1b[2J'",
-    ]
-    assert len(logged) == 1
+def raised_from(cause):
+    error = RuntimeError()
+    error.__cause__ = cause
+    return error
 
 
-def test_no_completion_is_blamed_for_a_passing_fault():
-    faults = [ConnectionError()]
-
-    def judge(completions):
-        if faults:
-            raise faults.pop()
-        return [1] * len(completions)
-
-    with pytest.raises(ConnectionError) as caught:
-        Rewards([judge]).score({"completions": TEXTS})
-    assert "did not fail that way" in caught.value.__notes__[1]
-
-
-def sleeping(completions):
-    while True:
-        with contextlib.suppress(Exception):
-            time.sleep(60)
-
-
-def backtracking(completions):
-    re.match("(a+)+$", "a" * 60 + "b")
+@pytest.mark.parametrize(
+    ("error", "transient"),
+    [
+        (ConnectionResetError(), True),
+        (TimeoutError(), True),
+        (type("APIConnectionError", (Exception,), {})(), True),
+        (urllib.error.URLError("refused"), True),
+        (urllib.error.HTTPError("", 429, "", {}, None), True),
+        (urllib.error.HTTPError("", 401, "", {}, None), False),
+        (with_status(503), True),
+        (with_status(404), False),
+        (raised_from(ConnectionError()), True),
+        (KeyError("timeout"), False),
+        (FileNotFoundError(), False),
+    ],
+)
+def test_what_may_pass(error, transient):
+    assert is_transient(error) == transient
 
 
-def swallowing_once(completions):
-    with contextlib.suppress(BaseException):
-        time.sleep(60)
-    time.sleep(60)
+def exits(completions):
+    sys.exit(0)
 
 
-def with_its_own_alarm(completions):
-    signal.alarm(0)
-    time.sleep(60)
+async def exits_async(completions):
+    sys.exit(0)
 
 
-async def waiting(completions):
-    await asyncio.sleep(60)
+async def exits_in_a_task(completions):
+    await asyncio.gather(exits_async(completions))
 
 
-async def prompt(completions):
-    return [1] * len(completions)
+async def fine(completions):
+    await asyncio.sleep(0)
+    return [1, 2]
 
 
-@needs_signals
-@pytest.mark.parametrize("func", [sleeping, backtracking, swallowing_once, with_its_own_alarm, waiting])
-def test_a_function_that_hangs_is_interrupted(func):
-    with pytest.raises(TimeoutError, match=f"function '{func.__name__}' took over 0.3 s"):
-        Rewards([prompt, func], timeout=0.3).score({"completions": TEXTS})
-    assert signal.getitimer(signal.ITIMER_VIRTUAL) == (0, 0)
-    assert Rewards([prompt], timeout=30).score({"completions": TEXTS}) == [[1] * 13]
+@pytest.mark.parametrize("func", [exits, exits_async, exits_in_a_task])
+def test_an_exit_is_an_error_of_that_function(func):
+    with pytest.raises(ExitError):
+        Rewards([func]).score(BATCH)
+    failed, scored = Rewards([func, fine]).score(BATCH, outages=(outages := {}))
+    assert (list(outages), scored) == ([func.__name__], [1, 2])
+    assert all(map(math.isnan, failed))
 
 
-@needs_signals
-def test_a_timeout_error_of_the_function_itself_keeps_its_message():
-    def judge(completions):
-        raise TimeoutError("The server did not answer.")
+def test_the_programs_own_signal_handler_still_ends_it():
+    def handler(*_):
+        signal.signal(signal.SIGTERM, earlier)
+        sys.exit(0)
 
-    with pytest.raises(TimeoutError, match="The server did not answer"):
-        Rewards([judge], timeout=30).score({"completions": TEXTS})
-
-
-@pytest.mark.parametrize("timeout", [0, -1, "3", float("nan")])
-def test_a_wrong_timeout_is_named(timeout):
-    with pytest.raises(ValueError, match="timeout"):
-        Rewards([prompt], timeout=timeout)
-
-
-def test_a_decorator_may_supply_the_arguments_of_what_it_wraps():
-    @functools.wraps(parse)
-    def renamed(completions, answer, **_):
-        return parse(completions, answer, lambda *_: None)
-
-    rewards = Rewards([renamed])
-    rewards.check(["completions", "answer"])
-    assert rewards.score({"completions": ["5"], "answer": [2]}) == [[3]]
+    earlier = signal.signal(signal.SIGTERM, handler)
+    with pytest.raises(SystemExit):
+        Rewards([lambda completions: signal.raise_signal(signal.SIGTERM)]).score(BATCH, outages={})

@@ -5,6 +5,7 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import TypeVar
 
@@ -67,5 +68,18 @@ class Retries:
 
 def interrupt(thread: threading.Thread) -> None:
     """End a thread at its next line of Python. One that waits in native code ends when that returns."""
-    if thread.is_alive():
-        ctypes.pythonapi.PyThreadState_SetAsyncExc(ctypes.c_ulong(thread.ident or 0), ctypes.py_object(SystemExit))
+    if not thread.is_alive():
+        return
+    _send(thread.ident or 0, SystemExit)
+    # Before Python 3.13, one flag for all threads stays up until any takes such an exception, and it stalls those that
+    # are being profiled. The target raises the flag again when it next runs.
+    with suppress(_Taken):
+        _send(threading.get_ident(), _Taken)
+
+
+class _Taken(BaseException):
+    pass
+
+
+def _send(thread: int, kind: type[BaseException]) -> None:
+    ctypes.pythonapi.PyThreadState_SetAsyncExc(ctypes.c_ulong(thread), ctypes.py_object(kind))
