@@ -11,6 +11,7 @@ import torch
 from tokenizers import Tokenizer, models, pre_tokenizers
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSequenceClassification, PreTrainedTokenizerFast
 
+from apps.trainer.tests.vision import make_vlm
 from benchmarks.step_run import make_tokenizer
 from benchmarks.workloads import MODELS
 
@@ -33,8 +34,8 @@ def model_folder(tmp_path, monkeypatch):
 
 @pytest.fixture
 def run(model_folder, monkeypatch):
-    def run(name, *arguments):
-        monkeypatch.setattr(sys, "argv", [name, model_folder, *arguments])
+    def run(name, *arguments, model=model_folder):
+        monkeypatch.setattr(sys, "argv", [name, model, *arguments])
         return runpy.run_path(str(ROOT / "examples" / name))
 
     return run
@@ -95,3 +96,12 @@ def test_the_readme_script_trains(model_folder):
     scope = {}
     exec(script.replace("HuggingFaceTB/SmolLM2-135M-Instruct", model_folder), scope)
     assert scope["trainer"].state.log_history[-1]["step"] > 0
+
+
+@pytest.mark.slow
+def test_counting_shapes(run, capsys):
+    for part in make_vlm("idefics3"):
+        part.save_pretrained("vision")
+    run("count_shapes.py", "1", "2", model="vision")
+    assert "Accuracy on 2 held-out pictures" in capsys.readouterr().out
+    assert Path("grpokit-output/count-shapes/adapter_model.safetensors").exists()

@@ -142,7 +142,7 @@ def test_a_conversation_keeps_its_tool_calls(folder):
     ]
     drive(folder, 1, lambda step: (group_of(turns),))
     member = runs.load(folder)["samples"][0]["groups"][0]["members"][0]
-    assert (member["text"], member["scores"]) == ('[assistant] [{"name": "add"}]\n[tool] \ud800', [None])
+    assert (member["text"], member["scores"]) == ('[assistant] {"name": "add"}\n[tool] \ud800', [None])
 
 
 def test_a_full_disk_costs_only_the_lines_that_did_not_fit(make_trainer, folder, monkeypatch, caplog):

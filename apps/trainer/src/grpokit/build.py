@@ -24,6 +24,7 @@ from grpokit.model.routing import prepare_for_own_loss, router_coefficient, with
 from grpokit.model.tokenizer import stop_token_ids
 from grpokit.plugins import Plugins
 from grpokit.records import Span
+from grpokit.retries import Retries
 from grpokit.rollout.custom import CustomRollouts
 from grpokit.rollout.sampler import GroupSampler
 from grpokit.rollout.sources import RankSource, SingleTurn, WholeGroups
@@ -141,7 +142,7 @@ class Builder:
     def _scorer(self) -> Scorer:
         around_rewards = self.plugins.agent.around_rewards if self.plugins.agent else nullcontext
         timeout = None if self.args.reward_workers else self.args.reward_timeout  # The pool keeps the time itself.
-        retries = settings.retries(self.args)
+        retries = Retries(self.args.max_retries, self.args.retry_seconds)
         return Scorer(
             judge=Judge(self.plugins.rewards, self.reader.tokenizer, self.span, around_rewards, retries, timeout),
             rule=self.plugins.advantages,

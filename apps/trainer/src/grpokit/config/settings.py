@@ -8,7 +8,6 @@ from typing import Any, TypeVar
 import torch
 
 from grpokit.config.fields import Fields, Options
-from grpokit.retries import Retries
 from grpokit_generation import SamplingConfig
 from grpokit_loss import Objective, PolicyTokens
 
@@ -90,10 +89,6 @@ def checkpointed_layers(args: Fields, layers: int) -> int | None:
     if isinstance(args.checkpointed_layers, int):
         return min(args.checkpointed_layers, layers)
     return None
-
-
-def retries(args: Fields) -> Retries:
-    return Retries(args.max_retries, args.retry_seconds)
 
 
 def data_seed(args: Fields) -> int:

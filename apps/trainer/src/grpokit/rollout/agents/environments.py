@@ -8,10 +8,10 @@ from typing import Any
 
 from PIL.Image import Image
 
-from grpokit.config import GRPOConfig, settings
+from grpokit.config import GRPOConfig
 from grpokit.data.prompts import EMPTY_PROMPT
 from grpokit.records import Messages, Prompt
-from grpokit.retries import Failure
+from grpokit.retries import Failure, Retries
 from grpokit.rollout.agents.instances import Environment, Instances
 from grpokit.rollout.agents.thread_checks import ThreadChecks
 from grpokit.rollout.agents.tools import as_blocks, as_content, as_text, shows_images
@@ -34,7 +34,7 @@ class Environments:
 
     def __init__(self, factory: EnvironmentFactory, checks: ThreadChecks | None, args: GRPOConfig) -> None:
         self.instances = Instances(checks, args.device, args.tool_timeout)
-        self._retries = settings.retries(args)
+        self._retries = Retries(args.max_retries, args.retry_seconds)
         self.chosen_by_row = isinstance(factory, Mapping)
         self._factories: dict[Name, Factory] = {}
         if isinstance(factory, Mapping):
