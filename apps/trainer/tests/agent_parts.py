@@ -55,7 +55,7 @@ def builder(tmp_path, monkeypatch):
         tokenizer = tokenizer or byte_tokenizer()
         agent = {name: settings.pop(name) for name in ("tools", "environment_factory") if name in settings}
         sizes = {"num_generations": len(scripts), "per_device_train_batch_size": len(scripts)}
-        defaults = {**SETTINGS, **sizes, "max_completion_length": 250}
+        defaults = {**SETTINGS, **sizes, "max_completion_length": 250, "retry_seconds": 0}
         reward = settings.pop("reward", Recorder())
         args = GRPOConfig(str(tmp_path / settings.pop("output_dir", "")), **defaults | settings)
         model = model_for(tokenizer)

@@ -20,7 +20,6 @@ SETTINGS = {
     "max_grad_norm": 0.0,
     "shuffle_dataset": False,
     "bf16": False,
-    "retry_seconds": 0,
     "use_cpu": True,  # Only the torch path can be dictated to.
     "logging_steps": 1,
     "save_strategy": "no",
