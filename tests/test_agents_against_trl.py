@@ -13,7 +13,8 @@ from trl.chat_template_utils import add_response_schema
 
 import grpokit
 from apps.trainer.tests.scripted import SETTINGS, byte_tokenizer, dictate, encode_turns, model_for
-from grpokit.rollout.agents.chat import ToolChat, ToolTemplate
+from grpokit.rollout.agents.chat import ToolChat
+from grpokit.rollout.agents.template import ToolTemplate
 from grpokit.rollout.agents.tools import Call, describe
 
 CHATML = ("<|im_end|>", "<|im_start|>")
@@ -153,13 +154,13 @@ def edit(path: str, lines: list[int], force: bool) -> None:
 
 
 @functools.cache
-def chat_for(name, with_response_template=False):
-    tokenizer = add_response_schema(tokenizer_for(name)) if with_response_template else tokenizer_for(name)
+def chat_for(name):
+    tokenizer = tokenizer_for(name)
     return tokenizer, ToolChat(ToolTemplate(tokenizer, {}), [tokenizer.eos_token_id])
 
 
-def read(name, text, before="", finished=True, with_response_template=False):
-    tokenizer, chat = chat_for(name, with_response_template)
+def read(name, text, before="", finished=True):
+    tokenizer, chat = chat_for(name)
     ids = tokenizer.encode(text + tokenizer.eos_token * finished)
     return chat.read_reply(ids, tokenizer.encode(before), describe([edit, divide]), finished)
 
@@ -168,7 +169,7 @@ def read(name, text, before="", finished=True, with_response_template=False):
     "name", ["qwen2_5", "qwen3", "qwen3_coder", "qwen3_5_nothink", "olmo3_instruct", "lfm2_2_5", *STOPS]
 )
 def test_calls_are_read_and_results_written_as_the_template_has_them(name):
-    tokenizer, _ = chat_for(name, name == "gemma4")
+    tokenizer, _ = chat_for(name)
     calls = [Call("edit", {"force": True, "lines": [1, 2], "path": "12"}), Call("divide", {"a": 1, "b": 2})]
     calls = calls[:1] if name in ("llama3_1", "gptoss") else calls
     turn, results = {"role": "assistant", "content": "", "tool_calls": []}, []
@@ -182,9 +183,9 @@ def test_calls_are_read_and_results_written_as_the_template_has_them(name):
     assert whole.startswith(prompt)
     text, _, rest = whole.removeprefix(prompt).partition(tokenizer.eos_token)
 
-    message, found = read(name, text, prompt, with_response_template=name == "gemma4")
+    message, found = read(name, text, prompt)
     assert (found, message["content"].strip()) == (calls, "")
-    assert chat_for(name, name == "gemma4")[1].result_tokens(results) == tokenizer.encode(rest)
+    assert chat_for(name)[1].result_tokens(results) == tokenizer.encode(rest)
 
 
 @pytest.mark.parametrize(
@@ -224,5 +225,9 @@ def test_a_call_that_was_cut_off_is_text():
 
 
 def test_a_syntax_that_cannot_be_learnt_needs_a_response_template():
+    tokenizer = add_response_schema(tokenizer_for("gemma4"))
+    tokenizer.chat_template = tokenizer.chat_template.replace("-}}:{{-", "-}}={{-")
+    ToolChat(ToolTemplate(tokenizer, {}), [tokenizer.eos_token_id])
+    tokenizer.response_template = None
     with pytest.raises(ValueError, match=r"Set tokenizer\.response_template"):
-        chat_for("gemma4")
+        ToolChat(ToolTemplate(tokenizer, {}), [tokenizer.eos_token_id])

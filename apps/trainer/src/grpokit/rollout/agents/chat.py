@@ -1,69 +1,24 @@
 """A tool conversation in the model's own chat format: from replies to messages, and from tool results to tokens."""
 
-import json
 import re
-from collections.abc import Collection, Mapping, Sequence
-from itertools import cycle
+from collections.abc import Collection, Sequence
 from typing import Any
 
 from jinja2 import TemplateError
-from transformers import PreTrainedTokenizerBase
 
-from grpokit.data.chat_template import ChatTemplate
 from grpokit.data.images.processing import TEXT_ONLY, ImageReader, check_shown
 from grpokit.data.replies import parse_reply
 from grpokit.records import Messages
 from grpokit.rollout.agents.notations import PROBE, PROBE_ARGUMENTS
 from grpokit.rollout.agents.syntax import CallSyntax
+from grpokit.rollout.agents.template import TRIAL, ToolTemplate, after_probe, schema_for
 from grpokit.rollout.agents.tools import Call, Schema, as_text, shows_images
 from grpokit_models import Images
 
 Message = dict[str, Any]
 
-# Markers to find in a rendering.
-_QUESTION = "probe-question"
-_ANSWER = "ANSWER"
-_RESULT = "probe-result"
-_LAST_VALUE = PROBE_ARGUMENTS["second_key"]
-
-_TRIAL = Call("trial", {"text": "12", "count": 3})  # A syntax that was learnt from the probe must parse this too.
-_PROBE_RESULT = {"role": "tool", "name": PROBE.name, "content": _RESULT}
-_OTHER_TEMPLATE = "Use a model that was trained to call tools, or set tokenizer.chat_template to a template for tools."
-
-
-class ToolTemplate:
-    """Renders small conversations, which show how the chat template writes calls and results.
-
-    The tokenizer is never changed.
-    """
-
-    def __init__(self, tokenizer: PreTrainedTokenizerBase, template_kwargs: Mapping[str, Any]) -> None:
-        if tokenizer.chat_template is None and "chat_template" not in template_kwargs:
-            raise ValueError(f"Tools need a chat template, and the tokenizer has none. {_OTHER_TEMPLATE}")
-        self.tokenizer = tokenizer
-        self.options = template_kwargs
-        self._template = ChatTemplate(tokenizer, {**template_kwargs, "tools": [_schema(PROBE), _schema(_TRIAL)]})
-        try:
-            text = self.exchange([PROBE], [_PROBE_RESULT])
-        except (TemplateError, TypeError) as error:
-            raise ValueError(f"The chat template rejects a tool call ({error}). {_OTHER_TEMPLATE}") from error
-        if _LAST_VALUE not in text:
-            raise ValueError(f"The chat template leaves out tool calls. {_OTHER_TEMPLATE}")
-        if _RESULT not in _after_probe(text):
-            raise ValueError(f"The chat template leaves out tool results. {_OTHER_TEMPLATE}")
-
-    def exchange(self, calls: Sequence[Call], results: Messages) -> str:
-        """What follows a question: a turn of calls and, if they have results, those and the next turn's opening."""
-        try:
-            return self.render(_exchange(calls, results), prompt=bool(results))
-        except TypeError:  # Some templates want the arguments as JSON text.
-            as_json = [Call(call.name, json.dumps(call.arguments)) for call in calls]
-            return self.render(_exchange(as_json, results), prompt=bool(results))
-
-    def render(self, messages: Messages, *, prompt: bool) -> str:
-        chat = [{"role": "user", "content": _QUESTION}, *messages]
-        text = self._template.apply(chat, tokenize=False, add_generation_prompt=prompt)
-        return str(text).partition(_QUESTION)[2]
+_ANSWER = "ANSWER"  # a marker to find in a rendering
+_THOUGHTS = {"<think>": "</think>", "<|channel>thought": "<channel|>"}  # Many templates leave them out of a rendering.
 
 
 class ToolChat:
@@ -85,7 +40,7 @@ class ToolChat:
         self._special = _any_of([token.content for token in added.values() if token.special])
         self._stop_ids = {added[token_id].content: token_id for token_id in stop_token_ids if token_id in added}
         self._stop = _any_of(self._stop_ids)
-        between = _after_probe(template.exchange([PROBE], [_PROBE_RESULT])).partition(_RESULT)[0]
+        between = template.before_result
         stop = self._stop.search(between)
         if not stop:
             raise ValueError(
@@ -95,6 +50,7 @@ class ToolChat:
             )
         self._call_end = between[: stop.start()]  # from a call's last value up to the stop token
         self._turn_end = stop[0]
+        self._answer = template.render([{"role": "assistant", "content": _ANSWER}], prompt=False)
         response_template = getattr(self._tokenizer, "response_template", None) or {}
         self._has_parser = "tool_calls" in response_template.get("fields", ())
         self._syntax = self._learn_syntax()
@@ -108,15 +64,15 @@ class ToolChat:
         self, ids: Sequence[int], before: Sequence[int], schemas: Sequence[Schema], finished: bool
     ) -> tuple[Message, list[Call]]:
         """One turn of the model as a message, and its calls. `before` holds every token that came before it."""
-        if self._has_parser and (message := parse_reply(self._tokenizer, ids, before, schemas)):
+        if self._has_parser and (message := self._parse(ids, before, schemas)):
             calls = _calls_in(message)
             if calls is not None:
                 return _with_calls(message, calls), calls
 
-        if ids[-1] in self._stop_ids.values():
+        while ids and ids[-1] in self._stop_ids.values():
             ids = ids[:-1]
         text = str(self._tokenizer.decode(list(ids), clean_up_tokenization_spaces=False))
-        prompt_end = str(self._tokenizer.decode(list(before[-16:])))
+        prompt_end = str(self._tokenizer.decode(list(before[-32:])))
         reasoning, content = _split_reasoning(text, prompt_end)
         calls = []
         if self._syntax:
@@ -127,8 +83,12 @@ class ToolChat:
         return _with_calls(message, calls), calls
 
     def closing_tokens(self, ids: Sequence[int]) -> list[int]:
-        """The rest of the template's end of a call and of the turn, if a stop string has ended this finished turn."""
-        if not self._stop_strings or ids[-1] in self._stop_token_ids:
+        """What a finished turn of calls lacks, if a stop string or another stop token than the template's ended it."""
+        if ids[-1] in self._stop_token_ids:
+            # A stop token that ends no answer announces the results, so no other can stand in for it.
+            turn_end = self._stop_ids[self._turn_end]
+            return [turn_end] if ids[-1] != turn_end and self._turn_end not in self._answer else []
+        if not self._stop_strings:
             return []
         text = str(self._tokenizer.decode(list(ids), clean_up_tokenization_spaces=False))
         rest = ""
@@ -157,6 +117,16 @@ class ToolChat:
         images = self._images.encode_text(text, results, self._template.options)
         return images.part(images.token_ids.index(stop_id) + 1)
 
+    def _parse(self, ids: Sequence[int], before: Sequence[int], schemas: Sequence[Schema]) -> Message | None:
+        try:
+            message = parse_reply(self._tokenizer, ids, before, schemas)
+        except RecursionError:  # The model has repeated a bracket.
+            return None
+        if message is None:
+            return None
+        # To a response template, the images that follow Gemma 4's results are the start of the reply.
+        return {**message, "content": re.sub(rf"\A(?:{self._special.pattern})+", "", message["content"])}
+
     def _rendered(self, results: Messages) -> str:
         """Cut from one rendering, so it does not matter if a template rewrites a turn once another follows it."""
         results = [
@@ -170,7 +140,7 @@ class ToolChat:
         except TemplateError:  # The model has made more calls than its template allows in a turn.
             text = self._template.exchange(calls[-1:], results)
         # A tool may echo half a surrogate pair from the model's JSON, which tokenizers refuse.
-        return _after_probe(text).encode(errors="replace").decode()
+        return after_probe(text).encode(errors="replace").decode()
 
     def _tokens_after_stop(self, text: str) -> list[int]:
         text, stop_id = self._from_stop(text)
@@ -191,41 +161,22 @@ class ToolChat:
         syntax = CallSyntax.learn(self._turn([PROBE]), two_calls)
         if syntax is None:
             return None
-        _, calls = syntax.split(self._turn([_TRIAL]), [_schema(_TRIAL)], finished=True)
-        if calls != [_TRIAL]:
+        _, calls = syntax.split(self._turn([TRIAL]), [schema_for(TRIAL)], finished=True)
+        if calls != [TRIAL]:
             return None
         return syntax
 
     def _turn(self, calls: Sequence[Call]) -> str:
         """A last turn that makes these calls, from where it departs from a plain answer up to its stop token."""
         text = self._template.exchange(calls, [])
-        answer = self._template.render([{"role": "assistant", "content": _ANSWER}], prompt=False)
-        turn = text[_first_difference(text, answer) :]
+        turn = text[_first_difference(text, self._answer) :]
         if stop := self._stop.search(turn):
             turn = turn[: stop.start()]
         return turn.rpartition("</think>")[2]
 
 
-def _exchange(calls: Sequence[Call], results: Messages) -> Messages:
-    # Some templates pair results with calls by id, and some want ids of nine characters.
-    ids = [f"call{index:05}" for index in range(len(calls))]
-    if not results:
-        ids = ids[:1] * len(calls)  # Equal calls then give equal text, which shows the separator between them.
-    entries = [
-        {"type": "function", "id": call_id, "function": {"name": call.name, "arguments": call.arguments}}
-        for call, call_id in zip(calls, ids, strict=True)
-    ]
-    turn = {"role": "assistant", "content": "", "tool_calls": entries}
-    answers = [{**result, "tool_call_id": call_id} for result, call_id in zip(results, cycle(ids))]
-    return [turn, *answers]
-
-
 def _without(pattern: re.Pattern[str], block: dict[str, Any]) -> dict[str, Any]:
     return {**block, "text": pattern.sub(" ", str(block["text"]))} if "text" in block else block
-
-
-def _after_probe(rendering: str) -> str:
-    return rendering.partition(_LAST_VALUE)[2]
 
 
 def _first_difference(one: str, other: str) -> int:
@@ -233,17 +184,6 @@ def _first_difference(one: str, other: str) -> int:
         if ours != theirs:
             return index
     return 0
-
-
-def _schema(call: Call) -> Schema:
-    """The schema of a tool that takes this call."""
-    assert isinstance(call.arguments, dict)
-    types = {str: "string", int: "integer"}
-    properties = {
-        name: {"type": types[type(value)], "description": "A value."} for name, value in call.arguments.items()
-    }
-    parameters = {"type": "object", "properties": properties, "required": list(properties)}
-    return {"type": "function", "function": {"name": call.name, "description": "A tool.", "parameters": parameters}}
 
 
 def _any_of(texts: Collection[str]) -> re.Pattern[str]:
@@ -255,10 +195,11 @@ def _any_of(texts: Collection[str]) -> re.Pattern[str]:
 
 def _split_reasoning(text: str, before: str) -> tuple[str, str]:
     """A call that the model only thinks about must not run. The prompt may have opened the block."""
-    if not (text.lstrip().startswith("<think>") or before.rstrip().endswith("<think>")):
-        return "", text
-    reasoning, _, rest = text.lstrip().removeprefix("<think>").partition("</think>")
-    return reasoning.strip(), rest.lstrip()
+    for opener, closer in _THOUGHTS.items():
+        if text.lstrip().startswith(opener) or before.rstrip().endswith(opener):
+            reasoning, _, rest = text.lstrip().removeprefix(opener).partition(closer)
+            return reasoning.strip(), rest.lstrip()
+    return "", text
 
 
 def _calls_in(message: Message) -> list[Call] | None:

@@ -88,6 +88,40 @@ class PythonCall:
 
 
 @dataclass(frozen=True)
+class BareKeys:
+    """add{a:1,b:<quote>text<quote>}, whatever the quote is called. Nothing in a string is escaped."""
+
+    token: re.Pattern[str]
+
+    @classmethod
+    def learn(cls, rendering: str) -> "BareKeys | None":
+        match = re.search(r"first_key:(\S+)first_value\1", rendering)
+        if not match:
+            return None
+        quote = re.escape(match[1])
+        string = rf"{quote}(?P<string>.*?){quote}"
+        json_string = r'"(?:\\.|[^"\\])*"'
+        key = rf'(?<=[{{,])(?P<key>(?:(?!{quote})[^][{{}},:"])+)(?=:)'
+        return cls(re.compile(rf"{string}|{json_string}|{key}|[][{{}},:]|[\w.+-]+|\s+", re.DOTALL))
+
+    def parse(self, text: str, start: int) -> Parsed | None:
+        head = re.compile(rf"({_NAME})\s*").match(text, start)
+        if not head:
+            return None
+        as_json, depth, end = "", 0, head.end()
+        while token := self.token.match(text, end):
+            as_json += _as_json(token)
+            depth += {"{": 1, "}": -1}.get(token[0], 0)
+            end = token.end()
+            if depth <= 0:
+                break
+        try:
+            return Parsed(Call(head[1], _JSON.decode(as_json)), end)
+        except PARSE_ERRORS:
+            return _malformed(head[1], head.end())
+
+
+@dataclass(frozen=True)
 class TaggedArguments:
     """add<key>a</key><value>1</value>, whatever the tags are called."""
 
@@ -136,6 +170,7 @@ def find_notation(rendering: str) -> tuple[Notation, int, int] | None:
         (JsonObject.learn(rendering), brace),
         (PythonCall(), name),
         (NameThenJson(), name),
+        (BareKeys.learn(rendering), name),
         (TaggedArguments.learn(rendering), name),
     ]
     for notation, start in candidates:
@@ -177,6 +212,16 @@ def _keyword_arguments(node: ast.expr) -> dict[str, object] | None:
         except PARSE_ERRORS:
             return None
     return arguments
+
+
+def _as_json(token: re.Match[str]) -> str:
+    if token["string"] is not None:
+        return json.dumps(token["string"])
+    if token["key"] is not None:
+        return json.dumps(token["key"].strip())
+    if token[0] == "None":  # A template that has no case for it prints Python's word.
+        return "null"
+    return token[0]
 
 
 def _malformed(name: str, end: int) -> Parsed:
