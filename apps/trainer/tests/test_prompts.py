@@ -6,8 +6,9 @@ from tiny import TEMPLATE, Recorder, make_model, make_tokenizer
 
 from grpokit.data.prompts import PromptReader
 from grpokit.model.tokenizer import stop_token_ids
-from grpokit.rollout.agents.chat import ToolChat, ToolTemplate
+from grpokit.rollout.agents.chat import ToolChat
 from grpokit.rollout.agents.reader import AgentReader
+from grpokit.rollout.agents.template import ToolTemplate
 
 LOOP = "{% for part in m.content if part.type == 'text' %}{{ part.text }}{% endfor %}"
 TEXT_OF_PARTS = {

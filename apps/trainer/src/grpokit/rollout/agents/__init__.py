@@ -11,7 +11,7 @@ from grpokit.data.prompts import EMPTY_PROMPT, PromptReader
 from grpokit.data.rows import DatasetRows, check_dataset, prompt_contents
 from grpokit.memory.planner import Planner
 from grpokit.records import Span
-from grpokit.rollout.agents.chat import ToolChat, ToolTemplate
+from grpokit.rollout.agents.chat import ToolChat
 from grpokit.rollout.agents.environments import (
     EnvironmentFactory,
     EnvironmentReward,
@@ -22,6 +22,7 @@ from grpokit.rollout.agents.episode import Rules
 from grpokit.rollout.agents.episodes import Episodes
 from grpokit.rollout.agents.instances import tools_of
 from grpokit.rollout.agents.reader import AgentReader, check_is_chat
+from grpokit.rollout.agents.template import ToolTemplate
 from grpokit.rollout.agents.thread_checks import Place, ThreadChecks
 from grpokit.rollout.agents.tools import Schema, Tool, describe
 from grpokit_generation import Sampler

@@ -7,8 +7,8 @@ from grpokit.data.arrow_nulls import row_cleaner
 from grpokit.data.prompts import EMPTY_PROMPT, PromptReader
 from grpokit.data.rows import DatasetRows
 from grpokit.records import Messages, Prompt
-from grpokit.rollout.agents.chat import ToolTemplate
 from grpokit.rollout.agents.environments import Environments, Name
+from grpokit.rollout.agents.template import ToolTemplate
 from grpokit.rollout.agents.tools import Schema
 
 
