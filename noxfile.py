@@ -94,6 +94,14 @@ def distributed(session: nox.Session) -> None:
     session.run("pytest", "-q", "--durations=10", *files, *session.posargs, env=ONE_THREAD)
 
 
+@nox.session
+def openenv(session: nox.Session) -> None:
+    """The OpenEnv example. OpenEnv stays out of the lock, as it brings gradio and holds other packages back."""
+    sync_suite(session, "workspace")
+    session.install("openenv>=0.10")
+    session.run("pytest", "-q", "tests/test_openenv_example.py", *session.posargs, env=ONE_THREAD)
+
+
 @nox.session(python="3.11")
 def old_torch(session: nox.Session) -> None:
     """grpokit-checkpointing on a torch whose autocast loses gradients: they must be lost without the helper."""
