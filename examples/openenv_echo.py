@@ -27,7 +27,8 @@ class Echo:
     """One completion's session with the server."""
 
     def __init__(self, url):
-        self._client = GenericEnvClient(base_url=url).sync()
+        # A ping draws from the global random generator, which the trainer warns about. Keep pings for a remote server.
+        self._client = GenericEnvClient(base_url=url, websocket_ping_interval_s=None).sync()
 
     def reset(self, **row):
         self._client.reset()  # It connects here, where the trainer retries a failure.
@@ -66,7 +67,7 @@ def echo_app(sessions):
 
 @contextlib.contextmanager
 def serving(app):
-    server = uvicorn.Server(uvicorn.Config(app, log_level="warning"))
+    server = uvicorn.Server(uvicorn.Config(app, log_level="warning", ws_ping_interval=None))
     with socket.create_server(("127.0.0.1", 0)) as listener:
         thread = threading.Thread(target=server.run, args=([listener],))
         thread.start()
