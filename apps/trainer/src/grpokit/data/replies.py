@@ -47,7 +47,7 @@ def parse_reply(
         return None
     try:
         message = tokenizer.parse_response(list(ids), prefix=list(before), tools=list(tools) or None)
-    except (ValueError, TypeError, KeyError):  # A model in training may write what its template cannot parse.
+    except (ValueError, TypeError, KeyError, RecursionError):  # A model in training may write anything.
         return None
     if not message:
         return None

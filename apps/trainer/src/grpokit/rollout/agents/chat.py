@@ -118,10 +118,7 @@ class ToolChat:
         return images.part(images.token_ids.index(stop_id) + 1)
 
     def _parse(self, ids: Sequence[int], before: Sequence[int], schemas: Sequence[Schema]) -> Message | None:
-        try:
-            message = parse_reply(self._tokenizer, ids, before, schemas)
-        except RecursionError:  # The model has repeated a bracket.
-            return None
+        message = parse_reply(self._tokenizer, ids, before, schemas)
         if message is None:
             return None
         # To a response template, the images that follow Gemma 4's results are the start of the reply.
