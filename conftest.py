@@ -87,6 +87,12 @@ def run_readme(tmp_path):
     return run
 
 
+@pytest.fixture(params=["80", "86", "89", "90", "100", "120"])
+def capability(request):
+    """Of each kind of card that kernels run on. Before these they are gated off."""
+    return request.param
+
+
 @pytest.fixture
 def run_compiler():
     """Run a script that compiles kernels, which the interpreter would prevent here, and return what it prints."""

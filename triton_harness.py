@@ -15,11 +15,15 @@ from triton.compiler import ASTSource, make_backend
 from triton.runtime import interpreter
 from triton.runtime.jit import JITFunction, create_function_from_signature
 
+# By compute capability: a card's multiprocessors, and the KiB of shared memory that a kernel may ask for.
+CARDS = {80: (108, 163), 86: (82, 99), 89: (128, 99), 90: (132, 227), 100: (148, 227), 120: (170, 99)}
+TENSOR_MEMORY_COLUMNS = 512  # of sm_100
+
 
 class Compiler:
     """Stands in for a kernel, and compiles it with the arguments that its launcher passes."""
 
-    capability, shared_bytes = 90, 227 * 1024
+    capability = 90
 
     def __init__(self, kernel):
         self.kernel = kernel
@@ -33,7 +37,9 @@ class Compiler:
         bind = create_function_from_signature(self.kernel.signature, self.kernel.params, backend)
         options, *source = self.kernel._pack_args(backend, kwargs, *bind(*args, **kwargs))
         compiled = triton.compile(ASTSource(self.kernel, *source), target=target, options=options.__dict__)
-        assert compiled.metadata.shared <= self.shared_bytes, f"{compiled.metadata.shared} bytes of shared memory"
+        shared, limit = compiled.metadata.shared, 1024 * CARDS[self.capability][1]
+        assert shared <= limit, f"{self.kernel.__name__} takes {shared} bytes of shared memory with {kwargs}"
+        assert (compiled.metadata.tmem_size or 0) <= TENSOR_MEMORY_COLUMNS
         return compiled
 
 

@@ -1,20 +1,16 @@
-"""Compile the experts' kernels for sm_80, sm_86 and sm_90 at real widths. No GPU is needed."""
+"""Compile the experts' kernels for the card on the command line, at real widths. No GPU is needed."""
+
+import sys
 
 import torch
+from compile_kernels import GPUS
 
 import triton_harness
 from grpokit_generation.kernels import expert_blocks, experts
-from grpokit_generation.kernels.gpu import Gpu
 from grpokit_models import ExpertWeights, Gate, Lora, Stacked
-
-GPUS = {80: Gpu(108, 163 * 1024), 86: Gpu(82, 99 * 1024), 90: Gpu(132, 227 * 1024)}
 
 
 class Compiler(triton_harness.Compiler):
-    @property
-    def shared_bytes(self):
-        return GPUS[self.capability].shared_bytes
-
     def compile(self, *args, **kwargs):
         kwargs |= {"PDL": self.capability >= 90, "launch_pdl": self.capability >= 90}
         compiled = super().compile(*args, **kwargs)
@@ -45,7 +41,7 @@ if __name__ == "__main__":
     expert_blocks._sort = Compiler(expert_blocks._sort)
     experts._project, experts._sum = Compiler(experts._project), Compiler(experts._sum)
     experts.gpu_of = lambda _: GPUS[Compiler.capability]
-    for Compiler.capability in GPUS:
+    for Compiler.capability in map(int, sys.argv[1:]):
         for tokens in (8, 64, 128, 1000):
             mix(tokens, 2048, 768, Gate())
             mix(tokens, 2880, 2880, Gate(slope=1.702, shift=1.0, limit=7.0, interleaved=True))

@@ -1,5 +1,6 @@
-"""Compile each kernel for sm_86 and sm_90 with the arguments that its launcher passes. No GPU is needed."""
+"""Compile each kernel for the card on the command line, with the arguments that its launcher passes."""
 
+import sys
 from types import SimpleNamespace
 
 import torch
@@ -29,21 +30,18 @@ from grpokit_generation.rows import RowTable
 from grpokit_generation.steps import Step
 from grpokit_models import AttentionWeights, DeltaRule, Gating, Linear, Lora, Norm, ShortConv
 
+TUNED_UP_TO = 90  # Later cards must only fit: no tile has been chosen for them.
 CPU = torch.device("cpu")
-GPUS = {86: Gpu(82, 99 * 1024), 90: Gpu(132, 227 * 1024)}  # by capability; the first has the least shared memory
+GPUS = {capability: Gpu(sms, 1024 * shared) for capability, (sms, shared) in triton_harness.CARDS.items()}
 
 
 class Compiler(triton_harness.Compiler):
-    @property
-    def shared_bytes(self):
-        return GPUS[self.capability].shared_bytes
-
     def compile(self, *args, **kwargs):
         if "PDL" in kwargs:
             kwargs |= {"PDL": self.capability >= 90, "launch_pdl": self.capability >= 90}
         compiled = super().compile(*args, **kwargs)
         print(f"{self.kernel.__name__} sm_{self.capability}: {compiled.metadata.shared} bytes of shared memory")
-        if self.kernel.__name__ in ("_attend", "_project"):
+        if self.kernel.__name__ in ("_attend", "_project") and self.capability <= TUNED_UP_TO:
             assert "cp.async.cg" in compiled.asm["ptx"], "memory is not read in pipelined 16-byte pieces"
             if not (kwargs.get("MORE") or kwargs.get("RANK")):  # Their small blocks have under 16 bytes a thread.
                 page_numbers = kwargs["num_stages"] if self.kernel.__name__ == "_attend" else 0
@@ -132,7 +130,7 @@ if __name__ == "__main__":
         for name in names:
             setattr(module, name, Compiler(getattr(module, name)))
     attention.gpu_of = spans.gpu_of = projection.gpu_of = lambda _: GPUS[Compiler.capability]
-    for Compiler.capability in GPUS:
+    for Compiler.capability in map(int, sys.argv[1:]):
         fused_layer(8)
         fused_layer(128)
         fused_layer(128, rank=16)

@@ -189,10 +189,9 @@ def test_wide_tiles_in_float16():
 
 
 @pytest.mark.slow
-def test_the_kernels_compile_within_shared_memory(run_compiler):
-    printed = run_compiler(Path(__file__).with_name("compile_expert_kernels.py"))
-    for capability in (80, 86, 90):
-        assert all(f"{kernel} sm_{capability}" in printed for kernel in ("_sort", "_project", "_sum"))
+def test_the_kernels_compile_within_shared_memory(run_compiler, capability):
+    printed = run_compiler(Path(__file__).with_name("compile_expert_kernels.py"), capability)
+    assert all(f"{kernel} sm_{capability}" in printed for kernel in ("_sort", "_project", "_sum"))
 
 
 @pytest.mark.gpu

@@ -140,14 +140,13 @@ def test_a_whole_rollout_through_the_kernels(monkeypatch):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("capability", ["86", "90"])
 def test_real_matmuls_compile_into_shared_memory_and_registers(run_compiler, capability):
     assert f"_project sm_{capability}" in run_compiler(Path(__file__).with_name("compile_projections.py"), capability)
 
 
 @pytest.mark.slow
-def test_kernels_compile_for_ampere_and_hopper(run_compiler):
-    printed = run_compiler(Path(__file__).with_name("compile_kernels.py"))
+def test_kernels_compile_within_shared_memory(run_compiler, capability):
+    printed = run_compiler(Path(__file__).with_name("compile_kernels.py"), capability)
     sampling = "_find_thresholds", "_weigh_chunks", "_draw", "_locate", "_append", "_draft", "_convolve", "_delta_rule"
     for kernel in (
         "_attend",
@@ -159,5 +158,4 @@ def test_kernels_compile_for_ampere_and_hopper(run_compiler):
         "_tabulate",
         *sampling,
     ):
-        assert f"{kernel} sm_86" in printed
-        assert f"{kernel} sm_90" in printed
+        assert f"{kernel} sm_{capability}" in printed

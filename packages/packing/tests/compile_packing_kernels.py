@@ -1,4 +1,6 @@
-"""Compile each kernel for sm_90 with the arguments that its launcher passes. No GPU is needed."""
+"""Compile each kernel for the card on the command line, with the arguments that its launcher passes."""
+
+import sys
 
 import torch
 
@@ -35,16 +37,16 @@ if __name__ == "__main__":
     for module, names in KERNELS.items():
         for name in names:
             setattr(module, name, Compiler(getattr(module, name)))
-    qkv = zeros(3, 12, 128), zeros(3, 2, 128), zeros(3, 2, 128)
-    OnePassAttention.apply(*qkv, None, Layout([2], [[1]]), 0.1).sum().backward()
-    qkv = zeros(3, 64, 64), zeros(3, 8, 64), zeros(3, 8, 64)
-    OnePassAttention.apply(*qkv, zeros(64), Layout([2], [[1]]), 0.1).sum().backward()
+    Compiler.capability = int(sys.argv[1])
+    if Compiler.capability == 90:  # Other cards take FlashAttention for these heads.
+        qkv = zeros(3, 12, 128), zeros(3, 2, 128), zeros(3, 2, 128)
+        OnePassAttention.apply(*qkv, None, Layout([2], [[1]]), 0.1).sum().backward()
+        qkv = zeros(3, 64, 64), zeros(3, 8, 64), zeros(3, 8, 64)
+        OnePassAttention.apply(*qkv, zeros(64), Layout([2], [[1]]), 0.1).sum().backward()
+    qkv = zeros(3, 8, 512), zeros(3, 1, 512), zeros(3, 1, 512)
+    OnePassAttention.apply(*qkv, None, Layout([2], [[1]]), 1.0).sum().backward()
     for activation in ("sigmoid", "silu", "gelu_pytorch_tanh"):
         gating.gate(zeros(3, 8960), zeros(3, 8960), activation).sum().backward()
-    Compiler.shared_bytes = 99 * 1024  # Wide heads and the layers also run on consumer GPUs.
-    for Compiler.capability in (86, 90):
-        qkv = zeros(3, 8, 512), zeros(3, 1, 512), zeros(3, 1, 512)
-        OnePassAttention.apply(*qkv, None, Layout([2], [[1]]), 1.0).sum().backward()
     for rank, dtype in ((32, torch.bfloat16), (16, torch.float32)):
         wide, low, down = (zeros(*shape).to(dtype) for shape in ((3, 8960), (3, 2 * rank), (rank, 8960)))
         first = Joined(None, zeros(2 * 8960, 2 * rank).to(dtype), low)
