@@ -73,6 +73,24 @@ def test_a_mixed_batch_gives_the_exact_gradient_of_tower_and_language_model(buil
     assert any("vis" in path and not torch.equal(after, before) for (path, after), before in pairs)
 
 
+def test_a_completion_never_sees_its_future_where_a_prompt_does(build):
+    trainer = build("paligemma")
+    trainer.train()
+    assert trainer.state.log_history[0]["sampling/sampling_logp_difference/max"] < 1e-4
+
+
+def test_a_placeholder_may_lie_past_the_tokens_that_can_be_sampled(build):
+    model, processor = make_vlm("mllama")
+    tokenizer, sampled = processor.tokenizer, model.config.text_config.vocab_size
+    tokenizer.add_tokens([f"<{number}>" for number in range(len(tokenizer), sampled)] + ["<last>"])
+    processor.image_token, processor.image_token_id = "<last>", sampled
+    processor.chat_template = processor.chat_template.replace("<image>", "<last>")
+    model.config.image_token_id = sampled
+    trainer = build(vlm=(model, processor))
+    trainer.train()
+    assert trainer.state.log_history[0]["sampling/sampling_logp_difference/max"] < 1e-4
+
+
 @pytest.mark.parametrize("name", ["qwen3_vl", pytest.param("llava_next", marks=slow)])
 def test_lora_on_the_tower_with_checkpointing_and_split_groups(build, name):
     lora = LoraConfig(target_modules="all-linear", init_lora_weights=False, lora_alpha=1)

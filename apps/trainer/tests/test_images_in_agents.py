@@ -10,6 +10,7 @@ from vision import chat, logprobs, make_vlm, picture
 
 from grpokit import GRPOConfig, GRPOTrainer
 from grpokit.data.images.messages import pictures_of
+from grpokit_generation import fallback, steps
 
 
 def look(at: int):
@@ -43,6 +44,7 @@ def build(tmp_path, monkeypatch):
         reward = Recorder(lambda prompt, ids: float(sum(ids) % 7))
         trainer = GRPOTrainer(model, reward, args, [row], None, processor, **agent)
         dictate(monkeypatch, processor.tokenizer, [*scripts, *later.pop()] if later else scripts)
+        monkeypatch.setattr(fallback, "draw", steps.draw)
         return trainer, processor, reward
 
     later = make.later = []  # scripts for the calls of the sampler that follow images
@@ -78,7 +80,7 @@ def check_step(trainer, processor, reward, tools=None):
     [
         ("qwen3_vl", None),
         ("gemma3", 0),
-        *(pytest.param(one, None, marks=pytest.mark.slow) for one in ("qwen3_5", "qwen3_vl_moe")),
+        *(pytest.param(one, None, marks=pytest.mark.slow) for one in ("qwen3_5", "qwen3_vl_moe", "idefics2")),
     ],
 )
 def test_tools_show_images(build, name, workers):

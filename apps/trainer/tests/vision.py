@@ -67,23 +67,50 @@ def _processor(name, vision, tokenizer):
     if name == "idefics3":
         images = hf.Idefics3ImageProcessor(do_image_splitting=False, max_image_size={"longest_edge": 32})
         return hf.Idefics3Processor(images, tokenizer, image_seq_len=4), "<image>"
+    if name == "idefics2":
+        tokenizer.image_boundary_token = _MORE[0]
+        images = hf.Idefics2ImageProcessor(size={"shortest_edge": 16, "longest_edge": 32})
+        return hf.Idefics2Processor(images, tokenizer, image_seq_len=4), "<image>"
+    if name == "paligemma":
+        return hf.PaliGemmaProcessor(hf.SiglipImageProcessor(**_SQUARE, image_seq_length=16), tokenizer), "<image>"
+    if name == "mllama":
+        return hf.MllamaProcessor(hf.MllamaImageProcessor(**_SQUARE, max_image_tiles=1), tokenizer), "<image>"
     options = {"patch_size": vision.patch_size, "vision_feature_select_strategy": "default"}
     images = hf.LlavaNextImageProcessor(**_CROP, image_grid_pinpoints=[[32, 64], [64, 32]])
     return hf.LlavaNextProcessor(images, tokenizer, num_additional_image_tokens=1, **options), "<image>"
 
 
+def _config(name, settings):
+    """Those that are built here are in no registry, and take the plain paths."""
+    vision = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "image_size": 32, "patch_size": 8}
+    if name == "llava_next":
+        llava = tiny_config("llava", **settings)
+        parts = {"text_config": llava.text_config, "vision_config": llava.vision_config}
+        return hf.LlavaNextConfig(**parts, image_grid_pinpoints=[[32, 64], [64, 32]], vision_feature_layer=-1)
+    if name == "idefics2":
+        resampler = {"hidden_size": 32, "resampler_n_latents": 4, "resampler_depth": 1, "resampler_head_dim": 2}
+        parts = {"text_config": tiny_config("mistral", **settings), "perceiver_config": resampler}
+        return hf.Idefics2Config(**parts, vision_config=vision | {"num_attention_heads": 1})
+    if name == "paligemma":
+        parts = {"text_config": tiny_config("gemma", **settings).to_dict(), "projection_dim": 32}
+        return hf.PaliGemmaConfig(**parts, vision_config=vision | {"num_attention_heads": 1})
+    if name == "mllama":
+        vision |= {"attention_heads": 1, "num_global_layers": 1, "intermediate_layers_indices": [0]}
+        vision |= {"max_num_tiles": 1, "supported_aspect_ratios": [[1, 1]], "vision_output_dim": 16}
+        text = tiny_config("mllama_text_model", **settings, cross_attention_layers=[1])
+        return hf.MllamaConfig(text_config=text, vision_config=vision)
+    return tiny_config(name, **settings)
+
+
 def make_vlm(name, **changes):
-    """A model and its processor. LLaVA-NeXT is in no registry, and takes the plain paths."""
+    """A model and its processor."""
     tokenizer = _tokenizer()
     settings = {"vocab_size": len(tokenizer) + 64, "max_position_embeddings": 2048, "initializer_range": 0.1}
     settings |= {"pad_token_id": tokenizer.pad_token_id, "eos_token_id": tokenizer.eos_token_id}
     settings |= {"bos_token_id": tokenizer.bos_token_id}
     settings |= {"final_logit_softcapping": None} if name == "gemma3" else {}
     settings |= {"vocab_size_per_layer_input": settings["vocab_size"]} if name == "gemma4" else {}
-    config = tiny_config("llava" if name == "llava_next" else name, **settings | changes)
-    if name == "llava_next":
-        parts = {"text_config": config.text_config, "vision_config": config.vision_config}
-        config = hf.LlavaNextConfig(**parts, image_grid_pinpoints=[[32, 64], [64, 32]], vision_feature_layer=-1)
+    config = _config(name, settings | changes)
     if name == "gemma4":
         config.vision_config.position_embedding_size = 64
     processor, marker = _processor(name, config.vision_config, tokenizer)

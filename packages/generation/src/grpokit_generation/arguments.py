@@ -32,7 +32,8 @@ def checked_prompt(index: int, prompt: Any, model: Any) -> list[int]:
         ) from None
     if not tokens:
         raise ValueError(f"prompts[{index}] is empty. Give it at least one token, such as the BOS token.")
-    vocab_size = model.config.get_text_config().vocab_size
+    embedded = getattr(model.get_input_embeddings(), "num_embeddings", 0)  # Mllama's placeholder is past its head.
+    vocab_size = max(embedded, model.config.get_text_config().vocab_size)
     if min(tokens) < 0 or max(tokens) >= vocab_size:
         raise ValueError(
             f"prompts[{index}] holds token id {min(tokens) if min(tokens) < 0 else max(tokens)}, but the model's ids "

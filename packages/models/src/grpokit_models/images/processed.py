@@ -31,7 +31,7 @@ class Images:
         tensors = {
             name: value.cpu().contiguous()
             for name, value in sorted(processed.items())
-            if isinstance(value, Tensor) and name != "attention_mask"
+            if isinstance(value, Tensor) and name not in ("attention_mask", "labels")
         }
         digest = hashlib.sha256()
         for name, tensor in tensors.items():

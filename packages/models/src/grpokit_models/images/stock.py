@@ -21,6 +21,9 @@ def stock_inputs(model: Any, input_ids: Tensor, rows: Sequence[Placed]) -> Itera
     if not any(rows):
         yield inputs
         return
+    if model.config.model_type == "paligemma":  # Its tokens of type 0 all see each other, so only a prompt may have it.
+        for types, ((start, images), *_) in zip(inputs["token_type_ids"], rows, strict=True):
+            types[start + len(images.token_ids) :] = 1
     placeholder, embedding = getattr(model.config, "image_token_id", None) or -1, model.get_input_embeddings()
     strays = input_ids == placeholder
     for row, placed in enumerate(rows):
@@ -47,7 +50,7 @@ def _image_inputs(input_ids: Tensor, rows: Sequence[Placed]) -> dict[str, Tensor
         if name in PER_TOKEN:
             inputs[name] = _for_each_token(name, input_ids.shape, rows)
         else:
-            inputs[name] = torch.cat([_of_a_row(name, placed) for placed in rows if placed])
+            inputs[name] = _joined([_of_a_row(name, placed) for placed in rows if placed], 0)
     return {name: tensor.to(input_ids.device) for name, tensor in inputs.items()}
 
 
@@ -55,7 +58,18 @@ def _of_a_row(name: str, placed: Placed) -> Tensor:
     """Some processors give each text one entry, [1, images, ...], and others each image or each patch."""
     pixels = placed[0][1].tensors.get("pixel_values")
     by_text = pixels is not None and pixels.ndim == 5 and "image_sizes" not in placed[0][1].tensors
-    return torch.cat([images.tensors[name] for _, images in placed], dim=int(by_text))
+    return _joined([images.tensors[name] for _, images in placed], int(by_text))
+
+
+def _joined(parts: list[Tensor], dim: int) -> Tensor:
+    """Padded with zeros, as a processor pads images of several sizes."""
+    most = [max(sizes) for sizes in zip(*(part.shape for part in parts), strict=True)]
+
+    def padded(part: Tensor) -> Tensor:
+        gaps = [0 if axis == dim else most[axis] - size for axis, size in enumerate(part.shape)]
+        return nn.functional.pad(part, [side for gap in reversed(gaps) for side in (0, gap)]) if any(gaps) else part
+
+    return torch.cat(list(map(padded, parts)), dim)
 
 
 def _for_each_token(name: str, shape: torch.Size, rows: Sequence[Placed]) -> Tensor:
