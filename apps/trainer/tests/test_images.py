@@ -243,3 +243,34 @@ def test_no_image_is_left_out_silently(build, tmp_path):
         build(vlm=(model, processor))
     with pytest.raises(ValueError, match=r"row 0 .*the model takes only text"):
         build(vlm=(make_model(), make_tokenizer()))
+
+
+@pytest.mark.parametrize("name", ["gemma3", "idefics3"])
+def test_a_full_fine_tune_under_autocast(build, name):
+    trainer = build(name, bf16=True, use_cpu=True)
+    start = flat(trainer.model)
+    trainer.train()
+    assert not torch.equal(flat(trainer.model), start)
+    assert trainer.state.log_history[0]["sampling/sampling_logp_difference/mean"] < 0.05
+
+
+def test_a_model_whose_text_sees_its_future_is_refused(build):
+    model = make_model("gemma3_text", use_bidirectional_attention=True)
+    with pytest.raises(ValueError, match=r"Row 0 .*would see its own future"):
+        build(vlm=(model, make_tokenizer()), rows=[{"prompt": "a"}])
+
+
+@slow
+def test_thumbnails_reach_wandb(build, tmp_path, monkeypatch):
+    wandb = pytest.importorskip("wandb")
+    for name in ("DIR", "CONFIG_DIR", "CACHE_DIR", "DATA_DIR"):
+        monkeypatch.setenv(f"WANDB_{name}", str(tmp_path))
+    for name, value in {"MODE": "offline", "CONSOLE": "off", "ERROR_REPORTING": "false"}.items():
+        monkeypatch.setenv(f"WANDB_{name}", value)
+    try:
+        build(rows=MIXED, per_device_train_batch_size=20, report_to="wandb", log_completions=True).train()
+    finally:
+        wandb.teardown()
+    [file] = tmp_path.glob("wandb/offline-run-*/files/media/table/completions_*")
+    table = json.loads(file.read_text())
+    assert [len(row[table["columns"].index("images")]) for row in table["data"][::4]] == [1, 1, 2, 0, 1]

@@ -150,6 +150,7 @@ def checked_reader(
         tokenizer=tokenizer,
         images=ImageReader(Opener(args.max_image_pixels, args.fetch_image_urls), processor),
         template_kwargs=settings.mapping(args.chat_template_kwargs),
+        looks_ahead=getattr(config.get_text_config(), "use_bidirectional_attention", None) in (True, "all"),
         keep_columns=not args.remove_unused_columns,
         max_tokens=prompt_limit(config, max(args.max_completion_length, args.eval_max_completion_length or 0)),
     )

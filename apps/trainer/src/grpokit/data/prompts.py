@@ -15,7 +15,7 @@ from grpokit.data.images.messages import COLUMNS as IMAGE_COLUMNS
 from grpokit.data.images.processing import TEXT_ONLY, ImageReader
 from grpokit.data.rows import DatasetRows, has_image_column, is_plain, prompt_contents, row_at, rows_with_images
 from grpokit.records import Messages, Prompt
-from grpokit_models import Images
+from grpokit_models import Images, Placed
 
 # A row is tokenized ahead of time only if its bytes, plus this allowance for a chat template, could fill the context.
 _TEMPLATE_TOKENS = 512
@@ -29,6 +29,7 @@ class PromptReader:
     template_kwargs: Mapping[str, object]
     keep_columns: bool
     max_tokens: int | None  # of a prompt
+    looks_ahead: bool = False  # whether the model's tokens all see each other, unless a processor marks the prompt
 
     def read(self, dataset: DatasetRows, draws: Iterable[tuple[int, int]]) -> list[Prompt]:
         """The prompts for (row, seed) pairs."""
@@ -57,7 +58,7 @@ class PromptReader:
         where = f"row {prompt.index} (counted from 0)"
         chat = self.images.messages(prompt.content, prompt.columns, where)
         ids, images = self.images.encode(chat, self.template_kwargs, where)
-        return replace(prompt, content=chat, token_ids=self._checked(ids, prompt.index), images=images)
+        return replace(prompt, content=chat, token_ids=self._checked(ids, prompt.index, images), images=images)
 
     def check_images(self, dataset: DatasetRows, name: str) -> Images | None:
         """Raise now for an image that cannot be opened or processed. Returns the smallest that it processed."""
@@ -114,7 +115,12 @@ class PromptReader:
             encoded.append(self._checked(ids, index))
         return encoded
 
-    def _checked(self, ids: Sequence[int], index: int) -> tuple[int, ...]:
+    def _checked(self, ids: Sequence[int], index: int, images: Placed = ()) -> tuple[int, ...]:
+        if self.looks_ahead and not images:
+            raise ValueError(
+                f"Row {index} (counted from 0) has no image, and this model reads text in both directions, so a "
+                "completion would see its own future. Choose a causal model, or give PaliGemma an image in every row."
+            )
         if not ids:
             raise ValueError(f"The prompt in row {index} (counted from 0) has no tokens. Fix or remove that row.")
         if self.max_tokens is not None and len(ids) > self.max_tokens:

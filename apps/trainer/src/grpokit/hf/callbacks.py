@@ -49,7 +49,9 @@ class Hooks(TrainerCallback):
         self._until_train_begin.close()
         self._until_train_end.enter_context(frozen_objects())  # The Trainer has just collected the garbage.
         # accelerate wraps the forward in an autocast that caches casts, and widens all logits to fp32.
-        self._accelerator.unwrap_model(kwargs["model"], keep_fp32_wrapper=False)
+        # Its own `unwrap_model` would also strip transformers' decorators, which some models need.
+        if original := vars(kwargs["model"]).pop("_original_forward", None):
+            kwargs["model"].forward = original
 
     def on_pre_optimizer_step(self, *args: Any, **kwargs: Any) -> None:
         self._optimizer_span.enter_context(self._span("optimizer"))

@@ -58,7 +58,7 @@ def log_completions(
             names.append("images")
             for row, own in zip(cells, images, strict=True):
                 row.append([wandb.Image(as_picture(thumbnail)) for thumbnail in own])
-        wandb.log({f"{prefix}completions": wandb.Table(names, cells)})
+        wandb.log({f"{prefix}completions": wandb.Table(names, cells, allow_mixed_types=True)})
 
 
 def _thumbnails(members: Sequence[tuple[ScoredGroup, int]]) -> list[list[str]]:

@@ -27,6 +27,7 @@ class AgentReader(PromptReader):
             template_kwargs=options,
             keep_columns=self.keep_columns,
             max_tokens=self.max_tokens,
+            looks_ahead=self.looks_ahead,
         )
 
     def read(self, dataset: DatasetRows, draws: Iterable[tuple[int, int]]) -> list[Prompt]:
