@@ -12,6 +12,7 @@ from grpokit.checkpoint.adapter_names import without_copies
 from grpokit.checkpoint.text_only import is_text_only, whole_name
 from grpokit.model.multimodal import encoder_weights
 from grpokit.model.origin import stored_tensors
+from grpokit.model.precision import HALF, fits_in
 
 
 @torch.no_grad()
@@ -28,13 +29,19 @@ def load_weights(model: Any, folder: Path) -> None:
 def _load_adapter(model: Any, folder: Path) -> None:
     name = model.active_adapters[0]
     saved = load_peft_weights(str(folder / name if (folder / name).is_dir() else folder), "cpu")
+    own = get_peft_model_state_dict(model, adapter_name=name, save_embedding_layers=False)
     if is_text_only(folder, model):
         saved = {whole_name(key, model): tensor for key, tensor in saved.items()}
     else:
-        own = get_peft_model_state_dict(model, adapter_name=name, save_embedding_layers=False)
         saved = {key: saved[key] for key in without_copies(saved, own)}
         if len(saved) < len(own):
             raise KeyError("its adapter covers fewer layers")
+    for key, tensor in saved.items():
+        if key in own and own[key].dtype in HALF and not fits_in(tensor, own[key].dtype):
+            raise ValueError(
+                f"{folder} holds {key} in {tensor.dtype}, and this run's {own[key].dtype} would round its training "
+                "away. Resume with the first run's dtype and fp16, or give that folder as the model of a new run."
+            )
     result: Any = set_peft_model_state_dict(model, saved, name)
     if unused := result.unexpected_keys:
         raise KeyError(f"this model has no {unused[0]}")

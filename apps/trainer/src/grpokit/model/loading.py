@@ -7,11 +7,11 @@ from typing import Any
 
 import torch
 from peft import PeftConfig, PeftModel, load_peft_weights
-from transformers import AutoModelForCausalLM, PretrainedConfig
+from transformers import AutoModelForCausalLM
 
 from grpokit.config import GRPOConfig, settings
 from grpokit.distributed.tensors import is_sharded
-from grpokit.model import adapters, multimodal, mxfp4
+from grpokit.model import adapters, multimodal, mxfp4, precision
 from grpokit.model.identity import Identity, identify
 from grpokit.model.origin import Origin
 from grpokit.model.places import HUB_OPTIONS, Model, Place, base_place, is_adapter, load_config, place_of
@@ -60,7 +60,8 @@ def load_model(given: Model | str, args: GRPOConfig, peft_config: PeftConfig | N
     return Loaded(model=model, origin=origin, untouched=by_name, identity=identity)
 
 
-def _from_pretrained(name: str, args: GRPOConfig, quantization: Any, trains_adapter: bool) -> Model:
+def loading_options(name: str, args: GRPOConfig, quantization: Any, trains_adapter: bool) -> dict[str, Any]:
+    """The arguments of `from_pretrained`, for the model or for an adapter's base."""
     base, config = base_place(name, args), load_config(name, args)
     options = {key: value for key, value in settings.mapping(args.model_init_kwargs).items() if key not in HUB_OPTIONS}
     options |= base.loading_options
@@ -78,18 +79,34 @@ def _from_pretrained(name: str, args: GRPOConfig, quantization: Any, trains_adap
         options.setdefault("device_map", {"": args.device})  # Some quantized weights cannot move once loaded.
     elif unpacking := mxfp4.unpacking(config):
         options["quantization_config"] = unpacking
-    if base.name == name:
-        model = multimodal.auto_class(config).from_pretrained(name, **options)
-        return adapters.continue_adapter(model) if adapters.has_adapter(model) else model
-    return _with_stored_adapter(place_of(name, args), base, config, options)
+    return options
 
 
-def _with_stored_adapter(adapter: Place, base: Place, config: PretrainedConfig, options: dict[str, Any]) -> Model:
-    stored = load_peft_weights(adapter.name, "cpu", **adapter.options)
-    # On any other class than the one that it was trained on, an adapter's layers have other names and stay unused.
-    layers = {name.partition(".layers.")[0] for name in stored if ".layers." in name}
-    text_only = layers == {"base_model.model.model"}
-    model = (AutoModelForCausalLM if text_only else multimodal.auto_class(config)).from_pretrained(base.name, **options)
+def model_class(name: str, args: GRPOConfig) -> Any:
+    """On any other class than the one that it was trained on, an adapter's layers have other names and stay unused."""
+    if base_place(name, args).name != name:
+        adapter = place_of(name, args)
+        stored = load_peft_weights(adapter.name, "cpu", **adapter.options)
+        if {key.partition(".layers.")[0] for key in stored if ".layers." in key} == {"base_model.model.model"}:
+            return AutoModelForCausalLM
+    return multimodal.auto_class(load_config(name, args))
+
+
+def _from_pretrained(name: str, args: GRPOConfig, quantization: Any, trains_adapter: bool) -> Model:
+    place, base = place_of(name, args), base_place(name, args)
+    options = loading_options(name, args, quantization, trains_adapter)
+    model = model_class(name, args).from_pretrained(base.name, **options)
+    if base.name != name:
+        model = _with_stored_adapter(model, place, base)
+    elif adapters.has_adapter(model):
+        model = adapters.continue_adapter(model)
+    if isinstance(model, PeftModel) and model.dtype in precision.HALF:
+        renamed = getattr(model, "_checkpoint_conversion_mapping", None)
+        precision.load_unrounded(model, load_peft_weights(name, "cpu", key_mapping=renamed, **place.options))
+    return model
+
+
+def _with_stored_adapter(model: Model, adapter: Place, base: Place) -> Model:
     with warnings.catch_warnings():
         warnings.filterwarnings("error", "Found missing adapter keys")
         try:
@@ -119,7 +136,8 @@ def _prepare(model: Model, args: GRPOConfig) -> None:
     text_config = model.config.get_text_config()
     if getattr(text_config, "attn_logit_softcapping", None) and text_config._attn_implementation == "sdpa":
         model.set_attn_implementation("eager")  # SDPA drops the soft-cap, and every path must compute the same model.
-    _widen(model, (torch.float16, torch.bfloat16) if args.fp16 else (torch.float16,))
+    precision.widen(model, args)
+    precision.reconcile(model, args)
 
 
 def _check_trainable(model: Model) -> None:
@@ -130,11 +148,3 @@ def _check_trainable(model: Model) -> None:
     if not any(parameter.requires_grad for parameter in model.parameters()):
         fix = "Load the adapter with is_trainable=True" if isinstance(model, PeftModel) else "Call requires_grad_(True)"
         raise ValueError(f"No parameter of the model is trainable. {fix}.")
-
-
-def _widen(model: Model, dtypes: tuple[torch.dtype, ...]) -> None:
-    """Hold trained weights in fp32 where their gradients would underflow, or could not be unscaled."""
-    trainable = [parameter for parameter in model.parameters() if parameter.requires_grad]
-    if any(parameter.dtype in dtypes for parameter in trainable):
-        for parameter in trainable if isinstance(model, PeftModel) else model.parameters():
-            parameter.data = parameter.data.float()
