@@ -32,6 +32,7 @@ from grpokit.hf import callbacks as hooks
 from grpokit.hf.attributes import TrlValues, add_trl_attributes
 from grpokit.hf.hub import Hub
 from grpokit.hf.overrides import Overrides, check_upstream
+from grpokit.memory.estimate import check_before_loading
 from grpokit.metrics.evaluation import ComputeMetrics, Evaluator
 from grpokit.model.fast_paths import FastPaths
 from grpokit.model.loading import load_model
@@ -137,6 +138,7 @@ class GRPOTrainer(Overrides):
         self._stopper = Stopper(self._ranks, args.device)
         with RunLog.early_warnings() as warnings:
             trl_fields.announce(args, has_tools=agent is not None)
+            check_before_loading(model, args, peft_config, quantization_config, trains=train_dataset is not None)
             set_seed(args.seed)
             loaded = load_model(model, args, peft_config, quantization_config)
             with hooks.constructing(loaded.model, args):

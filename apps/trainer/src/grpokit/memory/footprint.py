@@ -101,13 +101,15 @@ def measure_footprint(policy: Policy, shards: int) -> Footprint:
     )
 
 
-def lasting_bytes(model: Model, args: GRPOConfig, shards: int | None) -> int:
+def lasting_bytes(model: Model, args: GRPOConfig, shards: int | None, device: torch.device) -> int:
     """The weights, the sampler's 16-bit copies, the reference, and as much of the optimizer's state as is certain."""
     moments = 2 if args.optim in ("adamw_torch", "adamw_torch_fused") else 0
-    one_pass = args.optim == "adamw_torch_fused" and shards is None and reason_against_triton(model.device) is None
+    one_pass = args.optim == "adamw_torch_fused" and shards is None and reason_against_triton(device) is None
     total = 0
     for parameter in model.parameters():
         total += parameter.nbytes
+        if scales := getattr(parameter, "quant_state", None):
+            total += scales.absmax.nbytes
         if not parameter.requires_grad:
             continue
         if args.master_weights and parameter.element_size() == 2:
@@ -122,6 +124,12 @@ def lasting_bytes(model: Model, args: GRPOConfig, shards: int | None) -> int:
         linears = [module.weight for module in model.modules() if type(module) is torch.nn.Linear]
         total += sum(2 * weight.numel() for weight in linears if weight.element_size() == 4)
     return total
+
+
+def transient_bytes(model: Model, shards: int | None) -> int:
+    """The gradients, or with FSDP the whole model that a rollout all-gathers, if that is more."""
+    gradients = _gradient_bytes(model, shards or 1)
+    return gradients if shards is None else max(gradients, sum(parameter.nbytes for parameter in model.parameters()))
 
 
 def _head_bytes(policy: Policy, embedding: Tensor) -> tuple[int, int]:

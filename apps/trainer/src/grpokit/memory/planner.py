@@ -21,7 +21,7 @@ from grpokit.config import GRPOConfig, settings
 from grpokit.distributed.launch import ON_ANY_RANK
 from grpokit.memory import allocator
 from grpokit.memory.attempts import Attempt
-from grpokit.memory.footprint import Footprint, lasting_bytes
+from grpokit.memory.footprint import Footprint, lasting_bytes, transient_bytes
 from grpokit.memory.trust import Trust
 from grpokit.model.multimodal import layers_of
 from grpokit.model.places import Model
@@ -35,7 +35,7 @@ logger = logging.getLogger("grpokit")
 GIB = 2**30
 _AMPLE_TOKENS = 16384  # A larger pass is no faster.
 _AMPLE_CPU_TOKENS = 4096
-_USABLE = 0.9  # of the free memory; the rest goes to fragmentation and short-lived tensors
+USABLE = 0.9  # of the free memory; the rest goes to fragmentation and short-lived tensors
 # Gradients are made between activations, and pin the pages that they share with them, however little memory is free.
 _PINNED = 0.3  # of the gradients' size
 _MOST_PINNED = GIB
@@ -59,6 +59,21 @@ def choose_plan(footprint: Footprint, room: float, longest_row: int, total: int,
         layers = next(fitting, footprint.layers)
     token_budget = args.token_budget or max(longest_row, min(ample, footprint.tokens_within(room, layers)))
     return Plan(token_budget, layers)
+
+
+def has_hard_limit(device: torch.device, args: GRPOConfig) -> bool:
+    return device.type == "cuda" or args.max_memory_gib is not None  # A CPU may have swap.
+
+
+def capacity_of(device: torch.device, args: GRPOConfig) -> float:
+    if device.type == "cuda":
+        free, total = torch.cuda.mem_get_info(device)
+        allowed = total * torch.cuda.get_per_process_memory_fraction(device)
+        capacity = min(free + torch.cuda.memory_reserved(device), allowed)
+    else:
+        # Not what happens to be free: that would make the rounding, and so a resumed run, depend on other programs.
+        capacity = _CPU_SHARE * psutil.virtual_memory().total / int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+    return min(capacity, (args.max_memory_gib or float("inf")) * GIB)
 
 
 def _sequence_lengths(rows: Sequence[Row]) -> tuple[int, ...]:
@@ -88,7 +103,8 @@ class Planner:
         self._foreign_rollouts = foreign_rollouts
         self._on_gpu = model.device.type == "cuda"
         self._sharded = shards is not None
-        self._lasting = lasting_bytes(model, args, shards)
+        self._lasting = lasting_bytes(model, args, shards, model.device)
+        self._transient = transient_bytes(model, shards)
         self._trust = {"rollout": Trust(), "update": Trust()}
         self.announced = False
         self._checkpointed: int | None = None
@@ -110,14 +126,11 @@ class Planner:
 
     def check_fit(self) -> None:
         """Refuse a job in which even one longest completion, with every layer checkpointed, cannot fit."""
-        if not self._on_gpu and self._args.max_memory_gib is None:
-            return  # A CPU may have swap.
+        if not has_hard_limit(self._model.device, self._args):
+            return
         footprint = self._footprint
         capacity = self._capacity()
-        transient = footprint.gradients
-        if self._sharded:  # A rollout all-gathers the whole model.
-            transient = max(transient, sum(parameter.nbytes for parameter in self._model.parameters()))
-        fixed = self._lasting + transient
+        fixed = self._lasting + self._transient
         need = fixed + self._args.max_completion_length * footprint.least_per_token()
         if need > capacity:
             fits = int((capacity - fixed) // footprint.per_token(footprint.layers))
@@ -217,22 +230,14 @@ class Planner:
         )
 
     def _capacity(self) -> float:
-        if self._on_gpu:
-            device = self._model.device
-            free, total = torch.cuda.mem_get_info(device)
-            allowed = total * torch.cuda.get_per_process_memory_fraction(device)
-            capacity = min(free + torch.cuda.memory_reserved(device), allowed)
-        else:
-            # Not what happens to be free: that would make the rounding, and so a resumed run, depend on other programs.
-            capacity = _CPU_SHARE * psutil.virtual_memory().total / int(os.environ.get("LOCAL_WORLD_SIZE", 1))
-        return min(capacity, (self._args.max_memory_gib or float("inf")) * GIB)
+        return capacity_of(self._model.device, self._args)
 
     def _room(self, stage: str) -> float:
         used = torch.cuda.memory_allocated(self._model.device) if self._on_gpu else self._lasting
         if stage == "update" and torch.is_grad_enabled():
             used = max(used, self._lasting)  # The plan that is announced must still hold once the optimizer has state.
         free = max(0, self._capacity() - used)
-        usable = _USABLE * free
+        usable = USABLE * free
         if stage == "rollout":
             return self._trust[stage].share * usable
         if self._on_gpu and torch.is_grad_enabled():
