@@ -316,7 +316,7 @@ class GRPOTrainer(Overrides):
             set_seed(derive_seed(args.seed, 0, self._ranks.index) % 2**32)
         self._trl = TrlValues(model, args, self._plugins, self.algorithm)
         self._gradients = FiniteGradients(model)
-        self._hooks = hooks.Hooks(self.accelerator, self._span, self.algorithm.updater, self._stopper)
+        self._hooks = hooks.Hooks(self._span, self.algorithm.updater, self._stopper)
         self.callback_handler.callbacks.insert(0, self._hooks)
 
     @contextmanager

@@ -7,7 +7,7 @@ from importlib.util import find_spec
 from pathlib import Path
 
 import torch
-from peft import PeftModel, load_peft_weights, set_peft_model_state_dict
+from peft import PeftModel
 from safetensors import SafetensorError
 from transformers import BitsAndBytesConfig
 
@@ -112,12 +112,6 @@ def _load(name: str, start: Start | None, quantization: BitsAndBytesConfig | Non
         dtype = _stored_dtype(Origin(base.name, base.options).folder)
     args = _settings(trust_remote_code, revision=revision, dtype=dtype)
     loaded = load_model(name, args, None, None if method == "bitsandbytes" else quantization)
-    if isinstance(loaded.model, PeftModel) and Path(name).is_dir():
-        # Loading has rounded some trained weights, such as modules_to_save, to the base's dtype.
-        for weight in loaded.model.parameters():
-            if weight.requires_grad:
-                weight.data = weight.data.float()
-        set_peft_model_state_dict(loaded.model, load_peft_weights(name, "cpu"))
     loaded.model.eval()
     return loaded
 

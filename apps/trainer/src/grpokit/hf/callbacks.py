@@ -25,8 +25,7 @@ _OUR_SWITCHES = ("activation_checkpointing", "gradient_checkpointing", "use_lige
 class Hooks(TrainerCallback):
     """Runs ahead of every other callback."""
 
-    def __init__(self, accelerator: Accelerator, span: Span, updater: Updater, stopper: Stopper) -> None:
-        self._accelerator = accelerator
+    def __init__(self, span: Span, updater: Updater, stopper: Stopper) -> None:
         self._span = span
         self._updater = updater
         self._stopper = stopper
