@@ -34,8 +34,10 @@ def choose_tiles(rows: int, outputs: int, depth: int, gated: bool, rank: int, it
     room = gpu.shared_bytes
     if not gpu.roomy:
         splits = 1 if gated else _splits(row_blocks * ceil_div(outputs, 64), depth, gpu.sms)
-        warps = 8 if block_rows * rank > 2048 else 4
-        tiles = Tiles(block_rows, 64, 0, 128 // itemsize, splits, not rank, warps, 4 if block_rows < 64 else 3)
+        # With fewer warps or wider tiles, registers would spill.
+        warps = 8 if (gated and block_rows > 16) or block_rows * rank > 2048 else 4
+        width = 32 if gated and rank > 32 else 64
+        tiles = Tiles(block_rows, width, 0, 128 // itemsize, splits, not rank, warps, 4 if block_rows < 64 else 3)
     elif gated:
         tiles = _gated_tiles(block_rows, row_blocks, outputs, rank, itemsize, gpu)
     else:
