@@ -1,5 +1,6 @@
 """Tools and environments that the command's flags name."""
 
+import sys
 from pathlib import Path
 
 import pytest
@@ -35,6 +36,18 @@ class Game:
 
     def close(self):
         print("closed a game")
+
+class Flaky(Game):
+    resets = 0
+
+    def reset(self, **row):
+        Flaky.resets += 1
+        if Flaky.resets <= 3:
+            raise ConnectionError("no game")
+        return super().reset()
+
+    def get_reward(self):
+        return 0
 '''
 
 
@@ -61,6 +74,18 @@ def test_an_environment_needs_no_dataset_and_check_shows_an_episode(run):
     assert "eval_pass@1     50.0%" in out
     assert run("--config agent.yaml --eval_strategy steps --eval_steps 2", "train")[0] == 0
     assert Path("run/model.safetensors").exists()
+
+
+@pytest.mark.slow
+def test_what_is_left_out_is_not_blamed_on_the_reward(run):
+    flags = "--environment_factory agent.py:Flaky --max_retries 0"
+    status, out, err = run(flags, "check")
+    assert status == 1, err
+    assert "3 completions are left out. The environment's reset raised ConnectionError: no game" in out
+    assert "None for" not in out
+    assert "of a group\n  play\n    reward 0: " in out
+    sys.modules["grpokit_reward_agent"].Flaky.resets = 0
+    assert "2 of 32 prompts are left out: a reward or an environment failed on 4.7%" in run(flags, "eval")[1]
 
 
 def test_tools_make_chats_of_a_files_prompts(run):

@@ -11,6 +11,7 @@ import threading
 import time
 from collections import Counter
 from pathlib import Path
+from types import ModuleType
 
 import psutil
 import pytest
@@ -137,6 +138,25 @@ def test_a_group_that_cannot_be_scored_is_left_out_of_the_gradient(make_trainer,
     assert "4 of 12 completions are left out" in caplog.text
 
 
+def failing_on(prompt, fail=refuse):
+    return lambda prompts, completion_ids: fail() if prompt in prompts else [sum(ids) % 11 for ids in completion_ids]
+
+
+def test_the_group_that_exits_is_found_without_retries(make_trainer):
+    trainer = make_trainer(reward=failing_on("a", sys.exit), shuffle_dataset=False, max_retries=0)
+    trainer.train()
+    assert logged(trainer, "frac_left_out") == [0.5]
+
+
+def test_a_rollout_that_is_left_out_does_not_count_among_a_steps_rows(make_trainer):
+    rows = [{"prompt": prompt} for prompt in ("b c", "77?", "a", "a")]
+    options = {"loss_type": "grpo", "shuffle_dataset": False, "steps_per_generation": 1, "overwrite_output_dir": True}
+    runs = [make_trainer(None, failing_on("a"), rows, gradient_accumulation_steps=n, **options) for n in (2, 1)]
+    for trainer in runs:
+        trainer.train()
+    assert update_error(runs[0].model, runs[1].model, make_model()) < 2e-5
+
+
 @pytest.mark.parametrize(("error", "calls", "saved"), [(ConnectionError("down"), None, 3), (KeyError("down"), 1, 1)])
 def test_a_failure_that_lasts_and_a_bug_save_and_stop(make_trainer, tmp_path, error, calls, saved):
     def judge(completion_ids, trainer_state):
@@ -161,6 +181,31 @@ def test_an_evaluation_does_not_count_what_was_left_out_as_wrong(make_trainer):
 
     metrics = make_trainer(reward=judge).evaluate([{"prompt": prompt} for prompt in "abcd"])
     assert (metrics["eval_reward"], metrics["eval_pass@1"], metrics["eval_frac_left_out"]) == (1, 1, 0.25)
+
+
+def test_an_evaluations_loss_is_of_what_it_kept_and_it_may_keep_nothing(make_trainer, capsys):
+    trainer = make_trainer(reward=failing_on("a"), per_device_eval_batch_size=4)
+    whole, part, none = (trainer.evaluate([{"prompt": prompt} for prompt in rows]) for rows in ("b", "ba", "a"))
+    assert part["eval_loss"] == whole["eval_loss"] != 0
+    assert "eval_loss" not in none
+    assert "eval at step 0: left out 100%" in capsys.readouterr().out
+
+
+def test_an_alarm_that_was_imported_by_name_is_noticed(make_trainer, monkeypatch):
+    def timed(prompts):
+        module.alarm(0)
+        return [threading.current_thread() is threading.main_thread()] * len(prompts)
+
+    monkeypatch.setitem(sys.modules, "timed", module := ModuleType("timed"))
+    module.alarm = signal.alarm
+    trainer = make_trainer(reward=timed, reward_workers=2)
+    earlier = signal.signal(signal.SIGALRM, lambda *_: None)
+    try:
+        trainer.train()
+    finally:
+        signal.signal(signal.SIGALRM, earlier)
+    assert logged(trainer, "reward") == [1]
+    assert module.alarm is signal.alarm
 
 
 def test_a_reward_with_an_alarm_scores_the_same_on_workers(make_trainer, caplog):

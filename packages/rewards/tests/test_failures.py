@@ -7,7 +7,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from grpokit_rewards import ExitError, Rewards, is_transient
+from grpokit_rewards import ExitError, Rewards, exits_as_errors, is_transient
 
 BATCH = {"completions": ["a", "b"]}
 
@@ -19,6 +19,12 @@ def with_status(status):
 def raised_from(cause):
     error = RuntimeError()
     error.__cause__ = cause
+    return error
+
+
+def its_own_cause():
+    error = KeyError()
+    error.__cause__ = ExceptionGroup("", [error])
     return error
 
 
@@ -34,6 +40,11 @@ def raised_from(cause):
         (with_status(503), True),
         (with_status(404), False),
         (raised_from(ConnectionError()), True),
+        (ExceptionGroup("", [with_status(429), TimeoutError()]), True),
+        (ExceptionGroup("", [with_status(429), KeyError()]), False),
+        (type("RetryError", (OSError,), {})(), True),
+        (type("RetryError", (Exception,), {})(), False),
+        (its_own_cause(), False),
         (KeyError("timeout"), False),
         (FileNotFoundError(), False),
     ],
@@ -66,6 +77,55 @@ def test_an_exit_is_an_error_of_that_function(func):
     failed, scored = Rewards([func, fine]).score(BATCH, outages=(outages := {}))
     assert (list(outages), scored) == ([func.__name__], [1, 2])
     assert all(map(math.isnan, failed))
+
+
+@pytest.mark.parametrize("kind", [GeneratorExit, BaseException, asyncio.CancelledError])
+def test_what_gets_past_except_exception_is_an_error_too(kind):
+    def plain(completions):
+        raise kind
+
+    async def waiting(completions):
+        raise kind
+
+    Rewards([plain, waiting]).score(BATCH, outages=(outages := {}))
+    assert [type(error) for error in outages.values()] == [ExitError] * 2
+
+
+@pytest.mark.parametrize("ending", ["cancel", "close"])
+def test_a_coroutine_can_still_be_ended_from_outside(ending):
+    async def waits():
+        with exits_as_errors():
+            await asyncio.sleep(0)
+
+    async def cancel():
+        asyncio.current_task().cancel()
+        await waits()
+
+    if ending == "cancel":
+        with pytest.raises(asyncio.CancelledError):
+            asyncio.run(cancel())
+    else:
+        (started := waits()).send(None)
+        started.close()
+
+
+@pytest.mark.parametrize("own_handler", [False, True])
+def test_ctrl_c_passes_and_only_a_handler_tells_it_from_a_raise(own_handler):
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    def raises():
+        raise KeyboardInterrupt
+
+    earlier = signal.signal(signal.SIGINT, interrupt if own_handler else signal.default_int_handler)
+    try:
+        with pytest.raises(KeyboardInterrupt), exits_as_errors():
+            signal.raise_signal(signal.SIGINT)
+        with pytest.raises((ExitError, KeyboardInterrupt)) as caught, exits_as_errors():
+            raises()
+    finally:
+        signal.signal(signal.SIGINT, earlier)
+    assert (caught.type is ExitError) == own_handler
 
 
 def test_the_programs_own_signal_handler_still_ends_it():

@@ -53,7 +53,7 @@ def check(argv: Sequence[str]) -> int:
     sections = {
         "The first prompt, as the model reads it": _prompt(members[0], run.data.reader),
         "One whole episode": _episode(members),
-        "The best and the worst completion of a group": _completions(max(found.groups, key=lambda one: one.has_signal)),
+        "The best and the worst completion of a group": _completions(found.groups),
         "Lengths in tokens": _lengths(found.groups, args),
         "Rewards": _rewards(found.groups, names),
         "Fast paths": _fast_paths(trainer.fast_paths),
@@ -84,9 +84,11 @@ def _prompt(member: Member, reader: PromptReader) -> list[str]:
     return [f"| {line}" for line in shortened(text, _PROMPT_CHARACTERS).split("\n")]
 
 
-def _completions(scored: ScoredGroup) -> list[str]:
-    order = sorted(range(len(scored.texts)), key=lambda i: -scored.advantages[i])
-    return [one_line(scored.group.members[0].prompt)] + [
+def _completions(groups: Sequence[ScoredGroup]) -> list[str]:
+    scored = max((one for one in groups if one.group.kept), key=lambda one: one.has_signal)
+    kept = [i for i, member in enumerate(scored.group.members) if not member.left_out]
+    order = sorted(kept, key=lambda i: -scored.advantages[i])
+    return [one_line(scored.group.kept[0].prompt)] + [
         f"  reward {scored.rewards[i]:.3g}: {one_line(scored.texts[i])}" for i in (order[0], order[-1])
     ]
 
@@ -103,7 +105,7 @@ def _rewards(groups: Sequence[ScoredGroup], names: Sequence[str]) -> Iterator[st
     for k, name in enumerate(names):
         by_group = _scores(groups, k)
         scores = [score for group in by_group for score in group]
-        unscored = sum(len(scored.scores) for scored in groups) - len(scores)
+        unscored = sum(len(scored.group.kept) for scored in groups) - len(scores)
         varying = sum(len(set(group)) > 1 for group in by_group)
         line = f"{name}: no score"
         if scores:
@@ -133,6 +135,8 @@ def _time(found: Rehearsal, schedule: Schedule, args: GRPOConfig) -> Iterator[st
 
 
 def _doubts(groups: Sequence[ScoredGroup], names: Sequence[str], args: GRPOConfig) -> Iterator[str]:
+    if causes := [member.left_out for scored in groups for member in scored.group.members if member.left_out]:
+        yield f"{len(causes)} completions are left out. {one_line(causes[0])}"
     for k, name in enumerate(names):
         if all(len(set(group)) <= 1 for group in _scores(groups, k)):
             yield f"{name} never differs within a group, so it teaches nothing yet."

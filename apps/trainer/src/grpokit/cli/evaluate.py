@@ -125,7 +125,10 @@ def _table(metrics: Mapping[str, float], trainer: GRPOTrainer, prompts: int) -> 
             high = metrics[f"{name}/ci_high"]
             lines.append(f"{name:<14}{value:7.1%}   95% interval {low:.1%} to {high:.1%}")
     if left_out := prompts - int(metrics["eval_scored_prompts"]):
-        lines.append(f"{left_out} of {prompts} prompts are left out: their reward was None. Check their answers.")
+        cause = "their reward was None. Check their answers."
+        if lost := metrics["eval_frac_left_out"]:
+            cause = f"a reward or an environment failed on {lost:.1%} of the completions, or their reward was None."
+        lines.append(f"{left_out} of {prompts} prompts are left out: {cause}")
     others = r"eval_(reward|rewards/.*/mean|completions/(mean_length|clipped_ratio))"
     names = [name for name in metrics if re.fullmatch(others, name)]
     lines += ["", *(f"{name:<{max(map(len, names))}}  {metrics[name]:.4g}" for name in names)]

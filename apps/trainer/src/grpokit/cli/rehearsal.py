@@ -59,7 +59,8 @@ def rehearse(trainer: GRPOTrainer, run: Run) -> Rehearsal:
             groups += sample(len(groups), min(len(groups) + batch, _MOST_GROUPS))
 
         # Groups with a gradient come first: zero-advantage rows may be skipped, which would flatter the time.
-        ordered = sorted(groups, key=lambda scored: not _teaches(scored, trainer.args.mask_truncated_completions))
+        kept = [scored for scored in groups if scored.group.kept]
+        ordered = sorted(kept, key=lambda scored: not _teaches(scored, trainer.args.mask_truncated_completions))
         rows = [row for scored in ordered[:timed] for row in scored.rows()]
         if on_gpu:
             update()

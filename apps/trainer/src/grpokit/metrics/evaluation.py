@@ -48,7 +48,8 @@ class Evaluator:
         groups = [scored for report in reports for scored in report.groups]
         means = Averages()
         for report in reports:
-            means.update({**report.metrics, "loss": report.loss}, len(report.groups))
+            kept = sum(bool(scored.group.kept) for scored in report.groups)
+            means.update({**report.metrics, "loss": report.loss}, kept)
         metrics = rollout_metrics(groups, self._names) | self._passing(groups)
         metrics |= {name: value for name, value in means.take().items() if name not in metrics}
         if compute_metrics is not None:

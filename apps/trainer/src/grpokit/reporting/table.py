@@ -81,8 +81,11 @@ class LogTable:
             figures.append(f"reward {logs['reward']:.3f}")
         if "pass@1" in logs:
             figures.append(f"pass@1 {logs['pass@1']:.1%} ({logs['pass@1/ci_low']:.1%} to {logs['pass@1/ci_high']:.1%})")
-        figures.append(f"length {logs['completions/mean_length']:.0f}")
-        figures.append(f"cut off {logs['completions/clipped_ratio']:.0%}")
+        if "completions/mean_length" in logs:
+            figures.append(f"length {logs['completions/mean_length']:.0f}")
+            figures.append(f"cut off {logs['completions/clipped_ratio']:.0%}")
+        if logs.get("frac_left_out"):
+            figures.append(f"left out {logs['frac_left_out']:.0%}")
         own = {
             name: value
             for name, value in self._users_own(logs).items()

@@ -4,7 +4,7 @@ import functools
 import time
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import accumulate, islice, pairwise
 from typing import Any
 
@@ -50,7 +50,9 @@ class Judge:
             return
         failed = dict.fromkeys(unfinished, failure)
         if failure.may_pass or len(failed) > 1:
-            failed = self.retries.run(failed, lambda one: attempt(one) if one.lacking(names) else None, self.pause)
+            # Finding the group whose code exits is no retry.
+            retries = self.retries if failure.may_pass else replace(self.retries, count=self.retries.count or 1)
+            failed = retries.run(failed, lambda one: attempt(one) if one.lacking(names) else None, self.pause)
         for one, failure in failed.items():
             one.left_out = failure.cause if one.lacking(names) else None
 

@@ -6,6 +6,7 @@ import sys
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from types import ModuleType
 from typing import Any
 
 from grpokit_models import patch
@@ -22,10 +23,16 @@ class NeedsMainThread(BaseException):
 @contextmanager
 def watched_signals() -> Iterator[None]:
     """`signal.signal` looks its built-in half up at each call, so patching that covers any way to import it."""
+    built_in = sys.modules["_signal"]
     with ExitStack() as stack:
-        for module, name in ((sys.modules["_signal"], "signal"), (signal, "alarm"), (signal, "setitimer")):
-            if hasattr(module, name):
-                patch(stack, vars(module), name, _refused_on_workers(getattr(module, name)))
+        patch(stack, vars(built_in), "signal", _refused_on_workers(built_in.signal))
+        # With a handler in place, a timer that was imported by name is all that a function needs.
+        has_handler = hasattr(signal, "SIGALRM") and callable(signal.getsignal(signal.SIGALRM))
+        modules = [one for one in sys.modules.copy().values() if type(one) is ModuleType] if has_handler else [signal]
+        for name in ("alarm", "setitimer"):
+            if timer := getattr(signal, name, None):
+                for module in (one for one in modules if vars(one).get(name) is timer):
+                    patch(stack, vars(module), name, _refused_on_workers(timer))
         yield
 
 
