@@ -18,7 +18,7 @@ import pytest
 import torch
 from agent_parts import CHAT, builder, echo  # noqa: F401
 from scripted import call
-from tiny import Recorder, flat, make_model, sgd_step, update_error
+from tiny import Recorder, flat, make_model, sgd_step, update_error, with_unknown_routers
 from transformers import TrainerCallback
 
 from grpokit.retries import Failure, Retries
@@ -206,6 +206,28 @@ def test_an_alarm_that_was_imported_by_name_is_noticed(make_trainer, monkeypatch
         signal.signal(signal.SIGALRM, earlier)
     assert logged(trainer, "reward") == [1]
     assert module.alarm is signal.alarm
+
+
+def test_an_evaluation_that_is_lost_whole_is_not_the_best(make_trainer, tmp_path):
+    def judge(prompts, completion_ids, trainer_state):
+        if prompts[0] == "q" and trainer_state.global_step == 2:
+            refuse()
+        return [ids[0] % 3 - 10 * trainer_state.global_step for ids in completion_ids]
+
+    best = {"eval_strategy": "steps", "eval_steps": 1, "save_strategy": "steps", "save_steps": 1}
+    best |= {"load_best_model_at_end": True, "lr_scheduler_type": "reduce_lr_on_plateau", "max_steps": 3}
+    trainer = make_trainer(reward=judge, eval_dataset=[{"prompt": "q"}], **best)
+    trainer.train()
+    assert logged(trainer, "eval_frac_left_out") == [0, 1, 0]
+    assert Path(trainer.state.best_model_checkpoint).name == "checkpoint-1"
+
+
+@pytest.mark.parametrize("model", [lambda: make_model("mixtral"), with_unknown_routers])
+def test_a_rollout_that_is_lost_whole_balances_no_experts(make_trainer, model):
+    options = {"per_device_train_batch_size": 4, "router_aux_loss_coef": 0.5}
+    trainer = make_trainer(model(), lambda completions: refuse(), **options)
+    trainer.train()
+    assert torch.equal(flat(trainer.model), flat(model()))
 
 
 def test_a_reward_with_an_alarm_scores_the_same_on_workers(make_trainer, caplog):

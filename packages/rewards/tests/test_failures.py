@@ -109,23 +109,13 @@ def test_a_coroutine_can_still_be_ended_from_outside(ending):
         started.close()
 
 
-@pytest.mark.parametrize("own_handler", [False, True])
-def test_ctrl_c_passes_and_only_a_handler_tells_it_from_a_raise(own_handler):
-    def interrupt(*_):
-        raise KeyboardInterrupt
-
-    def raises():
-        raise KeyboardInterrupt
-
-    earlier = signal.signal(signal.SIGINT, interrupt if own_handler else signal.default_int_handler)
+def test_ctrl_c_passes():
+    earlier = signal.signal(signal.SIGINT, signal.default_int_handler)
     try:
         with pytest.raises(KeyboardInterrupt), exits_as_errors():
             signal.raise_signal(signal.SIGINT)
-        with pytest.raises((ExitError, KeyboardInterrupt)) as caught, exits_as_errors():
-            raises()
     finally:
         signal.signal(signal.SIGINT, earlier)
-    assert (caught.type is ExitError) == own_handler
 
 
 def test_the_programs_own_signal_handler_still_ends_it():

@@ -76,6 +76,11 @@ class Row:
     images: Placed = ()  # as in `Member`
 
     @property
+    def is_stand_in(self) -> bool:
+        """Whether it is `NO_ROW`, which may have gained log-probs or been stored."""
+        return (self.prompt_ids, self.completion, self.mask) == (NO_ROW.prompt_ids, NO_ROW.completion, NO_ROW.mask)
+
+    @property
     def prompt(self) -> tuple[tuple[int, ...], Placed]:
         """What identifies its prompt."""
         return self.prompt_ids, tuple(pair for pair in self.images if pair[0] < len(self.prompt_ids))

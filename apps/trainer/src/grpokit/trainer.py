@@ -249,7 +249,7 @@ class GRPOTrainer(Overrides):
             found = self.evaluator.metrics(reports, self.compute_metrics)
         groups = [scored for report in reports for scored in report.groups]
         journal.add_evaluation(groups, metric_key_prefix, self.state)
-        metrics = {f"{metric_key_prefix}_{name}": value for name, value in found.items()}
+        metrics = self.evaluator.named(found, metric_key_prefix)
         return EvalLoopOutput(None, None, metrics, num_samples=len(groups))  # type: ignore[arg-type]
 
     def log(self, logs: dict[str, float], start_time: float | None = None) -> None:

@@ -5,7 +5,7 @@ import re
 import signal
 import threading
 import traceback
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
 # The classes of requests, httpx, aiohttp, urllib, websockets and the API clients share no base but their names.
@@ -61,11 +61,10 @@ def exits_as_errors() -> Iterator[None]:
 
 def _is_exit(error: BaseException, handlers: set[object]) -> bool:
     running = [frame.f_code for frame, _ in traceback.walk_tb(error.__traceback__)]
-    if threading.current_thread() is threading.main_thread():
-        if (handlers | _handlers()).intersection(running):
-            return False
-        if isinstance(error, KeyboardInterrupt):  # Python's own handler leaves no trace to tell it by.
-            return any(_handlers(["SIGINT"]))
+    # Python's own handler of Ctrl-C leaves no trace to tell it by.
+    by_signal = isinstance(error, KeyboardInterrupt) or (handlers | _handlers()).intersection(running)
+    if by_signal and threading.current_thread() is threading.main_thread():
+        return False
     if isinstance(error, GeneratorExit):  # Closing a coroutine raises it in the block itself.
         return len(running) > 2
     if isinstance(error, asyncio.CancelledError):
@@ -76,9 +75,9 @@ def _is_exit(error: BaseException, handlers: set[object]) -> bool:
     return isinstance(error, SystemExit | KeyboardInterrupt) or type(error) is BaseException
 
 
-def _handlers(names: Sequence[str] = _STOPPING) -> set[object]:
+def _handlers() -> set[object]:
     codes = set()
-    for name in names:
+    for name in _STOPPING:
         if hasattr(signal, name) and callable(handler := signal.getsignal(getattr(signal, name))):
             handler = getattr(handler, "func", handler)  # through functools.partial
             codes.add(getattr(handler, "__code__", None) or getattr(type(handler).__call__, "__code__", None))

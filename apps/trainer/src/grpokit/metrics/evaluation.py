@@ -42,6 +42,7 @@ class Evaluator:
         self.rule = pass_rule(args, rewards)
         self._names = rewards.names
         self._has_asked = False
+        self._args = args
 
     def metrics(self, reports: Sequence[StepReport], compute_metrics: ComputeMetrics | None) -> Metrics:
         """Reward and length statistics over all groups, and the other metrics as means weighted by batch size."""
@@ -55,6 +56,14 @@ class Evaluator:
         if compute_metrics is not None:
             metrics |= _checked(compute_metrics(EvalSamples(groups, self._names)))
         return {name: value for name, value in metrics.items() if not np.isnan(value)}
+
+    def named(self, metrics: Metrics, prefix: str) -> Metrics:
+        """If an outage took the metric that chooses the best model, it is NaN, which is never the best."""
+        named = {f"{prefix}_{name}": value for name, value in metrics.items()}
+        deciding = f"eval_{(self._args.metric_for_best_model or '').removeprefix('eval_')}"
+        if self._args.metric_for_best_model and metrics["frac_left_out"] and deciding.startswith(f"{prefix}_"):
+            named.setdefault(deciding, np.nan)
+        return named
 
     def _passing(self, groups: Sequence[ScoredGroup]) -> Metrics:
         if self.rule and self.rule.fits(groups):

@@ -8,7 +8,7 @@ from dataclasses import replace
 from grpokit.data.schedule import Share
 from grpokit.metrics.averages import Averages
 from grpokit.metrics.rollout import rollout_metrics
-from grpokit.records import NO_ROW, Progress, Rollout, Row, ScoredGroup, StepReport
+from grpokit.records import Progress, Rollout, Row, ScoredGroup, StepReport
 from grpokit.rollout.selection import Selection
 
 
@@ -44,7 +44,7 @@ class StepRows:
         assert self._rollout is not None
         self.rows += step_rows(self._rollout.rows, share.rows, len(share.places) * self._group_size)
         # Beside real rows, a stand-in would count in a mean over rows.
-        self.rows = [row for row in self.rows if row.mask != NO_ROW.mask] or self.rows
+        self.rows = [row for row in self.rows if not row.is_stand_in] or self.rows
         if not share.outlives_step:
             self._rollout = None
 

@@ -147,6 +147,8 @@ class Updater:
                 backward(self.policy.zero_loss(micro))
 
     def _router_terms(self, batch: StepBatch, gathers: GatherOnce) -> RouterTerms:
+        if all(row.is_stand_in for row in batch.rows):  # Nothing was kept, so there is nothing to balance.
+            return RouterTerms(replace(self.policy, router_coefficient=0.0), batch.fixed_passes)
         terms = RouterTerms(self.policy, batch.fixed_passes)
         if self.batcher.balanced:
             with nullcontext() if all(map(has_all_routes, batch.rows)) else self.weights.gathered():
