@@ -1,5 +1,6 @@
 """What the tests of every member share. It imports no member, so each still runs in a venv of its own."""
 
+import copy
 import gc
 import io
 import os
@@ -85,6 +86,26 @@ def run_readme(tmp_path):
         return result.stdout
 
     return run
+
+
+@pytest.fixture
+def in_four_bits():
+    """Quantise a model's linear layers but its head, and return it with a twin that holds the same weights densely."""
+    bitsandbytes = pytest.importorskip("bitsandbytes")
+
+    def quantise(dense, **options):
+        model, options = copy.deepcopy(dense), {"quant_type": "nf4", "compute_dtype": dense.dtype} | options
+        for name, layer in dense.named_modules():
+            if type(layer) is torch.nn.Linear and name != "lm_head":
+                packed = bitsandbytes.nn.Linear4bit(*layer.weight.shape[::-1], layer.bias is not None, **options)
+                packed.support_avx512bf16_for_cpu = False  # That form has no backward pass.
+                packed.weight.data, packed.bias = layer.weight.data.cpu(), copy.deepcopy(layer.bias)
+                model.set_submodule(name, packed.to(dense.device))
+                layer.weight.data = bitsandbytes.functional.dequantize_4bit(packed.weight, packed.weight.quant_state)
+        model.is_loaded_in_4bit = True  # PEFT chooses its layers by this.
+        return model, dense
+
+    return quantise
 
 
 @pytest.fixture(params=["80", "86", "89", "90", "100", "120"])

@@ -104,6 +104,26 @@ def test_the_fused_step_takes_many_tokens_through_cublas(sampler_for, monkeypatc
     assert_logprobs(model, PROMPTS[:2], groups)
 
 
+@pytest.mark.parametrize(
+    ("family", "targets"),
+    [
+        ("llama", ["k_proj", "up_proj", "down_proj"]),
+        pytest.param("qwen3_5_text", "all-linear", marks=pytest.mark.slow),
+        pytest.param("gemma4_text", "all-linear", marks=pytest.mark.slow),
+    ],
+)
+def test_the_fused_step_reads_four_bit_weights(sampler_for, in_four_bits, family, targets):
+    sizes = {"num_hidden_layers": 1, "attention_bias": True} if family == "llama" else {}
+    model, _ = in_four_bits(randomised(build(family, DEVICE, num_attention_heads=2, num_key_value_heads=1, **sizes)))
+    model = with_lora(model, target_modules=targets)
+    sampler = sampler_for(model)
+    groups = sampler.sample(PROMPTS[:1], 2, seeds=SEEDS[:1])
+    assert sampler._engine.decoder.fused
+    assert set(fused_parts(model.get_base_model())) == {(True, True)}
+    assert (sampler.no_graphs_reason is None) == (DEVICE == "cuda")
+    assert_logprobs(model, PROMPTS[:1], groups)
+
+
 def fused_parts(model, dtype=torch.float32):
     layers = fusable_weights(model, describe(model.config), dtype)
     return [layer and (layer.mixer is not None, layer.mlp is not None) for layer in layers]

@@ -6,7 +6,16 @@ import pytest
 import torch
 from peft import IA3Config, LoraConfig, PromptTuningConfig, get_peft_model
 
-from grpokit_models import describe, is_stock_code, read_layer, read_linear, reason_against_adapters, tiny_model, unwrap
+from grpokit_models import (
+    describe,
+    is_stock_code,
+    read_layer,
+    read_linear,
+    reason_against_adapters,
+    tiny_model,
+    unwrap,
+    weight_count,
+)
 
 
 def adapted(**options):
@@ -48,6 +57,53 @@ def test_a_linear_layer_is_no_longer_read_once_it_may_compute_something_else(cha
     model, module = adapted(lora_dropout=0.5)
     assert read_linear(module)
     change(model, module)
+    assert read_linear(module) is None
+
+
+def qlora(in_four_bits, dtype=torch.float32, **options):
+    model, dense = in_four_bits(tiny_model("qwen2").to(dtype), **options)
+    config = LoraConfig(r=3, lora_alpha=5, target_modules=["k_proj"], init_lora_weights=False)
+    return unwrap(get_peft_model(model, config)).model.layers[0].self_attn.k_proj, dense.model.layers[
+        0
+    ].self_attn.k_proj
+
+
+@pytest.mark.parametrize(
+    "options", [{}, {"quant_type": "fp4", "compress_statistics": False}, {"quant_storage": torch.bfloat16}]
+)
+def test_a_four_bit_layer_and_its_adapter_reproduce_the_module(in_four_bits, options):
+    module, dense = qlora(in_four_bits, **options)
+    torch.nn.init.normal_(module.base_layer.bias)
+    (weight, bias, (down, up, scale)), x = read_linear(module), torch.randn(4, 32)
+    assert weight.packed.data_ptr() == module.base_layer.weight.data_ptr()
+    assert (weight.shape, len(weight)) == (dense.weight.shape, len(dense.weight))
+    assert weight_count(module.base_layer.weight) == weight_count(dense.weight) == dense.weight.numel()
+    assert torch.equal(weight.to(torch.float32), dense.weight)
+    assert torch.equal(weight.to(torch.float16), dense.weight.half())
+    assert module.base_layer.weight.quant_state.dtype == torch.float32
+    torch.testing.assert_close(weight.project(x, bias) + scale * x @ down.T @ up.T, module(x))
+
+
+def test_a_four_bit_layer_that_computes_in_another_type_is_read_only_under_autocast(in_four_bits):
+    module, _ = qlora(in_four_bits, torch.bfloat16, compute_dtype=torch.float32)
+    assert read_linear(module.base_layer) is None
+    with torch.autocast("cpu", torch.float16):
+        assert read_linear(module).weight.dtype == torch.float16
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda base: base.register_forward_hook(print),
+        lambda base: setattr(base.weight, "quant_state", None),
+        lambda base: setattr(base.weight.quant_state, "packing_format_for_cpu", True),
+        lambda base: setattr(base.weight.quant_state, "shape", base.weight.quant_state.shape[::-1]),
+    ],
+)
+def test_a_four_bit_layer_in_any_other_state_is_not_read(in_four_bits, change):
+    module, _ = qlora(in_four_bits)
+    assert read_linear(module)
+    change(module.base_layer)
     assert read_linear(module) is None
 
 

@@ -8,11 +8,11 @@ import weakref
 
 import pytest
 import torch
-from peft import LoraConfig, get_peft_model
+from peft import LoraConfig, get_peft_model, get_peft_model_state_dict, set_peft_model_state_dict
 from torch.utils.checkpoint import create_selective_checkpoint_contexts
 from transformers.models.qwen2 import modeling_qwen2
 
-from grpokit_models import FAMILIES, WRAPPERS, Linear, Lora, without_failing_fla
+from grpokit_models import FAMILIES, WRAPPERS, FourBit, Linear, Lora, without_failing_fla
 from grpokit_packing import FusedLayers, layers, pack, packed_attention, recurrence
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
@@ -52,8 +52,8 @@ def build(tiny):
 
 @pytest.fixture
 def assert_exact(fused_calls, rollout, packed, unbatched):
-    def run(model, fused, calls):
-        exact = copy.deepcopy(model).double()
+    def run(model, fused, calls, twin=None):
+        exact = copy.deepcopy(twin or model).double()
         with without_failing_fla(exact).active():
             expected = unbatched(exact, *rollout(SHAPES))[0]
         fused_calls.clear()
@@ -125,6 +125,30 @@ def test_a_module_and_a_fused_layer_share_keys_either_way(build, assert_exact, f
     double_the_output(model.model.layers[own].self_attn.q_proj)
     assert_exact(model, FusedLayers(model), calls=5)
     assert [weights.mixer is None for weights in fused_calls] == [number == own for number in range(5)]
+
+
+@pytest.mark.parametrize(
+    ("family", "targets", "options"),
+    [
+        ("qwen2", "all-linear", {}),
+        pytest.param("qwen3", ["k_proj", "up_proj"], {"quant_type": "fp4"}, marks=pytest.mark.slow),
+        pytest.param("qwen3_5_text", "all-linear", {"compress_statistics": False}, marks=pytest.mark.slow),
+        pytest.param("gemma4_text", "all-linear", {"quant_storage": torch.float32}, marks=pytest.mark.slow),
+    ],
+)
+def test_four_bit_weights_give_the_gradient_of_their_dense_twin(
+    build, in_four_bits, assert_exact, fused_calls, family, targets, options
+):
+    config = LoraConfig(r=3, lora_alpha=5, init_lora_weights=False, target_modules=targets)
+    model, twin = (
+        get_peft_model(one, copy.deepcopy(config)) for one in in_four_bits(build(family, sizes={}), **options)
+    )
+    set_peft_model_state_dict(twin, get_peft_model_state_dict(model))
+    model.gradient_checkpointing_enable({"use_reentrant": False})
+    fused = FusedLayers(model)
+    assert fused.unsupported_reason is None
+    assert_exact(model, fused, calls=2 * len(model.get_decoder().layers), twin=twin)
+    assert all(weights.mixer and isinstance(weights.mlp.down.weight, FourBit) for weights in fused_calls)
 
 
 def test_one_layer_with_every_kind_of_weight_trained(build, assert_exact):

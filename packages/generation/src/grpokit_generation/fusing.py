@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from grpokit_models import (
+    FourBit,
     LayerWeights,
     Linear,
     MLPWeights,
@@ -61,13 +62,12 @@ def _serves_mlp(weights: MLPWeights | None, dtype: torch.dtype) -> bool:
 
 
 def _serves(linear: Linear, dtype: torch.dtype) -> bool:
-    tensors = [linear.weight]
-    if linear.lora:
-        tensors += [linear.lora.down, linear.lora.up]
-    if linear.rank > _MAX_RANK or linear.weight.shape[1] % 16:
+    weight, _, lora = linear
+    if linear.rank > _MAX_RANK or weight.shape[1] % 16:
         return False
+    tensors = [weight, lora.down, lora.up] if lora else [weight]
     return all(tensor.dtype == dtype and _is_aligned(tensor) for tensor in tensors)
 
 
-def _is_aligned(weight: Tensor) -> bool:
-    return weight.is_contiguous() and weight.data_ptr() % 16 == 0
+def _is_aligned(weight: Tensor | FourBit) -> bool:
+    return isinstance(weight, FourBit) or (weight.is_contiguous() and weight.data_ptr() % 16 == 0)

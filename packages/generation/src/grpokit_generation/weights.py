@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.nn.functional import linear
 from transformers.pytorch_utils import Conv1D
 
-from grpokit_models import Lora, experts_modules, patch, read_lora
+from grpokit_models import Lora, experts_modules, patch, read_lora, weight_count
 
 _SHARED: WeakValueDictionary[Hashable, Tensor] = WeakValueDictionary()  # by all samplers of a model
 
@@ -75,8 +75,8 @@ def weights_read(model: Any) -> tuple[int, int]:
     modules = [module for module in decoder.modules() if not isinstance(module, nn.Embedding)]
     if output_head := model.get_output_embeddings():
         modules.append(output_head)
-    weights = sum(weight.numel() for module in modules for weight in module.parameters(recurse=False))
-    experts = sum(weight.numel() for module in experts_modules(decoder) for weight in module.parameters())
+    weights = sum(weight_count(weight) for module in modules for weight in module.parameters(recurse=False))
+    experts = sum(weight_count(weight) for module in experts_modules(decoder) for weight in module.parameters())
     return weights - experts, experts
 
 

@@ -13,6 +13,7 @@ from grpokit_models.expert_weights import (
     map_tensors,
     read_experts,
 )
+from grpokit_models.four_bit import FourBit, weight_count
 from grpokit_models.head import read_head
 from grpokit_models.images.blocks import ImageBlocks
 from grpokit_models.images.encoding import tower_modules
@@ -84,6 +85,7 @@ __all__ = [
     "DeltaWeights",
     "ExpertWeights",
     "Experts",
+    "FourBit",
     "Gate",
     "GatedMLP",
     "Gating",
@@ -161,5 +163,6 @@ __all__ = [
     "tower_modules",
     "unwrap",
     "watched_routing",
+    "weight_count",
     "without_failing_fla",
 ]

@@ -148,9 +148,9 @@ def _active_names(adapter: Any) -> list[str]:
 
 def _read_adapter(adapter: Any, name: str, weight: Tensor) -> Lora | None:
     """PEFT keeps all experts in two matrices: the first ordered by expert and then rank, the second the other way."""
-    down, up = read_linear(adapter.lora_A[name]), read_linear(adapter.lora_B[name])
+    down, up = (linear and linear.weight for linear in map(read_linear, (adapter.lora_A[name], adapter.lora_B[name])))
     experts, outputs, inputs = weight.shape
-    if down is None or up is None or (len(up.weight), down.weight.shape[1]) != (outputs, inputs):
+    if not (isinstance(down, Tensor) and isinstance(up, Tensor)) or (len(up), down.shape[1]) != (outputs, inputs):
         return None
-    by_expert = up.weight.unflatten(1, (-1, experts)).permute(2, 0, 1)
-    return Lora(down.weight.unflatten(0, (experts, -1)), by_expert, float(adapter.scaling[name]))
+    by_expert = up.unflatten(1, (-1, experts)).permute(2, 0, 1)
+    return Lora(down.unflatten(0, (experts, -1)), by_expert, float(adapter.scaling[name]))

@@ -8,7 +8,6 @@ from torch import Tensor, nn
 from grpokit_models.errors import UnsupportedError
 from grpokit_models.families.heads_only import EDITS_ITS_LOGITS
 from grpokit_models.family import LogitEffect
-from grpokit_models.linear import Linear
 from grpokit_models.registry import FAMILIES, HEADS_ONLY, WRAPPERS
 from grpokit_models.spec import LinearHead, UnknownHead
 from grpokit_models.stock import is_altered
@@ -18,7 +17,7 @@ _ACTS_ON_LOGITS = re.compile(
 )
 
 
-def read_head(model: nn.Module) -> tuple[Linear, LinearHead]:
+def read_head(model: nn.Module) -> tuple[nn.Linear, LinearHead]:
     """All that lies between the input of `model.get_output_embeddings()` and the logits, with the active adapters.
 
     Raises `UnsupportedError` where that is more than a linear layer, a scale and a soft-cap.
@@ -76,7 +75,7 @@ def _changes_nothing(name: str, value: object, vocab_size: int | None) -> bool:
     return is_factor and value == 1
 
 
-def _output_embedding(model: Any) -> Linear:
+def _output_embedding(model: Any) -> nn.Linear:
     module = model.get_output_embeddings() if hasattr(model, "get_output_embeddings") else None
     if module is None:
         raise UnsupportedError(f"{type(model).__name__} has no output embeddings")
@@ -91,7 +90,7 @@ def _output_embedding(model: Any) -> Linear:
     for tensor in (module.weight, module.bias):
         if tensor is not None and (type(tensor) not in (nn.Parameter, Tensor) or not tensor.is_floating_point()):
             raise UnsupportedError(f"the head is quantised or sharded ({type(tensor).__name__} of {tensor.dtype})")
-    return Linear(module.weight, module.bias)
+    return module
 
 
 def _refuse_hooks(module: nn.Module) -> None:

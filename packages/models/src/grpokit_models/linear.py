@@ -5,7 +5,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from grpokit_models.four_bit import FourBit, read_four_bit
 from grpokit_models.stock import is_altered
+
+_LORA_LAYERS = (("peft.tuners.lora.layer", "Linear"), ("peft.tuners.lora.bnb", "Linear4bit"))
 
 
 class Lora(NamedTuple):
@@ -17,7 +20,7 @@ class Lora(NamedTuple):
 
 
 class Linear(NamedTuple):
-    weight: Tensor  # [outputs, inputs]
+    weight: Tensor | FourBit  # [outputs, inputs]
     bias: Tensor | None = None
     lora: Lora | None = None
 
@@ -27,21 +30,20 @@ class Linear(NamedTuple):
 
 
 def read_linear(module: Any) -> Linear | None:
-    """All that the module computes with, or None if it is quantised, sharded, altered or has another adapter."""
-    if _is_dense(module):
-        return Linear(module.weight, module.bias)
+    """All that the module computes with, or None if it is in 8 bits, sharded, altered or has another adapter."""
     lora = read_lora(module)
-    if lora is None or not _is_dense(module.base_layer):
+    base = module.base_layer if lora else module
+    weight = base.weight if _is_dense(base) else read_four_bit(base)
+    if weight is None:
         return None
-    weight = module.base_layer.weight
-    if lora.down.dtype != weight.dtype and not torch.is_autocast_enabled(weight.device.type):
+    if lora and lora.down.dtype != weight.dtype and not torch.is_autocast_enabled(lora.down.device.type):
         return None  # PEFT then computes the adapter in its own, wider type.
-    return Linear(weight, module.base_layer.bias, lora)
+    return Linear(weight, base.bias, lora)
 
 
 def read_lora(module: Any) -> Lora | None:
     """The adapter of a PEFT linear layer, if exactly one is active and it is plain LoRA with no dropout in force."""
-    if (type(module).__module__, type(module).__name__) != ("peft.tuners.lora.layer", "Linear"):
+    if (type(module).__module__, type(module).__name__) not in _LORA_LAYERS:
         return None
     if is_altered(module) or module.disable_adapters or module.merged or module.lora_variant:
         return None

@@ -15,7 +15,7 @@ from grpokit.model.places import Model
 from grpokit.model.policy import Policy
 from grpokit.records import Padded
 from grpokit_checkpointing import autocast
-from grpokit_models import DELTA_CHUNK, DeltaRule, Recurrent, describe, reason_against_triton, unwrap
+from grpokit_models import DELTA_CHUNK, DeltaRule, Recurrent, describe, reason_against_triton, unwrap, weight_count
 from grpokit_packing import Pack, pack
 
 # While one layer runs backward it holds its activations, recomputed if need be, and about as much again in gradients.
@@ -152,7 +152,7 @@ def _efficient_tokens(model: Model) -> int:
     if model.device.type != "cuda":
         return _FEW_TOKENS
     layers = layers_of(model)[0] or [model]
-    weights = sum(parameter.numel() for layer in layers for parameter in layer.parameters()) / len(layers)
+    weights = sum(weight_count(parameter) for layer in layers for parameter in layer.parameters()) / len(layers)
     sms = torch.cuda.get_device_properties(model.device).multi_processor_count
     return max(_FEW_TOKENS, int(_BUSY_WORK * sms / weights))
 

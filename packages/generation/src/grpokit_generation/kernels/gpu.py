@@ -9,6 +9,7 @@ import torch
 class Gpu(NamedTuple):
     sms: int  # streaming multiprocessors
     shared_bytes: int  # that one program may use
+    tensor_cores: bool = True  # Whether Triton's matmuls use them, which they do from Ampere on.
 
     @property
     def roomy(self) -> bool:
@@ -20,4 +21,4 @@ def gpu_of(device: torch.device) -> Gpu:
     if device.type != "cuda":  # Triton's interpreter
         return Gpu(8, 99 * 1024)
     properties = torch.cuda.get_device_properties(device)
-    return Gpu(properties.multi_processor_count, properties.shared_memory_per_block_optin)
+    return Gpu(properties.multi_processor_count, properties.shared_memory_per_block_optin, properties.major >= 8)

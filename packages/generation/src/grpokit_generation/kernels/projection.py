@@ -15,7 +15,7 @@ from grpokit_generation.kernels.gating import activate
 from grpokit_generation.kernels.gpu import gpu_of
 from grpokit_generation.kernels.pdl import pdl_options, prefetch, wait_for_inputs
 from grpokit_generation.kernels.projection_tiles import ceil_div, choose_tiles, power_of_two
-from grpokit_models import Linear
+from grpokit_models import FourBit, Linear
 
 # Weights for each output that are fetched while the previous kernel runs. More only takes bandwidth from that kernel.
 _PREFETCHED = tl.constexpr(256)
@@ -168,30 +168,46 @@ def _project(
 
 def project(x: Tensor, linears: Sequence[Linear]) -> Tensor:
     """`x` through up to three layers side by side, as parts [splits, rows, outputs] that the next kernel sums."""
-    if len(x) > MAX_ROWS:
-        return _with_cublas(x, linears)[None]
-    return _launch(x, linears, None)
+    if _suits_the_kernel(x, linears):
+        return _launch(x, linears, None)
+    return _with_libraries(x, linears)[None]
 
 
 def project_gated(x: Tensor, gate: Linear, up: Linear, activation: str) -> Tensor:
     """`activation(gate(x)) * up(x)`, for layers without a bias."""
-    if len(x) <= MAX_ROWS:
+    if _suits_the_kernel(x, (gate, up)):
         return _launch(x, (gate, up), activation)[0]
-    gates, values = _with_cublas(x, [gate]), _with_cublas(x, [up])
+    gates, values = _with_libraries(x, [gate]), _with_libraries(x, [up])
     return gating.gate(gates[None, :, None], values[:, None], activation, x.dtype)[:, 0]
 
 
-def _with_cublas(x: Tensor, linears: Sequence[Linear]) -> Tensor:
+def _suits_the_kernel(x: Tensor, linears: Sequence[Linear]) -> bool:
+    is_dense = not any(isinstance(linear.weight, FourBit) for linear in linears)
+    return is_dense and len(x) <= MAX_ROWS and gpu_of(x.device).tensor_cores
+
+
+def _with_libraries(x: Tensor, linears: Sequence[Linear]) -> Tensor:
+    """cuBLAS writes each layer's outputs in place. bitsandbytes cannot, so they are joined afterwards."""
+    if any(isinstance(linear.weight, FourBit) for linear in linears):
+        outputs = [_one_layer(x, linear, None) for linear in linears]
+        return outputs[0] if len(outputs) == 1 else torch.cat(outputs, dim=1)
     sizes = [len(linear.weight) for linear in linears]
     joint = x.new_empty((len(x), sum(sizes)))
-    for (weight, bias, lora), out in zip(linears, joint.split(sizes, dim=1), strict=True):
-        if bias is None:
-            torch.mm(x, weight.T, out=out)
-        else:
-            torch.addmm(bias.to(x.dtype), x, weight.T, out=out)
-        if lora:
-            out.addmm_(x @ lora.down.T, lora.up.T, alpha=lora.scale)
+    for linear, out in zip(linears, joint.split(sizes, dim=1), strict=True):
+        _one_layer(x, linear, out)
     return joint
+
+
+def _one_layer(x: Tensor, linear: Linear, out: Tensor | None) -> Tensor:
+    weight, bias, lora = linear
+    bias = None if bias is None else bias.to(x.dtype)
+    if isinstance(weight, FourBit):
+        out = weight.project(x, bias)
+    elif bias is None:
+        out = torch.mm(x, weight.T, out=out)
+    else:
+        out = torch.addmm(bias, x, weight.T, out=out)
+    return out.addmm_(x @ lora.down.T, lora.up.T, alpha=lora.scale) if lora else out
 
 
 def _launch(x: Tensor, linears: Sequence[Linear], activation: str | None) -> Tensor:

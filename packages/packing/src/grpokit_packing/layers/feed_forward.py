@@ -9,7 +9,7 @@ from torch.autograd.function import once_differentiable
 from grpokit_models import Linear, MLPWeights
 from grpokit_packing.layers import adapted_mlp, mlp
 from grpokit_packing.layers.adapters import Joined, joined_of, tensors_of_joined
-from grpokit_packing.layers.linear import linears_of, project, scales_of, tensors_of, total_of
+from grpokit_packing.layers.linear import constants_of, linears_of, project, tensors_of, total_of
 
 
 def gated_mlp(x: Tensor, weights: MLPWeights, accumulate: bool) -> Tensor:
@@ -29,7 +29,7 @@ class _GatedMLP(torch.autograd.Function):
         ctx.is_adapted = adapted_mlp.serves(linears, x.dtype)
         gated, last_adapters, saved = (adapted_mlp if ctx.is_adapted else mlp).forward(x, linears, activation)
         ctx.save_for_backward(x, *tensors, *saved)
-        ctx.activation, ctx.lora_scales = activation, scales_of(linears)
+        ctx.activation, ctx.constants = activation, constants_of(linears)
         # Under a checkpoint, a saved weight comes back as an alias that has no `grad`.
         ctx.accumulating = [linear.weight for linear in linears] if accumulate else []
         ctx.mark_non_differentiable(gated, *(last_adapters or ()))
@@ -42,7 +42,7 @@ class _GatedMLP(torch.autograd.Function):
         if grad is None:
             return (None,) * len(ctx.needs_input_grad)
         x, *others = ctx.saved_tensors
-        linears, saved = linears_of(others, ctx.lora_scales), others[12:]
+        linears, saved = linears_of(others, ctx.constants), others[12:]
         if ctx.is_adapted:
             grad_x, gradients = adapted_mlp.backward(grad.contiguous(), x, linears, ctx.activation, saved)
         else:

@@ -1,33 +1,45 @@
 """Linear layers with optional LoRA adapters, forward and backward, computed in their input's dtype."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from grpokit_models import Linear, Lora
+from grpokit_models import FourBit, Linear, Lora
 from grpokit_packing.layers.adapters import Joined, adapter_gradients, blocks, stacked
+
+
+class Constants(NamedTuple):
+    """What a layer has besides the tensors that autograd can save."""
+
+    lora_scale: float | None
+    four_bit: FourBit | None
 
 
 def tensors_of(linears: Sequence[Linear]) -> list[Tensor | None]:
     """Four for each layer, as autograd needs its inputs: weight, bias, and the adapter's two."""
     tensors: list[Tensor | None] = []
     for weight, bias, lora in linears:
-        tensors += [weight, bias, lora.down, lora.up] if lora else [weight, bias, None, None]
+        tensors += None if isinstance(weight, FourBit) else weight, bias
+        tensors += (lora.down, lora.up) if lora else (None, None)
     return tensors
 
 
-def scales_of(linears: Sequence[Linear]) -> list[float | None]:
-    return [linear.lora.scale if linear.lora else None for linear in linears]
+def constants_of(linears: Sequence[Linear]) -> list[Constants]:
+    return [
+        Constants(lora.scale if lora else None, weight if isinstance(weight, FourBit) else None)
+        for weight, _, lora in linears
+    ]
 
 
-def linears_of(tensors: Sequence[Any], scales: Sequence[float | None]) -> list[Linear]:
-    """The inverse of `tensors_of` and `scales_of`."""
+def linears_of(tensors: Sequence[Any], constants: Sequence[Constants]) -> list[Linear]:
+    """The inverse of `tensors_of` and `constants_of`."""
     linears = []
-    for index, scale in enumerate(scales):
+    for index, (scale, four_bit) in enumerate(constants):
         weight, bias, down, up = tensors[4 * index : 4 * index + 4]
-        linears.append(Linear(weight, bias, None if scale is None else Lora(down, up, scale)))
+        lora = None if scale is None else Lora(down, up, scale)
+        linears.append(Linear(weight if four_bit is None else four_bit, bias, lora))
     return linears
 
 
@@ -82,9 +94,11 @@ def weight_gradients(
     return [(_part(grad_weight, rows, copy=copy), _part(grad_bias, rows, copy=copy)) for rows, _ in blocks(linears)]
 
 
-def total_of(weight: Tensor, dtype: torch.dtype) -> Tensor | None:
+def total_of(weight: Tensor | FourBit, dtype: torch.dtype) -> Tensor | None:
     """The weight's gradient so far, if a matmul in `dtype` can add to it and no hook waits for the new part."""
-    if not (weight.requires_grad and weight.is_leaf) or weight._backward_hooks or weight._post_accumulate_grad_hooks:
+    if isinstance(weight, FourBit) or not (weight.requires_grad and weight.is_leaf):
+        return None
+    if weight._backward_hooks or weight._post_accumulate_grad_hooks:
         return None
     total = weight.grad
     return total if type(total) is Tensor and total.dtype == dtype and not total.is_sparse else None
@@ -103,4 +117,5 @@ def _part(joint: Tensor | None, rows: slice, *, copy: bool) -> Tensor | None:
 
 def _weight(linears: Sequence[Linear], dtype: torch.dtype) -> Tensor:
     """Made again for the backward pass, so that no copy of a weight waits for it."""
-    return stacked([linear.weight for linear in linears], dtype)
+    weights = [linear.weight for linear in linears]
+    return stacked([weight.to(dtype) if isinstance(weight, FourBit) else weight for weight in weights], dtype)

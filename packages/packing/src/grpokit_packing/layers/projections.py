@@ -9,7 +9,7 @@ from torch.autograd.function import once_differentiable
 
 from grpokit_models import Linear
 from grpokit_packing.layers.adapters import join, joined_of, tensors_of_joined
-from grpokit_packing.layers.linear import linears_of, project, project_backward, scales_of, tensors_of, total_of
+from grpokit_packing.layers.linear import constants_of, linears_of, project, project_backward, tensors_of, total_of
 
 
 def projections(x: Tensor, *groups: Sequence[Linear], accumulate: bool) -> tuple[Tensor, ...]:
@@ -29,7 +29,7 @@ class _Projections(torch.autograd.Function):
             outputs.append(project(x, group, adapters))
             saved += [*tensors_of_joined(adapters), *tensors_of(group)]
         ctx.save_for_backward(x, *saved)
-        ctx.lora_scales = [scales_of(group) for group in groups]
+        ctx.constants = [constants_of(group) for group in groups]
         # Under a checkpoint, a saved weight comes back as an alias that has no `grad`.
         ctx.accumulating = [group[0].weight if accumulate and len(group) == 1 else None for group in groups]
         return tuple(outputs)
@@ -39,8 +39,8 @@ class _Projections(torch.autograd.Function):
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
         x, *saved = ctx.saved_tensors
         grad_x, gradients = None, []
-        for grad, scales, weight in zip(grads, ctx.lora_scales, ctx.accumulating, strict=True):
-            adapters, linears = joined_of(saved[:3]), linears_of(saved[3:], scales)
+        for grad, constants, weight in zip(grads, ctx.constants, ctx.accumulating, strict=True):
+            adapters, linears = joined_of(saved[:3]), linears_of(saved[3:], constants)
             saved = saved[3 + 4 * len(linears) :]
             total = None if weight is None else total_of(weight, x.dtype)
             grad_x, of_group = project_backward(grad, x, linears, adapters, total, grad_x)
