@@ -5,6 +5,7 @@ import gc
 import io
 import os
 import re
+import signal
 import subprocess
 import sys
 from contextlib import redirect_stdout
@@ -17,6 +18,8 @@ NEWEST_FAMILIES = {"lfm3"}  # which the oldest supported transformers lacks
 
 # hypothesis keeps a cache even with no database.
 os.environ.setdefault("HYPOTHESIS_STORAGE_DIRECTORY", os.path.abspath(".pytest_cache/hypothesis"))
+# A shell's background job inherits an ignored SIGINT, and some tests press Ctrl-C.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 if not torch.cuda.is_available():
     # Triton reads this when a kernel is defined, so it must be set before any test module is imported.
     os.environ.setdefault("TRITON_INTERPRET", "1")

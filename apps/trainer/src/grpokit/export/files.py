@@ -27,6 +27,7 @@ def write_model(source: Source, folder: Path, dtype: torch.dtype) -> None:
     model = unwrap(source.loaded.model)
     if getattr(model, "is_quantized", False):  # Its conversions and its config describe the packed weights.
         model.hf_quantizer.remove_quantization_config(model)
+        model._weight_conversions = None  # transformers 5.17 would keep them.
     tokenizer = load_tokenizer(str(source.folder), source.args, None)
     tokenizer.save_pretrained(folder)
     if is_multimodal(model.config):
