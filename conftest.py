@@ -113,7 +113,7 @@ def in_four_bits():
 
 @pytest.fixture(params=["80", "86", "89", "90", "100", "120"])
 def capability(request):
-    """Of each kind of card that kernels run on. Before these they are gated off."""
+    """Of each kind of card that all kernels run on. Before these, only decoding has any."""
     return request.param
 
 

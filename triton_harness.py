@@ -16,7 +16,7 @@ from triton.runtime import interpreter
 from triton.runtime.jit import JITFunction, create_function_from_signature
 
 # By compute capability: a card's multiprocessors, and the KiB of shared memory that a kernel may ask for.
-CARDS = {80: (108, 163), 86: (82, 99), 89: (128, 99), 90: (132, 227), 100: (148, 227), 120: (170, 99)}
+CARDS = {75: (40, 64), 80: (108, 163), 86: (82, 99), 89: (128, 99), 90: (132, 227), 100: (148, 227), 120: (170, 99)}
 TENSOR_MEMORY_COLUMNS = 512  # of sm_100
 
 

@@ -33,7 +33,7 @@ EXPORTS = {
     "read_head read_layer read_linear read_lora read_norm read_router read_routers reason_against_adapters "
     "reason_against_delta_kernels reason_against_recurrent_layers reason_against_triton recorded_routes "
     "recurrent_layers recurrent_projections replaced_routing rounding_of run_probe tiny_config tiny_model unwrap "
-    "watched_routing without_failing_fla",
+    "watched_routing weight_count without_failing_fla FourBit",
     "grpokit_packing": "FusedLayers GroupedExperts Pack pack packed_attention unsupported_reason",
     "grpokit_rewards": "ExitError TimeLimitError can_interrupt exits_as_errors is_transient time_limit "
     "RewardModel Rewards accuracy_reward answer_reward code_reward gather get_code_reward "

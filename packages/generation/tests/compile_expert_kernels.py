@@ -16,7 +16,7 @@ class Compiler(triton_harness.Compiler):
         compiled = super().compile(*args, **kwargs)
         tiles = [kwargs.get(name) for name in ("SIZE", "ROWS", "LINES", "INPUTS")]
         print(f"{self.kernel.__name__} sm_{self.capability} {tiles}: {compiled.metadata.shared} bytes of shared memory")
-        if self.kernel.__name__ == "_project":
+        if self.kernel.__name__ == "_project" and self.capability >= 80:
             assert "cp.async.cg" in compiled.asm["ptx"], "memory is not read in pipelined 16-byte pieces"
             assert "ld.global.b16" not in compiled.asm["ptx"] or args[5] is not None, "weights are read one by one"
             assert "cp.async.ca" not in compiled.asm["ptx"] or kwargs["RANK"], "memory is read in smaller pieces"

@@ -32,7 +32,7 @@ from grpokit_models import AttentionWeights, DeltaRule, Gating, Linear, Lora, No
 
 TUNED_UP_TO = 90  # Later cards must only fit: no tile has been chosen for them.
 CPU = torch.device("cpu")
-GPUS = {capability: Gpu(sms, 1024 * shared) for capability, (sms, shared) in triton_harness.CARDS.items()}
+GPUS = {card: Gpu(sms, 1024 * shared, card >= 80) for card, (sms, shared) in triton_harness.CARDS.items()}
 
 
 class Compiler(triton_harness.Compiler):
@@ -41,7 +41,7 @@ class Compiler(triton_harness.Compiler):
             kwargs |= {"PDL": self.capability >= 90, "launch_pdl": self.capability >= 90}
         compiled = super().compile(*args, **kwargs)
         print(f"{self.kernel.__name__} sm_{self.capability}: {compiled.metadata.shared} bytes of shared memory")
-        if self.kernel.__name__ in ("_attend", "_project") and self.capability <= TUNED_UP_TO:
+        if self.kernel.__name__ in ("_attend", "_project") and 80 <= self.capability <= TUNED_UP_TO:
             assert "cp.async.cg" in compiled.asm["ptx"], "memory is not read in pipelined 16-byte pieces"
             if not (kwargs.get("MORE") or kwargs.get("RANK")):  # Their small blocks have under 16 bytes a thread.
                 page_numbers = kwargs["num_stages"] if self.kernel.__name__ == "_attend" else 0
@@ -131,21 +131,27 @@ if __name__ == "__main__":
             setattr(module, name, Compiler(getattr(module, name)))
     attention.gpu_of = spans.gpu_of = projection.gpu_of = lambda _: GPUS[Compiler.capability]
     for Compiler.capability in map(int, sys.argv[1:]):
-        fused_layer(8)
-        fused_layer(128)
-        fused_layer(128, rank=16)
+        is_turing = Compiler.capability < 80
+        half = torch.float16 if is_turing else torch.bfloat16
+        fused_layer(8, dtype=half)
+        fused_layer(128, dtype=half)
+        fused_layer(128, rank=16, dtype=half)
         fused_layer(640, dtype=torch.float32)
-        attend(torch.bfloat16, torch.bfloat16, 12, 2, 128, None, False)
-        attend(torch.bfloat16, torch.bfloat16, 32, 2, 256, None, True)
+        attend(half, half, 12, 2, 128, None, False)
+        attend(half, half, 32, 2, 256, None, True)
         attend(torch.float32, torch.float32, 24, 2, 128, None, True)
-        attend(torch.bfloat16, torch.float32, 8, 4, 256, 50.0, True)
+        attend(half, torch.float32, 8, 4, 256, 50.0, True)
         attend(torch.float32, torch.float32, 4, 2, 24, None, False)
-        attend(torch.bfloat16, torch.bfloat16, 64, 8, 64, None, False, sinks=torch.zeros(64))
+        attend(half, half, 64, 8, 64, None, False, sinks=torch.zeros(64))
         for number, wide in ((0, False), (2, True)):  # The last layer borrows its keys.
-            attend(torch.bfloat16, torch.bfloat16, 16, 1, 512, None, wide, number)
-        recur(torch.bfloat16)
+            attend(half, half, 8 if is_turing else 16, 1, 512, None, wide, number)
+        if is_turing:  # The most that `fits_without_tensor_cores` lets through.
+            attend(half, half, 32, 1, 128, None, True)
+            attend(torch.float32, torch.float32, 16, 1, 256, None, True)
+            attend(torch.float32, torch.float32, 64, 1, 64, None, True)
+        recur(half)
         gate(64, 8, False, records=True)
         gate(512, 10, True, records=True)
         gate(60, 1, True, records=False)
-        sample(torch.bfloat16, False)
+        sample(half, False)
         sample(torch.float32, True, top_k=50, top_p=0.9, min_p=0.1, repetition_penalty=1.1)

@@ -189,6 +189,7 @@ def test_wide_tiles_in_float16():
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("capability", ["75", "80", "86", "89", "90", "100", "120"])
 def test_the_kernels_compile_within_shared_memory(run_compiler, capability):
     printed = run_compiler(Path(__file__).with_name("compile_expert_kernels.py"), capability)
     assert all(f"{kernel} sm_{capability}" in printed for kernel in ("_sort", "_project", "_sum"))

@@ -28,6 +28,6 @@ def test_every_launch_fixes_fp_fusion():
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("obstacle", harness.OBSTACLES)
+@pytest.mark.parametrize("obstacle", [obstacle for obstacle in harness.OBSTACLES if obstacle != "t4"])
 def test_the_engine_takes_torch_and_says_why(obstacle, tmp_path):
     harness.run_with_obstacle(obstacle, SCRIPT, Path(__file__).parent, tmp_path)

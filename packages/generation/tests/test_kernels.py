@@ -145,6 +145,7 @@ def test_real_matmuls_compile_into_shared_memory_and_registers(run_compiler, cap
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("capability", ["75", "80", "86", "89", "90", "100", "120"])
 def test_kernels_compile_within_shared_memory(run_compiler, capability):
     printed = run_compiler(Path(__file__).with_name("compile_kernels.py"), capability)
     sampling = "_find_thresholds", "_weigh_chunks", "_draw", "_locate", "_append", "_draft", "_convolve", "_delta_rule"
@@ -152,10 +153,10 @@ def test_kernels_compile_within_shared_memory(run_compiler, capability):
         "_attend",
         "_divide",
         "_merge",
-        "_project",
         "_add_and_normalise",
         "_finish_heads",
         "_tabulate",
         *sampling,
     ):
         assert f"{kernel} sm_{capability}" in printed
+    assert (f"_project sm_{capability}" in printed) == (capability != "75")

@@ -23,7 +23,7 @@ from grpokit_generation.routing import RouteTable, Routing
 from grpokit_generation.rows import RECENT, RowTable
 from grpokit_generation.scheduler import Prefix, Scheduler
 from grpokit_generation.steps import Step, lay_out
-from grpokit_generation.support import reason_against_graphs
+from grpokit_generation.support import reason_against_graphs, reason_against_kernels
 from grpokit_generation.transfers import upload
 from grpokit_generation.weights import weights_read
 from grpokit_models import (
@@ -33,7 +33,6 @@ from grpokit_models import (
     UnsupportedError,
     describe,
     read_routers,
-    reason_against_triton,
 )
 
 PREFILL_TOKENS = 8192
@@ -42,8 +41,8 @@ _HEAD_TRY_EVERY = 4  # bursts, since a try reads the whole output head
 _BURST = RECENT // (1 + MAX_DRAFT)
 
 
-def kernels_serve(device: torch.device, dtype: torch.dtype) -> bool:
-    return dtype != torch.float64 and reason_against_triton(device) is None
+def kernels_serve(config: Any, cache: Cache) -> bool:
+    return reason_against_kernels(config, cache) is None
 
 
 def _routers_of(model: Any) -> tuple[Routers | None, str | None]:
@@ -77,6 +76,7 @@ class Engine:
         head: MultiTokenHead | None = None,
     ) -> None:
         self.device: torch.device = model.device
+        self._config = model.config
         self.cache = Cache(with_head(describe(model.config), head), dtype, self.device)
         self.weights_read = weights_read(model)
         routers, self.no_routes_reason = _routers_of(model)
@@ -84,7 +84,7 @@ class Engine:
         self.extra_tokens = 1 if routers and record_routes else 0  # that a row is fed, for `RouteTable`'s reason
         config = replace(config, max_new_tokens=config.max_new_tokens + self.extra_tokens)
         self.table = RowTable(config, model.config.get_text_config().vocab_size, self.device)
-        self.has_kernels = kernels_serve(self.device, dtype)
+        self.has_kernels = kernels_serve(model.config, self.cache)
         self.operations = operations(self.has_kernels)
         self._routing = Routing(routers, self.operations.gate) if routers else None
         self._routes = RouteTable(routers, self.table) if routers and record_routes else None
@@ -110,9 +110,7 @@ class Engine:
             return self.graphs.obstacle
         if self.device.type != "cuda":
             return "they need a CUDA device"
-        if self.cache.dtype == torch.float64:
-            return "the kernels do not compute in float64"
-        return reason_against_triton(self.device)
+        return reason_against_kernels(self._config, self.cache)
 
     @contextmanager
     def rollout(self, longest_prompt: int, max_new_tokens: int, max_rows: int, budget: int) -> Iterator[Scheduler]:

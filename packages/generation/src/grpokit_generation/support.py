@@ -2,17 +2,24 @@
 
 from typing import Any, cast
 
+import torch
 from torch import nn
 
+from grpokit_generation.cache import Cache
 from grpokit_generation.config import SamplingConfig
+from grpokit_generation.kernels.attention_tiles import fits_without_tensor_cores
+from grpokit_generation.kernels.gpu import gpu_of
 from grpokit_models import (
     ModelSpec,
     describe,
     is_eight_bit,
     reason_against_adapters,
     reason_against_recurrent_layers,
+    reason_against_triton,
     unwrap,
 )
+
+_TURING = (7, 5)  # There, the matmuls with dense weights go to cuBLAS.
 
 
 class Unsupported(Exception):
@@ -34,6 +41,21 @@ def reason_against_engine(model: nn.Module, config: SamplingConfig) -> str | Non
         )
     except Exception as error:  # Configs and adapters of unknown kinds fail in any way they like.
         return f"the engine could not inspect this model: {error!r:.300}"
+
+
+def reason_against_kernels(config: Any, cache: Cache) -> str | None:
+    if cache.dtype == torch.float64:
+        return "the kernels do not compute in float64"
+    if reason := reason_against_triton(cache.device, _TURING):
+        return reason
+    gpu = gpu_of(cache.device)
+    if gpu.tensor_cores:
+        return None
+    for pool in cache.key_pools:
+        group = config.get_text_config().num_attention_heads // pool.kv_heads
+        if not fits_without_tensor_cores(group, pool.head_dim, cache.dtype.itemsize, gpu):
+            return f"{group} query heads of {pool.head_dim} channels do not fit this GPU's shared memory"
+    return None
 
 
 def reason_against_graphs(model: nn.Module) -> str | None:

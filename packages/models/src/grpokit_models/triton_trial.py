@@ -16,14 +16,17 @@ _COMPILER_FIX = "Install gcc and Python's headers (on Debian: apt install gcc py
 
 
 @cache
-def reason_against_triton(device: torch.device) -> str | None:
-    """Why no kernel can run on `device`, or None. What the user can mend is also said in a warning, once."""
+def reason_against_triton(device: torch.device, least: tuple[int, int] = (8, 0)) -> str | None:
+    """Why no kernel can run on `device`, or None. What the user can mend is also said in a warning, once.
+
+    Below the default `least` compute capability, Triton's matmuls use no tensor cores.
+    """
     if device.type != "cuda":
         return f"the kernels need a CUDA GPU, and the device is {device}"
     if find_spec("triton") is None:
         return "Triton is not installed"
-    if (capability := torch.cuda.get_device_capability(device)) < (8, 0):
-        return f"the kernels need compute capability 8.0 (Ampere), and this GPU has {capability[0]}.{capability[1]}"
+    if (capability := torch.cuda.get_device_capability(device)) < least:
+        return "the kernels need compute capability {}.{}, and this GPU has {}.{}".format(*least, *capability)
     try:
         if (fault := _missing_tool()) is None:
             _launch(device)

@@ -1,14 +1,25 @@
 """The launch options with which a step's attention fits a GPU's shared memory and registers."""
 
 from grpokit_generation.kernels.gpu import Gpu
+from grpokit_generation.kernels.projection_tiles import power_of_two
 from grpokit_generation.pages import PAGE
 
 _LEAST_KEYS = 16
 _KEY_BYTES_A_WARP = 2**12
+LEAST_LINES = 16
+FEWEST_WIDE_QUERIES = 2
+
+
+def fits_without_tensor_cores(group: int, dim: int, itemsize: int, gpu: Gpu) -> bool:
+    """For `group` query heads to a key head. Shared memory then holds the queries in fp32, the keys and the values."""
+    lines = max(LEAST_LINES, power_of_two(group * FEWEST_WIDE_QUERIES))
+    return power_of_two(dim) * (4 * lines + 2 * _LEAST_KEYS * itemsize) <= gpu.shared_bytes
 
 
 def attention_tiles(lines: int, dim: int, itemsize: int, gpu: Gpu) -> dict[str, int]:
     """For programs that serve `lines` query heads of `dim` channels."""
+    if not gpu.tensor_cores:  # More keys or fewer warps would spill registers, and such a GPU has no pipelined loads.
+        return {"KEYS": _LEAST_KEYS, "num_warps": 8, "num_stages": 1}
 
     def fits(keys: int, in_flight: int) -> bool:
         """Shared memory holds tiles of keys and of values, the queries and their weights."""

@@ -121,7 +121,8 @@ def mix_experts(x: Tensor, routes: Tensor, shares: Tensor, weights: ExpertWeight
 
 def _mix(x: Tensor, routes: Tensor, shares: Tensor, weights: ExpertWeights, widths: Tensor | None, out: Tensor) -> None:
     (tokens, width), choices, experts = x.shape, routes.shape[1], len(weights.down.weight)
-    blocks = sort_into_blocks(routes, widths, experts, choose_rows(tokens, choices, experts, x.dtype.itemsize))
+    rows = choose_rows(tokens, choices, experts, x.dtype.itemsize == 2 and gpu_of(x.device).tensor_cores)
+    blocks = sort_into_blocks(routes, widths, experts, rows)
     gated = _matmul(x, weights.gate_up, blocks, weights.gate)
     parts = _matmul(gated, weights.down, blocks, None)
     _sum[tokens, -(-width // _SUMMED.value)](
@@ -154,7 +155,7 @@ def _matmul(x: Tensor, stacked: Stacked, blocks: Blocks, gate: Gate | None) -> T
     return out
 
 
-def choose_rows(tokens: int, choices: int, experts: int, itemsize: int) -> int:
+def choose_rows(tokens: int, choices: int, experts: int, tensor_cores: bool) -> int:
     """Room for twice an expert's even share, since each further block reads the weights again.
 
     A row that is not there costs only arithmetic, of which there is plenty to spare up to 32 rows.
@@ -162,7 +163,7 @@ def choose_rows(tokens: int, choices: int, experts: int, itemsize: int) -> int:
     if tokens <= 32:
         return 16
     wanted = min(tokens, max(32, 2 * tokens * choices // experts))
-    return min(1 << (wanted - 1).bit_length(), 128 if itemsize == 2 else 32)
+    return min(1 << (wanted - 1).bit_length(), 128 if tensor_cores else 32)
 
 
 @cache
@@ -171,6 +172,8 @@ def choose_tiles(rows: int, size: int, depth: int, itemsize: int, gpu: Gpu) -> T
 
     Several programs share an SM, and one streams weights while another looks up its rows.
     """
+    if not gpu.tensor_cores:  # More inputs would spill registers.
+        return Tiles(64, 32, 8, 1)
     inputs = 128 // itemsize
     if rows >= 64 and size >= 128:
         return Tiles(128, inputs, rows // 16, 4 if gpu.roomy and rows == 64 else 3)

@@ -21,4 +21,5 @@ def gpu_of(device: torch.device) -> Gpu:
     if device.type != "cuda":  # Triton's interpreter
         return Gpu(8, 99 * 1024)
     properties = torch.cuda.get_device_properties(device)
-    return Gpu(properties.multi_processor_count, properties.shared_memory_per_block_optin, properties.major >= 8)
+    from_ampere_on = torch.cuda.get_device_capability(device) >= (8, 0)
+    return Gpu(properties.multi_processor_count, properties.shared_memory_per_block_optin, from_ampere_on)

@@ -15,6 +15,7 @@ import triton.language as tl
 from torch import Tensor
 
 from grpokit_generation.cache import Pool
+from grpokit_generation.kernels.attention_tiles import FEWEST_WIDE_QUERIES
 from grpokit_generation.kernels.gpu import gpu_of
 from grpokit_generation.kernels.records import MAX_DRAFT, PAGE, RECORD, SHARED
 from grpokit_generation.rows import RowTable
@@ -112,7 +113,8 @@ def queries_a_span(pool: Pool, step: Step) -> int:
     """A token with all its drafts, unless their heads are too wide for one program's registers."""
     if not step.wide:
         return 1
-    return 1 + MAX_DRAFT.value if pool.head_dim <= 256 else 2
+    has_room = pool.head_dim <= 256 and gpu_of(step.slots.device).tensor_cores
+    return 1 + MAX_DRAFT.value if has_room else FEWEST_WIDE_QUERIES
 
 
 def divide(pool: Pool, table: RowTable, step: Step) -> Spans:
