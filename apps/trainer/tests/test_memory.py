@@ -1,5 +1,6 @@
 import gc
 from dataclasses import replace
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -43,6 +44,42 @@ FOOTPRINT = Footprint(
 )
 def test_layers_are_checkpointed_only_as_memory_needs(tmp_path, room, longest, settings, plan):
     assert choose_plan(FOOTPRINT, room, longest, 10**6, 16384, GRPOConfig(str(tmp_path), **settings)) == plan
+
+
+@pytest.mark.parametrize(
+    ("longest", "host", "settings", "offloaded"),
+    [
+        (1000, 10**9, {}, False),
+        (1001, 10**9, {}, True),
+        (1001, 10_010, {}, True),
+        (1001, 10_009, {}, False),
+        (1001, 10_010, {"token_budget": 2000}, False),
+        (1001, 10**9, {"gradient_checkpointing": False}, False),
+        (1001, 10**9, {"gradient_checkpointing_kwargs": {"offload": False}}, False),
+    ],
+)
+def test_the_host_takes_the_inputs_of_a_row_that_fits_no_other_way(tmp_path, longest, host, settings, offloaded):
+    args = GRPOConfig(str(tmp_path), **settings)
+    assert choose_plan(FOOTPRINT, 1000 + 1000 * 210, longest, 10**6, 16384, args, host).offloaded == offloaded
+
+
+def test_a_step_that_runs_out_of_memory_ends_on_the_host_with_the_same_result(make_trainer, monkeypatch, capsys):
+    plain, tight = make_trainer(), make_trainer(max_memory_gib=0.25)
+    plain.train()
+    loss, save_on_cpu = Policy.loss, Mock(wraps=torch.autograd.graph.save_on_cpu)
+
+    def tight_loss(self, micro):
+        result = loss(self, micro)
+        if not save_on_cpu.called:
+            raise torch.OutOfMemoryError("no room")
+        return result
+
+    tight.algorithm.updater.planner._host_room = 2**30
+    monkeypatch.setattr(torch.autograd.graph, "save_on_cpu", save_on_cpu)
+    monkeypatch.setattr(Policy, "loss", tight_loss)
+    tight.train()
+    torch.testing.assert_close(flat(tight.model), flat(plain.model), rtol=0, atol=1e-6)
+    assert "2 of 2 layers checkpointed with their inputs on the host" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(("efficient", "plan"), [(8000, Plan(8250, 6)), (10**5, Plan(16384, 10))])

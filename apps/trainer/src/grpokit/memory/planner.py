@@ -1,4 +1,4 @@
-"""Fit each step into memory: tokens per forward pass, layers to checkpoint, and the size of the rollout's cache.
+"""Fit each step into memory: tokens per forward pass, layers to checkpoint or offload, and the rollout's cache.
 
 No choice made here changes a completion or a gradient.
 """
@@ -48,17 +48,26 @@ _RUNS_AGAIN = "The %s ran out of memory, and runs again with a smaller plan and 
 class Plan:
     token_budget: int
     checkpointed_layers: int
+    offloaded: bool = False  # whether the checkpointed layers' inputs wait on the host
 
 
-def choose_plan(footprint: Footprint, room: float, longest_row: int, total: int, ample: int, args: GRPOConfig) -> Plan:
-    """Checkpoint as few layers as leave room for an efficient pass, then fill the room with tokens."""
+def choose_plan(
+    footprint: Footprint, room: float, longest_row: int, total: int, ample: int, args: GRPOConfig, host_room: float = 0
+) -> Plan:
+    """Checkpoint as few layers as leave room for an efficient pass, then fill the room with tokens.
+
+    The host holds layers' inputs only for a row that would not fit otherwise.
+    """
     wanted = max(longest_row, min(total, args.token_budget or min(footprint.efficient_tokens, ample)))
     layers = settings.checkpointed_layers(args, footprint.layers)
     if layers is None:
         fitting = (n for n in range(footprint.layers) if footprint.tokens_within(room, n) >= wanted)
         layers = next(fitting, footprint.layers)
-    token_budget = args.token_budget or max(longest_row, min(ample, footprint.tokens_within(room, layers)))
-    return Plan(token_budget, layers)
+    tokens = footprint.tokens_within(room, layers)
+    token_budget = args.token_budget or max(longest_row, min(ample, tokens))
+    on_host = max(token_budget, longest_row) * layers * footprint.layer_input_per_token
+    may_offload = "offload" not in settings.mapping(args.activation_checkpointing_kwargs)
+    return Plan(token_budget, layers, may_offload and tokens < longest_row and 0 < on_host <= host_room)
 
 
 def has_hard_limit(device: torch.device, args: GRPOConfig) -> bool:
@@ -71,9 +80,13 @@ def capacity_of(device: torch.device, args: GRPOConfig) -> float:
         allowed = total * torch.cuda.get_per_process_memory_fraction(device)
         capacity = min(free + torch.cuda.memory_reserved(device), allowed)
     else:
-        # Not what happens to be free: that would make the rounding, and so a resumed run, depend on other programs.
-        capacity = _CPU_SHARE * psutil.virtual_memory().total / int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+        capacity = _host_capacity()
     return min(capacity, (args.max_memory_gib or float("inf")) * GIB)
+
+
+def _host_capacity() -> float:
+    """Not what happens to be free: that would make the rounding, and so a resumed run, depend on other programs."""
+    return _CPU_SHARE * psutil.virtual_memory().total / int(os.environ.get("LOCAL_WORLD_SIZE", 1))
 
 
 def _sequence_lengths(rows: Sequence[Row]) -> tuple[int, ...]:
@@ -107,7 +120,9 @@ class Planner:
         self._transient = transient_bytes(model, shards)
         self._trust = {"rollout": Trust(), "update": Trust()}
         self.announced = False
-        self._checkpointed: int | None = None
+        # torch rounds pinned memory up to a power of two, and keeps it.
+        self._host_room = _host_capacity() / 2 if self._on_gpu else 0
+        self._checkpointed: tuple[int, bool] | None = None
         self._checkpoint(settings.checkpointed_layers(args, footprint.layers) or 0)
 
     def sampling_with(self, sampler: Sampler, args: GRPOConfig) -> "Planner":
@@ -181,7 +196,7 @@ class Planner:
         """Each attempt starts from no gradients, with fewer tokens a pass or more layers checkpointed than the last."""
         while True:
             plan = self._plan(rows)
-            self._checkpoint(plan.checkpointed_layers)
+            self._checkpoint(plan.checkpointed_layers, plan.offloaded)
             if torch.is_grad_enabled():
                 self._announce(plan)
                 clear_gradients(self._model)
@@ -211,7 +226,7 @@ class Planner:
         footprint = self._footprint
         if footprint.tokens_per_sequence:
             footprint = replace(footprint, sequences=_sequence_lengths(rows))
-        return choose_plan(footprint, self._room("update"), least, sum(lengths), ample, self._args)
+        return choose_plan(footprint, self._room("update"), least, sum(lengths), ample, self._args, self._host_room)
 
     def _backing_off(self, stage: str, cause: str) -> Iterator[None]:
         """Plan for less memory at each turn, until the caller finds its plan changed. Raises if it never does."""
@@ -246,15 +261,15 @@ class Planner:
         fixed = min(usable, self._footprint.gradients + self._footprint.head_fixed)
         return fixed + self._trust[stage].share * (usable - fixed)
 
-    def _checkpoint(self, layers: int) -> None:
-        if layers != self._checkpointed:
-            options = settings.mapping(self._args.activation_checkpointing_kwargs)
+    def _checkpoint(self, layers: int, offload: bool = False) -> None:
+        if (layers, offload) != self._checkpointed:
+            options = {"offload": offload} | settings.mapping(self._args.activation_checkpointing_kwargs)
             every = options.pop("every_n_layers", 1)
             text, towers = layers_of(self._model)
             # A tower's activations are in no plan, so they go when nothing else is left.
             chosen = text[: layers * every : every] + (towers if layers >= len(text) else [])
             enable_checkpointing(self._model, layers=chosen, **options)
-            self._checkpointed = layers
+            self._checkpointed = layers, offload
 
     def _announce(self, plan: Plan) -> None:
         if not self.announced and self._args.process_index == 0:
@@ -262,8 +277,9 @@ class Planner:
             tqdm.write(f"Memory plan for {self._capacity() / GIB:.1f} GiB: {self._words(plan)}.", file=sys.stderr)
 
     def _words(self, plan: Plan) -> str:
+        where = " with their inputs on the host" if plan.offloaded else ""
         return (
             f"up to {plan.token_budget:,} tokens a pass, "
-            f"{plan.checkpointed_layers} of {self._footprint.layers} layers checkpointed, "
+            f"{plan.checkpointed_layers} of {self._footprint.layers} layers checkpointed{where}, "
             f"a rollout cache of up to {(self._sampler.max_cache_bytes or 0) / GIB:.1f} GiB"
         )
