@@ -71,7 +71,7 @@ def quantization_config(job: Job, args: GRPOConfig) -> BitsAndBytesConfig | None
         return BitsAndBytesConfig(load_in_8bit=True)
     dtype: str | torch.dtype | None = job.dtype
     if dtype in (None, "auto"):
-        dtype = load_config(job.model_name_or_path, args).dtype
+        dtype = torch.float16 if args.fp16 else load_config(job.model_name_or_path, args).dtype
     return BitsAndBytesConfig(
         load_in_4bit=True,
         bnb_4bit_compute_dtype=dtype,

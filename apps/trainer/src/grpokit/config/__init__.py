@@ -25,6 +25,7 @@ _DERIVED = (
     "steps_per_generation",
     *_BEST_METRIC,
 )
+_FIRST_TENSOR_CORES = (7, 0)
 _METRIC_SCHEDULERS = ("reduce_lr_on_plateau", "greedy")
 _SCALE_ALIASES: dict[object, str] = {True: "group", "true": "group", False: "none", "false": "none"}
 
@@ -37,6 +38,7 @@ class GRPOConfig(Fields):
     """
 
     _mode_is_default = False  # whether the "mode" in lr_scheduler_kwargs was derived
+    fp16_is_default = False  # whether it was chosen for the GPU, and so may be dropped for the model
 
     def __post_init__(self) -> None:
         checks.check_json(self, self._VALID_DICT_FIELDS)
@@ -135,6 +137,7 @@ class GRPOConfig(Fields):
     def _settle_precision(self) -> None:
         if not torch.accelerator.is_available():
             self.use_cpu = True
+        is_unset, self.fp16 = self.fp16 is None, bool(self.fp16)
         if self.bf16 is not None:
             return
         launched = os.environ.get("ACCELERATE_MIXED_PRECISION", "no")
@@ -144,6 +147,8 @@ class GRPOConfig(Fields):
             # Half precision is about ten times slower than fp32 on most CPUs, and older GPUs only emulate bf16.
             on_gpu = torch.cuda.is_available() and not self.use_cpu
             self.bf16 = on_gpu and torch.cuda.is_bf16_supported(including_emulation=False)
+            if is_unset and on_gpu and not self.bf16:
+                self.fp16 = self.fp16_is_default = torch.cuda.get_device_capability() >= _FIRST_TENSOR_CORES
         elif launched in ("bf16", "fp16"):
             self.bf16 = launched == "bf16"
             self.fp16 = launched == "fp16"

@@ -291,6 +291,7 @@ class Fields(EngineFields, ObjectiveFields, EvaluationFields, TrainerFields, Tra
     logging_steps: float = option(10, "Log every this many steps, or every this share of the run if below 1.")
     remove_unused_columns: bool = option(False, "Keep the dataset's other columns from the reward functions.")
     bf16: bool | None = switch("bf16", "Compute in bfloat16. Default: on a GPU that has it, unless fp16 is set.")  # type: ignore[assignment]
+    fp16: bool | None = switch("fp16", "Compute in float16, with loss scaling. Default: on a GPU without bfloat16.")  # type: ignore[assignment]
     use_liger_kernel: bool | None = switch(  # type: ignore[assignment]
         "use_liger_kernel", "Liger's kernels and fused layers. Default: on a GPU, where they fit."
     )

@@ -136,8 +136,7 @@ def _prepare(model: Model, args: GRPOConfig) -> None:
     text_config = model.config.get_text_config()
     if getattr(text_config, "attn_logit_softcapping", None) and text_config._attn_implementation == "sdpa":
         model.set_attn_implementation("eager")  # SDPA drops the soft-cap, and every path must compute the same model.
-    precision.widen(model, args)
-    precision.reconcile(model, args)
+    precision.prepare(model, args)
 
 
 def _check_trainable(model: Model) -> None:

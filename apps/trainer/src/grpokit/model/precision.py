@@ -8,11 +8,42 @@ from peft import PeftModel, set_peft_model_state_dict
 from torch import Tensor, nn
 
 from grpokit.config import GRPOConfig, settings
+from grpokit.config.sharding import sharding
 from grpokit.model.places import Model
+from grpokit_checkpointing import autocast
+from grpokit_models import probe_tokens, run_probe
 
 logger = logging.getLogger("grpokit")
 
 HALF = (torch.float16, torch.bfloat16)
+_PROBE_TOKENS = 16
+_OVERFLOW = "this model's activations overflow float16"
+
+
+def prepare(model: Model, args: GRPOConfig) -> None:
+    """Give the weights their dtypes, and the config the autocast that they need."""
+    widen(model, args)
+    _reconcile(model, args)
+    if args.fp16 and args.fp16_is_default and _overflows(model, args):
+        if model.dtype == torch.float16:
+            raise ValueError(f"Drop --dtype, or the dtype in model_init_kwargs, to load float32 weights: {_OVERFLOW}.")
+        logger.warning("fp16 is off, which is slower: %s.", _OVERFLOW)
+        args.fp16, args.mixed_precision = False, "no"
+        _reconcile(model, args)
+
+
+def _overflows(model: Model, args: GRPOConfig) -> bool:
+    """Gemma 3 is known for that."""
+
+    def check() -> str | None:
+        tokens = probe_tokens(model, 1, _PROBE_TOKENS)
+        logits = model(input_ids=tokens, attention_mask=torch.ones_like(tokens), use_cache=False).logits
+        return None if logits.isfinite().all() else _OVERFLOW
+
+    if model.device.type == "cpu" and not sharding(args) and not hasattr(model, "hf_device_map"):
+        model.to(args.device)  # The Trainer would do so next.
+    with autocast(model.device, torch.float16):
+        return run_probe(model, check) == _OVERFLOW
 
 
 def widen(model: Model, args: GRPOConfig) -> None:
@@ -40,7 +71,7 @@ def fits_in(tensor: Tensor, dtype: torch.dtype) -> bool:
     return tensor.dtype == dtype or torch.equal(tensor.to(dtype).to(tensor.dtype), tensor)
 
 
-def reconcile(model: Model, args: GRPOConfig) -> None:
+def _reconcile(model: Model, args: GRPOConfig) -> None:
     """LoRA's matrices cast their own inputs. Any other fp32 weight on a half-precision base needs autocast."""
     if not isinstance(model, PeftModel) or model.dtype not in HALF:
         return

@@ -54,9 +54,10 @@ class FiniteGradients:
             return False  # Under fp16 an overflow is routine: the loss scaler skips the step, and lowers its scale.
         self._in_a_row += 1
         if self._in_a_row >= _MOST_SKIPS:
+            fix = "fp16=False, as float16 may overflow, or " if scaler else ""
             raise FloatingPointError(
                 f"The gradient was NaN or infinite in {_MOST_SKIPS} steps in a row, up to step {step}. None of them "
-                "reached the weights. Start again from an earlier checkpoint's model, with a lower learning_rate."
+                f"reached the weights. Start again from an earlier checkpoint's model, with {fix}a lower learning_rate."
             )
         logger.warning("Step %d is skipped: its gradient is NaN or infinite.", step)
         return False
