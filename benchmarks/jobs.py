@@ -19,6 +19,9 @@ class Job:
     short_warm_up: bool = False  # whether the first step's completions stop early
     settings: dict[str, Any] = field(default_factory=dict)  # more fields of GRPOConfig
     lora: bool = False
+    four_bit: bool = False
+    as_a_t4: bool = False  # in fp16
+    card_gib: float | None = None  # a hard cap on the GPU's memory, once the model is loaded
     slow_reward: bool = False
     liger_layers: bool = False
     no_cudnn_attention: bool = False

@@ -5,14 +5,16 @@ The completions are random tokens handed to the trainer in place of a rollout, s
 
 import argparse
 import tempfile
+from functools import partial
 from typing import Any
 from unittest.mock import patch
 
 import torch
 from peft import LoraConfig
 
+from benchmarks.small_card import in_four_bits
 from benchmarks.step_run import make_tokenizer, token_reward
-from benchmarks.workloads import MODELS, build_model
+from benchmarks.workloads import MODELS, build_model, placement
 from grpokit import GRPOConfig, GRPOTrainer
 from grpokit_generation import Completion, Sampler
 
@@ -22,6 +24,7 @@ def main() -> None:
     parser.add_argument("--model", choices=MODELS, default="qwen2.5-7b")
     parser.add_argument("--tokens", type=int, default=16384)
     parser.add_argument("--cap", type=float, default=24, help="GiB")
+    parser.add_argument("--four-bit", action="store_true", help="QLoRA")
     options = parser.parse_args()
     on_gpu, vocab_size = torch.cuda.is_available(), MODELS[options.model]["vocab_size"]
 
@@ -29,7 +32,8 @@ def main() -> None:
         rows = torch.randint(vocab_size, (8, options.tokens)).tolist()
         return [[Completion(tuple(row), (0.0,) * len(row), finished=False) for row in rows]]
 
-    model = build_model(options.model, torch.bfloat16 if on_gpu else torch.float32, "cuda" if on_gpu else "cpu")
+    build = partial(build_model, options.model, *placement())
+    model = in_four_bits(build()) if options.four_bit else build()
     adapter = LoraConfig(task_type="CAUSAL_LM", r=16, target_modules="all-linear")
     with tempfile.TemporaryDirectory() as folder, patch.object(Sampler, "sample", random_group):
         settings = {"max_steps": 1, "logging_steps": 1, "save_strategy": "no", "disable_tqdm": True}

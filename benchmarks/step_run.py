@@ -6,6 +6,7 @@ import tempfile
 import time
 from contextlib import ExitStack
 from dataclasses import dataclass
+from functools import partial
 from importlib import import_module
 from itertools import pairwise
 from typing import Any
@@ -16,7 +17,7 @@ from peft import LoraConfig
 from tokenizers import Tokenizer, models, pre_tokenizers
 from transformers import PreTrainedModel, PreTrainedTokenizerFast, PrinterCallback, TrainerCallback
 
-from benchmarks import tool_use, trl_setup, unsloth_setup
+from benchmarks import small_card, tool_use, trl_setup, unsloth_setup
 from benchmarks.floor import device_name
 from benchmarks.image_inputs import with_images
 from benchmarks.jobs import LORA_RANK, Job, Timings
@@ -67,8 +68,10 @@ def make_prompts(workload: StepWorkload, count: int, vocab_size: int) -> Dataset
     return Dataset.from_dict({"prompt": texts})
 
 
-def stopping_model(workload: StepWorkload) -> PreTrainedModel:
-    model = build_model(workload.model, *placement(), workload.layers)
+def stopping_model(workload: StepWorkload, dtype: torch.dtype | None = None, four_bit: bool = False) -> PreTrainedModel:
+    usual, device = placement()
+    build = partial(build_model, workload.model, dtype or usual, device, workload.layers)
+    model = small_card.in_four_bits(build()) if four_bit else build()
     model.generation_config.eos_token_id = list(workload.stop_token_ids)
     return model
 
@@ -84,7 +87,11 @@ def measure(job: Job) -> Run:
     workload, tokenizer = job.workload, make_tokenizer(job.workload.vocab_size)
     if job.no_cudnn_attention:
         torch.backends.cuda.enable_cudnn_sdp(False)
+    if job.as_a_t4:
+        small_card.choose_as_a_t4()
     model, adapter = _model_and_adapter(job, tokenizer)
+    if job.card_gib:
+        small_card.cap_memory(job.card_gib)
     count = workload.prompts * (job.warm_ups + job.steps)
     dataset, processing = make_prompts(workload, count, workload.vocab_size), tokenizer
     if workload.image_pixels:
@@ -123,7 +130,7 @@ def measure(job: Job) -> Run:
 def _model_and_adapter(job: Job, tokenizer: PreTrainedTokenizerFast) -> tuple[Any, LoraConfig | None]:
     if job.library == "unsloth":
         return unsloth_setup.load(job, tokenizer), None
-    model = stopping_model(job.workload)
+    model = stopping_model(job.workload, torch.float16 if job.as_a_t4 else None, job.four_bit)
     if job.liger_layers:
         from liger_kernel.transformers import _apply_liger_kernel_to_instance
 
@@ -144,7 +151,8 @@ def _settings(job: Job) -> dict[str, Any]:
         "num_generations": workload.generations,
         "max_completion_length": workload.max_completion,
         "max_steps": job.warm_ups + job.steps,
-        "bf16": on_gpu,
+        "bf16": on_gpu and not job.as_a_t4,
+        "fp16": job.as_a_t4,
         "use_cpu": not on_gpu,
         "logging_steps": 1,
         "save_strategy": "no",

@@ -94,6 +94,7 @@ def job_for(name: str, workload: StepWorkload, earlier: dict[str, Result], optio
         short_warm_up=options.short_warm_up and library == "grpokit",
         settings=settings,
         lora=contender.lora,
+        card_gib=options.card_gib,
         **dict.fromkeys(contender.switches, True),
     )
 
@@ -143,7 +144,7 @@ def compare(workload: str, results: dict[str, Result]) -> None:
                 print(f"{workload}, {name}: {seconds[name] / seconds[ours.baseline]:.2f}x the time of {ours.baseline}")
             continue
         for rival in ("trl", "unsloth"):
-            alike = [peer for peer in results if CONTENDERS[peer].lora == ours.lora]
+            alike = [peer for peer in results if CONTENDERS[peer].trains_as(ours)]
             if peers := [peer for peer in alike if CONTENDERS[peer].library == rival]:
                 best = min(peers, key=seconds.__getitem__)
                 speed = seconds[best] / seconds[name]
@@ -159,6 +160,7 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--trl-steps", type=positive, default=2, help="timed steps for TRL")
     parser.add_argument("--short-warm-up", action="store_true", help="grpokit's first completions stop early")
     parser.add_argument("--cap", type=float, help="GiB for the capped contenders, in place of measuring trl's peak")
+    parser.add_argument("--card-gib", type=float, help="a hard cap on the GPU's memory, for every contender")
     parser.add_argument("--settings", type=json.loads, default={}, help="more GRPOConfig fields for grpokit, as JSON")
     parser.add_argument("--rival-settings", type=json.loads, default={}, help="the same for TRL and Unsloth")
     parser.add_argument("--timeout", type=float, help="seconds after which a contender is stopped")

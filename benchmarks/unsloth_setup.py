@@ -43,7 +43,7 @@ def load(job: Job, tokenizer: PreTrainedTokenizerFast) -> Any:
         str(job.model_folder),
         max_seq_length=workload.prompt_tokens + workload.max_completion,
         dtype=dtype,
-        load_in_4bit=False,
+        load_in_4bit=job.four_bit,
         fast_inference=False,
         use_gradient_checkpointing=checkpointing,
     )
