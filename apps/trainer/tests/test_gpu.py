@@ -37,6 +37,21 @@ def test_bf16_error_is_no_worse_than_eager_autocasts(make_trainer, caplog, famil
     assert ours < 1.5 * theirs, f"ours {ours:.3g}, eager {theirs:.3g}"
 
 
+@pytest.mark.filterwarnings("error:Decoding runs")
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_qlora_learns_on_every_fast_path(make_trainer, in_four_bits, dtype):
+    reward = Recorder(lambda _, ids: sum(token > 17 for token in ids) / len(ids))
+    model, _ = in_four_bits(make_model("qwen3", **WIDER, initializer_range=0.02).to("cuda", dtype))
+    run = {"optim": "adamw_torch_fused", "learning_rate": 1e-2, "max_steps": 20, "per_device_train_batch_size": 32}
+    adapter = LoraConfig(task_type="CAUSAL_LM", target_modules="all-linear")
+    precision = {"bf16": dtype == torch.bfloat16, "fp16": dtype == torch.float16}
+    trainer = make_trainer(model, reward, peft_config=adapter, **precision, **run)
+    trainer.train()
+    assert {name for name, reason in trainer.fast_paths.items() if reason} <= {"Liger's layer kernels"}
+    rewards = [entry["reward"] for entry in trainer.state.log_history if "reward" in entry]
+    assert sum(rewards[-3:]) / 3 > sum(rewards[:3]) / 3 + 0.1
+
+
 @pytest.mark.filterwarnings("error:Decoding runs", "error:The gated delta rule")
 @pytest.mark.parametrize("family", ["qwen3_moe", "gpt_oss", "qwen3_5_text", "gemma4_text"])
 def test_newer_families_learn_on_their_fast_paths(make_trainer, family):

@@ -54,8 +54,13 @@ def test_faults_of_a_stream_are_named(make_trainer):
         make_trainer(rows=stream(["a", "b", ""]), max_steps=2, shuffle_dataset=False).train()
 
 
-def test_qlora_gets_the_gradient_of_the_dequantized_model_and_leaves_the_base_alone(make_trainer, model_folder):
+@pytest.mark.parametrize("fused", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_qlora_gets_the_gradient_of_the_dequantized_model_and_leaves_the_base_alone(
+    make_trainer, model_folder, monkeypatch, kernels, fused
+):
     bitsandbytes = pytest.importorskip("bitsandbytes")
+    if fused:
+        monkeypatch.setattr("grpokit_packing.layers.kernels_serve", lambda _: True)
     reward, adapter = (
         Recorder(),
         LoraConfig(task_type="CAUSAL_LM", target_modules="all-linear", init_lora_weights=False),
@@ -80,6 +85,7 @@ def test_qlora_gets_the_gradient_of_the_dequantized_model_and_leaves_the_base_al
         sgd_step(expected, reward.rows(call), trainer.args, reference=start)
     assert update_error(dequantized(), expected, start) < 2e-5
     assert len(packed) == 14
+    assert not fused or trainer.fast_paths["Fused layers"] is None
     assert all(torch.equal(packed[name].data, weight) for name, weight in before.items())
     assert trainer.fast_paths["Packing"] is trainer.fast_paths["Rollout engine"] is None
 
