@@ -38,7 +38,7 @@ class FourBit:
         """`x @ weight.T + bias`. For few rows, bitsandbytes makes no dense copy."""
         from bitsandbytes import matmul_4bit
 
-        return matmul_4bit(x, self.packed, self.state, bias=bias)
+        return matmul_4bit(x, self.packed.t(), self.state, bias=bias)  # Before 0.50 it must be transposed.
 
 
 def read_four_bit(module: Any) -> FourBit | None:
