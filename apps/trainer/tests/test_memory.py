@@ -79,6 +79,7 @@ def test_a_step_that_runs_out_of_memory_ends_on_the_host_with_the_same_result(ma
     monkeypatch.setattr(Policy, "loss", tight_loss)
     tight.train()
     torch.testing.assert_close(flat(tight.model), flat(plain.model), rtol=0, atol=1e-6)
+    save_on_cpu.assert_called_with(pin_memory=False)
     assert "2 of 2 layers checkpointed with their inputs on the host" in capsys.readouterr().err
 
 

@@ -20,6 +20,7 @@ class Recompute:
 
     reentrant: bool
     offload: bool
+    pin_memory: bool
     torch_options: dict[str, Any]
 
     def __call__(
@@ -38,7 +39,7 @@ class Recompute:
         call, tensors = _lift_tensors(forward, args, kwargs, nested=self.reentrant)
         if not any(t.requires_grad for t in tensors) and not any(p.requires_grad for p in layer.parameters()):
             return forward(*args, **kwargs)
-        with torch.autograd.graph.save_on_cpu(pin_memory=True) if self.offload else nullcontext():
+        with torch.autograd.graph.save_on_cpu(pin_memory=self.pin_memory) if self.offload else nullcontext():
             if not self.reentrant:
                 return checkpoint(call, *tensors, use_reentrant=False, **self.torch_options)
             shared = _shared_tensors(args, kwargs)

@@ -19,13 +19,15 @@ def enable_checkpointing(
     reentrant: bool = False,
     layers: LayerChoice = None,
     offload: bool = False,
+    pin_memory: bool = True,
     **checkpoint_kwargs: Any,
 ) -> None:
     """Recompute layers in the backward pass, whenever gradients are on, in train and eval mode alike.
 
     `layers` is None for all of `checkpointable_layers(model)`, a count of the first ones, indices, or modules.
-    `offload` keeps the layers' inputs in host memory. `checkpoint_kwargs` are transformers' `use_reentrant` and
-    `every_n_layers`, and the options of `torch.utils.checkpoint.checkpoint`.
+    `offload` keeps the layers' inputs in host memory. `pin_memory` makes that faster, but torch rounds each pinned
+    block up to a power of two and keeps it. `checkpoint_kwargs` are transformers' `use_reentrant` and `every_n_layers`,
+    and the options of `torch.utils.checkpoint.checkpoint`.
 
     This replaces any earlier setting, transformers' own included.
     """
@@ -33,7 +35,7 @@ def enable_checkpointing(
     stride = checkpoint_kwargs.pop("every_n_layers", 1)
     if type(stride) is not int or stride < 1:
         raise ValueError(f"every_n_layers={stride!r} is not a stride: pass an integer, 1 or more.")
-    recompute = _validated(reentrant, offload, checkpoint_kwargs)
+    recompute = _validated(reentrant, offload, pin_memory, checkpoint_kwargs)
     chosen = set(choose_layers(model, layers)[::stride])
 
     disable_checkpointing(model)
@@ -94,11 +96,12 @@ def _install(module: nn.Module, chosen: set[nn.Module], recompute: Recompute) ->
     return False
 
 
-def _validated(reentrant: bool, offload: bool, options: dict[str, Any]) -> Recompute:
+def _validated(reentrant: bool, offload: bool, pin_memory: bool, options: dict[str, Any]) -> Recompute:
     use_reentrant = options.pop("use_reentrant", None)
     if use_reentrant is None:
         use_reentrant = reentrant
-    for name, value in {"reentrant": reentrant, "use_reentrant": use_reentrant, "offload": offload}.items():
+    switches = {"reentrant": reentrant, "use_reentrant": use_reentrant, "offload": offload, "pin_memory": pin_memory}
+    for name, value in switches.items():
         if not isinstance(value, bool):
             raise TypeError(f"{name}={value!r} is not a switch: pass True or False.")
     if reentrant and not use_reentrant:
@@ -112,4 +115,4 @@ def _validated(reentrant: bool, offload: bool, options: dict[str, Any]) -> Recom
             f"{'Reentrant' if use_reentrant else 'Non-reentrant'} checkpointing has no option {', '.join(unknown)}. "
             f"It takes {', '.join(sorted(known | {'every_n_layers', 'layers', 'offload', 'use_reentrant'}))}."
         )
-    return Recompute(use_reentrant, offload, options)
+    return Recompute(use_reentrant, offload, pin_memory, options)

@@ -120,7 +120,6 @@ class Planner:
         self._transient = transient_bytes(model, shards)
         self._trust = {"rollout": Trust(), "update": Trust()}
         self.announced = False
-        # torch rounds pinned memory up to a power of two, and keeps it.
         self._host_room = _host_capacity() / 2 if self._on_gpu else 0
         self._checkpointed: tuple[int, bool] | None = None
         self._checkpoint(settings.checkpointed_layers(args, footprint.layers) or 0)
@@ -263,7 +262,9 @@ class Planner:
 
     def _checkpoint(self, layers: int, offload: bool = False) -> None:
         if (layers, offload) != self._checkpointed:
-            options = {"offload": offload} | settings.mapping(self._args.activation_checkpointing_kwargs)
+            options = settings.mapping(self._args.activation_checkpointing_kwargs)
+            if offload:  # Over passes of many lengths, pinned memory would grow to four times what one needs.
+                options = {"offload": True, "pin_memory": False} | options
             every = options.pop("every_n_layers", 1)
             text, towers = layers_of(self._model)
             # A tower's activations are in no plan, so they go when nothing else is left.
