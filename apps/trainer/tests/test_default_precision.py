@@ -1,12 +1,15 @@
 """The precision that a card gets by default, and a model that cannot take it."""
 
 import copy
+import math
+import shutil
 from unittest.mock import patch
 
 import pytest
 import torch
 from peft import LoraConfig
 from tiny import Recorder, make_model, sgd_step, update_error
+from transformers import BitsAndBytesConfig
 
 from grpokit import GRPOConfig
 
@@ -76,6 +79,38 @@ def test_a_model_that_overflows_it_trains_exactly_in_fp32(on_a_t4, caplog):
     assert update_error(model, exact, start) < 1e-3
     assert (trainer.args.fp16, trainer.accelerator.mixed_precision, trainer.accelerator.scaler) == (False, "no", None)
     assert "fp16 is off" in caplog.text
+
+
+def test_its_four_bit_layers_leave_fp16_too(on_a_t4, model_folder, tmp_path):
+    folder = shutil.copytree(model_folder, tmp_path / "overflowing")
+    overflowing().save_pretrained(folder)
+    quantization = BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_compute_dtype=torch.float16)
+    trainer = on_a_t4(str(folder), peft_config=LoraConfig(), quantization_config=quantization)
+    trainer.train()
+    assert trainer.fast_paths["Packing"] is trainer.fast_paths["Rollout engine"] is None
+    assert 0 < trainer.state.log_history[0]["grad_norm"] < math.inf
+    assert trainer.model.config.quantization_config.bnb_4bit_compute_dtype == torch.float32
+
+
+def test_fp16_that_was_asked_for_stays_with_a_warning(make_trainer, caplog):
+    assert make_trainer(overflowing(), fp16=True, use_cpu=True).args.fp16
+    assert "overflow float16. If training fails" in caplog.text
+
+
+def test_bf16_weights_are_named_as_slow(on_a_t4, caplog):
+    on_a_t4(make_model().bfloat16(), peft_config=LoraConfig())
+    assert "--dtype float16" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("first", "assigned", "expected"),
+    [("fp16", {"bf16": True}, "bf16"), ("fp16", {"fp16": False}, "no"), ("bf16", {"fp16": True}, "fp16")],
+)
+def test_a_precision_that_is_assigned_later_wins(tmp_path, first, assigned, expected):
+    args = GRPOConfig(str(tmp_path), use_cpu=True, **{first: True})
+    vars(args).update(assigned)
+    args.settle()
+    assert (args.bf16, args.fp16, args.mixed_precision) == (expected == "bf16", expected == "fp16", expected)
 
 
 def test_its_fp16_weights_are_refused(on_a_t4):

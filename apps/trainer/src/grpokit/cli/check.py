@@ -154,7 +154,7 @@ def _faults(found: Rehearsal, args: GRPOConfig) -> Iterator[str]:
             "completions above, then try an easier or harder task, partial credit, or a larger --num_generations."
         )
     elif not math.isfinite(found.gradient_norm):
-        yield "The gradient is NaN or infinite. Use --dtype float32 or bfloat16, and not --fp16."
+        yield "The gradient is NaN or infinite. Use --dtype float32 or bfloat16, and --no_fp16."
     elif not found.gradient_norm and args.mask_truncated_completions:
         yield "--mask_truncated_completions leaves nothing to learn from. Raise --max_completion_length, or drop it."
     elif not found.gradient_norm:

@@ -56,6 +56,7 @@ class GRPOConfig(Fields):
         self._screen(self._settled)
         self._forget_derived()
         unset = self._unset_fields()
+        self._follow_precision()
         self._settle_checkpointing()
         self._settle_best_metric()
         self._settle_values(unset)
@@ -154,6 +155,12 @@ class GRPOConfig(Fields):
             self.fp16 = launched == "fp16"
         else:
             raise ValueError(f"accelerate's mixed_precision={launched} is not supported. Use bf16, fp16 or no.")
+
+    def _follow_precision(self) -> None:
+        if self.bf16 and self.fp16:  # The one that was assigned since wins.
+            self.fp16 = self.mixed_precision != "fp16"
+            self.bf16 = not self.fp16
+        self.mixed_precision = "fp16" if self.fp16 else "bf16" if self.bf16 else "no"
 
     def _settle_checkpointing(self) -> None:
         """Give both names one value. The newer wins, as in transformers, which reads one or the other by version."""

@@ -24,12 +24,10 @@ def prepare(model: Model, args: GRPOConfig) -> None:
     """Give the weights their dtypes, and the config the autocast that they need."""
     widen(model, args)
     _reconcile(model, args)
-    if args.fp16 and args.fp16_is_default and _overflows(model, args):
-        if model.dtype == torch.float16:
-            raise ValueError(f"Drop --dtype, or the dtype in model_init_kwargs, to load float32 weights: {_OVERFLOW}.")
-        logger.warning("fp16 is off, which is slower: %s.", _OVERFLOW)
-        args.fp16, args.mixed_precision = False, "no"
-        _reconcile(model, args)
+    if args.fp16 and _overflows(model, args):
+        _leave_fp16(model, args)
+    if args.fp16 and args.fp16_is_default and model.dtype == torch.bfloat16:
+        logger.warning("This GPU computes in fp16, so bfloat16 weights are slow. Load them with --dtype float16.")
 
 
 def _overflows(model: Model, args: GRPOConfig) -> bool:
@@ -37,6 +35,9 @@ def _overflows(model: Model, args: GRPOConfig) -> bool:
 
     def check() -> str | None:
         tokens = probe_tokens(model, 1, _PROBE_TOKENS)
+        first = getattr(model.config.get_text_config(), "bos_token_id", None)
+        if isinstance(first, int) and 0 <= first < len(model.get_input_embeddings().weight):
+            tokens[0, 0] = first  # Its activations are often the largest.
         logits = model(input_ids=tokens, attention_mask=torch.ones_like(tokens), use_cache=False).logits
         return None if logits.isfinite().all() else _OVERFLOW
 
@@ -44,6 +45,20 @@ def _overflows(model: Model, args: GRPOConfig) -> bool:
         model.to(args.device)  # The Trainer would do so next.
     with autocast(model.device, torch.float16):
         return run_probe(model, check) == _OVERFLOW
+
+
+def _leave_fp16(model: Model, args: GRPOConfig) -> None:
+    if not args.fp16_is_default:
+        logger.warning("In a trial pass, %s. If training fails, load float32 weights and set fp16=False.", _OVERFLOW)
+        return
+    if model.dtype == torch.float16:
+        raise ValueError(f"Drop --dtype, or the dtype in model_init_kwargs, to load float32 weights: {_OVERFLOW}.")
+    logger.warning("fp16 is off, which is slower: %s.", _OVERFLOW)
+    args.fp16, args.mixed_precision = False, "no"
+    for module in model.modules():
+        if vars(module).get("compute_dtype") == torch.float16:  # A 4-bit layer casts its own input.
+            module.compute_dtype = model.config.quantization_config.bnb_4bit_compute_dtype = model.dtype
+    _reconcile(model, args)
 
 
 def widen(model: Model, args: GRPOConfig) -> None:
