@@ -14,8 +14,9 @@ from grpokit_generation.decoder import Decoder
 from grpokit_generation.steps import Step
 from grpokit_models import FAMILIES, WRAPPERS, Experts, describe
 
-SERVED = [*(name for name, family in FAMILIES.items() if family.mlp is not Experts), *WRAPPERS]
-SERVED.remove("qwen3_5_moe")  # transformers' experts read their counts on the host, except on some GPUs.
+# transformers' experts read their counts on the host, except on some GPUs.
+SERVED = [name for name, family in FAMILIES.items() if family.mlp is not Experts]
+SERVED += [name for name in WRAPPERS if not name.endswith("_moe")]
 
 GREEDY = SamplingConfig(max_new_tokens=10, top_k=1)
 SAMPLED = SamplingConfig(max_new_tokens=10, temperature=1.3, stop_token_ids=range(88, 97))
