@@ -62,7 +62,7 @@ def test_what_a_card_cannot_hold_runs_in_torch(monkeypatch, capability, heads, d
     monkeypatch.setattr(triton_trial, "_launch", Mock())
     monkeypatch.setattr(triton_trial, "_missing_tool", lambda: None)
     monkeypatch.setattr(support, "reason_against_triton", triton_trial.reason_against_triton.__wrapped__)
-    monkeypatch.setattr(support, "gpu_of", lambda _: T4)
+    monkeypatch.setattr("grpokit_generation.kernels.gpu.gpu_of", lambda _: T4)
     cache = cache_for(1, dim, None, torch.float16, "cpu")
     cache.device = torch.device("cuda")
     found = support.reason_against_kernels(Mock(get_text_config=lambda: Mock(num_attention_heads=heads)), cache)

@@ -7,8 +7,6 @@ from torch import nn
 
 from grpokit_generation.cache import Cache
 from grpokit_generation.config import SamplingConfig
-from grpokit_generation.kernels.attention_tiles import fits_without_tensor_cores
-from grpokit_generation.kernels.gpu import gpu_of
 from grpokit_models import (
     ModelSpec,
     describe,
@@ -48,6 +46,9 @@ def reason_against_kernels(config: Any, cache: Cache) -> str | None:
         return "the kernels do not compute in float64"
     if reason := reason_against_triton(cache.device, _TURING):
         return reason
+    from grpokit_generation.kernels.attention_tiles import fits_without_tensor_cores
+    from grpokit_generation.kernels.gpu import gpu_of
+
     gpu = gpu_of(cache.device)
     if gpu.tensor_cores:
         return None
