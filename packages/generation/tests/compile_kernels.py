@@ -1,5 +1,6 @@
 """Compile each kernel for the card on the command line, with the arguments that its launcher passes."""
 
+import re
 import sys
 from types import SimpleNamespace
 
@@ -30,7 +31,6 @@ from grpokit_generation.rows import RowTable
 from grpokit_generation.steps import Step
 from grpokit_models import AttentionWeights, DeltaRule, Gating, Linear, Lora, Norm, ShortConv
 
-TUNED_UP_TO = 90  # Later cards must only fit: no tile has been chosen for them.
 CPU = torch.device("cpu")
 GPUS = {card: Gpu(sms, 1024 * shared, card >= 80) for card, (sms, shared) in triton_harness.CARDS.items()}
 
@@ -41,9 +41,13 @@ class Compiler(triton_harness.Compiler):
             kwargs |= {"PDL": self.capability >= 90, "launch_pdl": self.capability >= 90}
         compiled = super().compile(*args, **kwargs)
         print(f"{self.kernel.__name__} sm_{self.capability}: {compiled.metadata.shared} bytes of shared memory")
-        if self.kernel.__name__ in ("_attend", "_project") and 80 <= self.capability <= TUNED_UP_TO:
+        if self.kernel.__name__ in ("_attend", "_project") and self.capability >= 80:
             assert "cp.async.cg" in compiled.asm["ptx"], "memory is not read in pipelined 16-byte pieces"
-            if not (kwargs.get("MORE") or kwargs.get("RANK")):  # Their small blocks have under 16 bytes a thread.
+            if self.kernel.__name__ == "_project" and not (kwargs["RANK"] or kwargs["BIASED"]):
+                assert not re.search(r"ld\.global\S*\.b16", compiled.asm["ptx"]), "weights are read one by one"
+            is_untuned = self.kernel.__name__ == "_attend" and self.capability == 100
+            # Small blocks have under 16 bytes a thread.
+            if not (kwargs.get("MORE") or kwargs.get("RANK") or is_untuned):
                 page_numbers = kwargs["num_stages"] if self.kernel.__name__ == "_attend" else 0
                 small = compiled.asm["ptx"].count("cp.async.ca")
                 assert small <= page_numbers, "some memory is read in pieces of under 16 bytes"

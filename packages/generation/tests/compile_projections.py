@@ -8,7 +8,7 @@ from tempfile import NamedTemporaryFile
 
 import torch
 import triton
-from compile_kernels import GPUS, TUNED_UP_TO, Compiler
+from compile_kernels import GPUS, Compiler
 
 from grpokit_generation.kernels import projection
 from grpokit_models import Linear, Lora
@@ -30,9 +30,7 @@ class EachOnce(Compiler):
                     [triton.knobs.nvidia.cuobjdump.path, "-res-usage", file.name], text=True
                 )
             spilled = int(re.search(r"STACK:(\d+)", usage)[1])
-            assert spilled <= MOST_SPILLED or self.capability > TUNED_UP_TO, (
-                f"{spilled} bytes of registers spill with {key}"
-            )
+            assert spilled <= MOST_SPILLED, f"{spilled} bytes of registers spill with {key}"
 
 
 def linear(outputs, inputs, rank):

@@ -42,7 +42,8 @@ def _weights(ptr, ptr2, first, size, depth, inputs, end, COUNT: tl.constexpr, GA
     if GATED:
         lines = tl.arange(0, 2 * COUNT)
         starts = tl.where(lines % 2 == 0, ptr, ptr2) + tl.minimum(first + lines // 2, size - 1).to(tl.int64) * depth
-        block = tl.load(starts[:, None] + inputs[None, :], (inputs < end)[None, :], 0.0)
+        # Newer Triton forgets the alignment in `where`, and would load each weight singly, outside the pipeline.
+        block = tl.load(tl.multiple_of(starts, 16)[:, None] + inputs[None, :], (inputs < end)[None, :], 0.0)
     else:
         block = _block(ptr, first, size, depth, inputs, end, COUNT)
     return block
@@ -174,7 +175,7 @@ def project(x: Tensor, linears: Sequence[Linear]) -> Tensor:
 
 
 def project_gated(x: Tensor, gate: Linear, up: Linear, activation: str) -> Tensor:
-    """`activation(gate(x)) * up(x)`, for layers without a bias."""
+    """`activation(gate(x)) * up(x)`, for layers without a bias whose rows start at multiples of 16 bytes."""
     if _suits_the_kernel(x, (gate, up)):
         return _launch(x, (gate, up), activation)[0]
     gates, values = _with_libraries(x, [gate]), _with_libraries(x, [up])

@@ -77,7 +77,8 @@ def _gated_tiles(rows: int, row_blocks: int, outputs: int, rank: int, itemsize: 
         return waves * (2 * sum(blocks) + rows)
 
     block, more = min(_GATED_BLOCKS, key=cost)
-    tiles = Tiles(rows, block, more, 256 // itemsize, 1, False, rows // 16, 4)
+    warps = 8 if more * rank > 1024 else rows // 16  # Four would spill registers.
+    tiles = Tiles(rows, block, more, 256 // itemsize, 1, False, warps, 4)
     is_narrowed = _fit_shared_memory(tiles, True, rank, itemsize, gpu.shared_bytes).inputs < tiles.inputs
     return tiles._replace(stages=5) if is_narrowed else tiles
 
