@@ -86,7 +86,10 @@ def _obstacle(model: Any) -> str | None:
     if model.dtype == torch.float64:
         return "the kernels do not compute in float64"
     if not any(is_stock_code(type(pair[0]).forward) and _fusable_weights(*pair) for pair in _layers_of(model)):
-        return "every layer has a hook, custom code, a quantization but 4-bit or an adapter but plain LoRA in its dtype"
+        return (
+            "every layer has a hook, custom code, a quantization other than bitsandbytes' 4 bits, "
+            "or an adapter other than plain LoRA in its dtype"
+        )
     return None
 
 
