@@ -35,7 +35,7 @@ EXPORTS = {
     "recurrent_layers recurrent_projections replaced_routing rounding_of run_probe tiny_config tiny_model unwrap "
     "watched_routing weight_count without_failing_fla FourBit",
     "grpokit_packing": "FusedLayers GroupedExperts Pack pack packed_attention unsupported_reason",
-    "grpokit_rewards": "ExitError TimeLimitError can_interrupt exits_as_errors is_transient time_limit "
+    "grpokit_rewards": "ExitError TimeLimitError can_interrupt exits_as_errors is_no_bug is_transient time_limit "
     "RewardModel Rewards accuracy_reward answer_reward code_reward gather get_code_reward "
     "get_cosine_scaled_reward get_judge_reward get_repetition_penalty_reward get_soft_overlong_punishment "
     "reasoning_accuracy_reward think_format_reward",

@@ -9,7 +9,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import TypeVar
 
-from grpokit_rewards import ExitError, is_transient
+from grpokit_rewards import ExitError, is_no_bug
 
 Key = TypeVar("Key")
 
@@ -26,7 +26,7 @@ class Failure:
     @staticmethod
     def of(subject: str, error: Exception) -> "Failure":
         """Raises a bug again."""
-        if not (isinstance(error, ExitError) or is_transient(error)):
+        if not is_no_bug(error):
             raise error
         return Failure(f"{subject} raised {type(error).__name__}: {error!s:.300}", not isinstance(error, ExitError))
 

@@ -6,7 +6,7 @@ from .accuracy import accuracy_reward, get_cosine_scaled_reward, reasoning_accur
 from .answers import answer_reward
 from .calling import Rewards
 from .execution.reward import code_reward, get_code_reward
-from .failures import ExitError, exits_as_errors, is_transient
+from .failures import ExitError, exits_as_errors, is_no_bug, is_transient
 from .judge import get_judge_reward
 from .models import RewardModel
 from .shaping import get_repetition_penalty_reward, get_soft_overlong_punishment, think_format_reward
@@ -27,6 +27,7 @@ __all__ = [
     "get_judge_reward",
     "get_repetition_penalty_reward",
     "get_soft_overlong_punishment",
+    "is_no_bug",
     "is_transient",
     "reasoning_accuracy_reward",
     "think_format_reward",

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from . import words
 from .grader import compare
 from .marks import HEDGE, LONGEST, marked, stated, without_explanation
-from .messages import Completion, after_reasoning, prompt_text
+from .messages import Completion, prompt_text, without_reasoning
 from .notation import latex, tidy
 from .numeric import Number, given_number, last_number, number
 
@@ -49,7 +49,7 @@ def answer_reward(
     completion lacks. `log_extra` gets each answer as it was read, as `answer_parsed`.
     """
     absent = [""] * len(completions)
-    texts = map(after_reasoning, completions, raw_prompts or absent, raw_completions or absent)
+    texts = without_reasoning(completions, raw_prompts, raw_completions)
     readings = [_judge(*row) for row in zip(texts, solution, prompts or absent, strict=True)]
     if log_extra is not None:
         log_extra("answer_parsed", [reading.answer for reading in readings])

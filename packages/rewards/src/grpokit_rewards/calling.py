@@ -9,7 +9,7 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, S
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from typing import Any
 
-from grpokit_rewards.failures import ExitError, exits_as_errors, is_transient
+from grpokit_rewards.failures import exits_as_errors, is_no_bug
 from grpokit_rewards.waiting import TimeLimitError, check_timeout, gather, time_limit
 
 logger = logging.getLogger("grpokit.rewards")
@@ -253,7 +253,7 @@ def _noting(outages: dict[str, Exception] | None, running: Sequence[_Reward], do
     try:
         yield
     except Exception as error:
-        if outages is None or not (isinstance(error, ExitError) or is_transient(error)):
+        if outages is None or not is_no_bug(error):
             raise
         for reward in running:
             if reward.name not in done:

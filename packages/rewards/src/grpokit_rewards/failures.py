@@ -21,6 +21,11 @@ class ExitError(RuntimeError):
     """Called code tried to end the program."""
 
 
+def is_no_bug(error: BaseException) -> bool:
+    """Whether a call that raised it may be left out, in place of ending the run."""
+    return isinstance(error, ExitError) or is_transient(error)
+
+
 def is_transient(error: BaseException | None) -> bool:
     """Whether it, or what it was raised from, is a lost connection, a timeout, a rate limit or a server's fault."""
     return _is_transient(error, ())

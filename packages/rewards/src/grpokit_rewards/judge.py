@@ -9,7 +9,7 @@ from string import Formatter
 from typing import Any
 
 from .endpoint import USUAL_KEY, Endpoint
-from .messages import Completion, after_reasoning, prompt_text
+from .messages import Completion, prompt_text, without_reasoning
 from .options import check_positive
 from .waiting import gather_async
 
@@ -80,8 +80,7 @@ class _Judge:
                 f"The judge's template has {{{min(missing)}}}, which is not a column of the dataset. "
                 f"Available: {', '.join(['prompt', 'completion', *kwargs])}."
             )
-        absent = [""] * len(completions)
-        texts = map(after_reasoning, completions, raw_prompts or absent, raw_completions or absent)
+        texts = without_reasoning(completions, raw_prompts, raw_completions)
         questions = []
         for row, (prompt, text) in enumerate(zip(prompts, texts, strict=True)):
             cells = {name: kwargs[name][row] for name in self.columns}

@@ -36,7 +36,14 @@ def prompt_text(prompt: Completion) -> str:
     return prompt if isinstance(prompt, str) else "\n".join(map(content, prompt))
 
 
-def after_reasoning(completion: Completion, raw_prompt: str, raw: str) -> str:
+def without_reasoning(
+    completions: Sequence[Completion], raw_prompts: Sequence[str] | None, raw_completions: Sequence[str] | None
+) -> list[str]:
+    absent = [""] * len(completions)
+    return list(map(_after_reasoning, completions, raw_prompts or absent, raw_completions or absent))
+
+
+def _after_reasoning(completion: Completion, raw_prompt: str, raw: str) -> str:
     """The last message without its reasoning, or nothing if that never ends. The raw texts may be empty."""
     turns = replies(completion)
     text = content(turns[-1])

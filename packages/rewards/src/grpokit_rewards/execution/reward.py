@@ -11,7 +11,7 @@ from functools import partial
 from typing import Any
 
 from grpokit_rewards.cores import usable_cores
-from grpokit_rewards.messages import Completion, after_reasoning
+from grpokit_rewards.messages import Completion, without_reasoning
 from grpokit_rewards.options import check_count, check_positive
 from grpokit_rewards.waiting import gather_async
 
@@ -44,7 +44,7 @@ async def code_reward(
             completions, tests, entry_point=entry_point, raw_prompts=raw_prompts, raw_completions=raw_completions
         )
     absent = [""] * len(completions)
-    texts = map(after_reasoning, completions, raw_prompts or absent, raw_completions or absent)
+    texts = without_reasoning(completions, raw_prompts, raw_completions)
     cases = [read_cases(*row) for row in zip(tests, entry_point or absent, strict=True)]
     return await gather_async([_score(_sandbox, *row) for row in zip(texts, cases, strict=True)])
 
