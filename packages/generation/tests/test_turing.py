@@ -59,8 +59,7 @@ def test_four_bit_weights_decode_in_graphs_in_fp16(in_four_bits):
 def test_what_a_card_cannot_hold_runs_in_torch(monkeypatch, capability, heads, dim, reason):
     pytest.importorskip("triton")
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: capability)
-    monkeypatch.setattr(triton_trial, "_launch", Mock())
-    monkeypatch.setattr(triton_trial, "_missing_tool", lambda: None)
+    monkeypatch.setattr(triton_trial, "_trial", lambda _: None)
     monkeypatch.setattr(support, "reason_against_triton", triton_trial.reason_against_triton.__wrapped__)
     monkeypatch.setattr("grpokit_generation.kernels.gpu.gpu_of", lambda _: T4)
     cache = cache_for(1, dim, None, torch.float16, "cpu")

@@ -19,12 +19,14 @@ def ask(monkeypatch, tmp_path):
     monkeypatch.setenv("CC", "cc")
     monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path / "cache"))
     monkeypatch.setattr(triton_trial, "_warn_once", cache(triton_trial._warn_once.__wrapped__))
+    monkeypatch.setattr(triton_trial, "_trial", cache(triton_trial._trial.__wrapped__))
     reason = cache(triton_trial.reason_against_triton.__wrapped__)
-    return lambda device="cuda": reason(torch.device(device))
+    return lambda device="cuda", *least: reason(torch.device(device), *least)
 
 
 def test_the_trial_runs_once_and_leaves_nothing_behind(ask, tmp_path):
     assert (ask(), ask(), triton_trial._launch.call_count) == (None, None, 1)
+    assert (ask("cuda", (7, 5)), triton_trial._launch.call_count) == (None, 1)
     assert not list((tmp_path / "cache").iterdir())
 
 

@@ -27,6 +27,11 @@ def reason_against_triton(device: torch.device, least: tuple[int, int] = (8, 0))
         return "Triton is not installed"
     if (capability := torch.cuda.get_device_capability(device)) < least:
         return "the kernels need compute capability {}.{}, and this GPU has {}.{}".format(*least, *capability)
+    return _trial(device)
+
+
+@cache
+def _trial(device: torch.device) -> str | None:
     try:
         if (fault := _missing_tool()) is None:
             _launch(device)
