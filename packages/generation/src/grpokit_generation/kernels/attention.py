@@ -18,7 +18,7 @@ from torch import Tensor
 
 from grpokit_generation.attention import AttentionLayer
 from grpokit_generation.cache import Cache, Pool
-from grpokit_generation.kernels.attention_tiles import LEAST_LINES, attention_tiles
+from grpokit_generation.kernels.attention_tiles import attention_tiles, lines_for
 from grpokit_generation.kernels.gpu import gpu_of
 from grpokit_generation.kernels.heads import RawHeads, load_heads, load_rotation, rotated
 from grpokit_generation.kernels.merge import PART_EXTRA, merge
@@ -276,7 +276,7 @@ class StepAttention:
             self._outputs[pool, count] = heads[0].new_zeros((size, 1, count, dim), dtype=dtype)
         output = self._outputs[pool, count]
         queries = queries_a_span(pool, self._step)
-        lines = max(LEAST_LINES, triton.next_power_of_2(group * queries))
+        lines = lines_for(group, queries)
         block_dim = max(16, triton.next_power_of_2(dim))
         parts = output.new_empty((len(spans.table), queries, count, dim + PART_EXTRA.value), dtype=torch.float32)
         _attend[pool.kv_heads, len(spans.table)](

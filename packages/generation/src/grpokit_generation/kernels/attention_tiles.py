@@ -6,13 +6,17 @@ from grpokit_generation.pages import PAGE
 
 _LEAST_KEYS = 16
 _KEY_BYTES_A_WARP = 2**12
-LEAST_LINES = 16
 FEWEST_WIDE_QUERIES = 2
+
+
+def lines_for(group: int, queries: int) -> int:
+    """Of a program's block, which holds `group` query heads of each of `queries` tokens."""
+    return max(16, power_of_two(group * queries))
 
 
 def fits_without_tensor_cores(group: int, dim: int, itemsize: int, gpu: Gpu) -> bool:
     """For `group` query heads to a key head. Shared memory then holds the queries in fp32, the keys and the values."""
-    lines = max(LEAST_LINES, power_of_two(group * FEWEST_WIDE_QUERIES))
+    lines = lines_for(group, FEWEST_WIDE_QUERIES)
     return power_of_two(dim) * (4 * lines + 2 * _LEAST_KEYS * itemsize) <= gpu.shared_bytes
 
 
