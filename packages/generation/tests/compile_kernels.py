@@ -45,12 +45,12 @@ class Compiler(triton_harness.Compiler):
             assert "cp.async.cg" in compiled.asm["ptx"], "memory is not read in pipelined 16-byte pieces"
             if self.kernel.__name__ == "_project" and not (kwargs["RANK"] or kwargs["BIASED"]):
                 assert not re.search(r"ld\.global\S*\.b16", compiled.asm["ptx"]), "weights are read one by one"
-            is_untuned = self.kernel.__name__ == "_attend" and self.capability == 100
+            has_numbers = self.kernel.__name__ == "_attend" or args[-1] is not None  # of pages, or 4-bit scales
+            is_untuned = has_numbers and self.capability == 100
             # Small blocks have under 16 bytes a thread.
             if not (kwargs.get("MORE") or kwargs.get("RANK") or is_untuned):
-                page_numbers = kwargs["num_stages"] if self.kernel.__name__ == "_attend" else 0
                 small = compiled.asm["ptx"].count("cp.async.ca")
-                assert small <= page_numbers, "some memory is read in pieces of under 16 bytes"
+                assert small <= kwargs["num_stages"] * has_numbers, "some memory is read in pieces of under 16 bytes"
         return compiled
 
 
@@ -104,7 +104,7 @@ def fused_layer(rows, rank=0, dtype=torch.bfloat16):
     raw = heads.RawHeads(parts, rotation, rotation, vector, vector, 1e-6)
     norm = Norm(vector, 1e-6, 1.0)
     heads.finish_heads(parts, AttentionWeights(*[linear(256, 256)] * 4, norm, norm, 64), rotation, rotation, dtype)
-    gating.gate(parts[:, :, None, :256], x[:, None], "sigmoid", dtype, norm)
+    gating.gate(parts[:, :, None, :256], x[None, :, None], "sigmoid", dtype, norm)
     gating.decay_and_strength(parts[:, :, :32], vector[:16], vector[:16])
     for wide in (False, True):
         launcher(dtype, 4, 64, rows, wide).from_parts(AttentionLayer(0, 0.1, None, None), raw)

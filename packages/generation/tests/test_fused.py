@@ -113,7 +113,7 @@ def test_the_fused_step_takes_many_tokens_through_cublas(sampler_for, monkeypatc
     ],
 )
 def test_the_fused_step_reads_four_bit_weights(sampler_for, in_four_bits, family, targets):
-    sizes = {"num_hidden_layers": 1, "attention_bias": True} if family == "llama" else {}
+    sizes = {"num_hidden_layers": 1, "attention_bias": True, "hidden_size": 64} if family == "llama" else {}
     model, _ = in_four_bits(randomised(build(family, DEVICE, num_attention_heads=2, num_key_value_heads=1, **sizes)))
     model = with_lora(model, target_modules=targets)
     sampler = sampler_for(model)

@@ -4,6 +4,7 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 
 from grpokit_models import WRAPPERS, tiny_config
+from grpokit_models.stock_fla import without_fla
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 VOCAB = 97
@@ -38,7 +39,8 @@ def with_lora(model, **options):
 def plain_logits(model, prompt, tokens):
     """The logits before each of `tokens`, from one unbatched forward without a cache."""
     ids = torch.tensor([[*prompt, *tokens[:-1]]], device=model.device)
-    return model(input_ids=ids, use_cache=False).logits[0, -len(tokens) :].double().cpu()
+    with without_fla(model).active():  # Its kernels compute fp32 in TF32.
+        return model(input_ids=ids, use_cache=False).logits[0, -len(tokens) :].double().cpu()
 
 
 def logprob_errors(model, prompts, groups, temperature=1.0):

@@ -40,7 +40,7 @@ def attention(
     mixed = mixed.reshape(len(x), -1, weights.head_dim)
     if weights.gated:
         by_head = joint[:, :, : len(weights.query.weight)].unflatten(2, (-1, 2, weights.head_dim))
-        mixed = gate(by_head[:, :, :, 1], mixed, "sigmoid", x.dtype)
+        mixed = gate(by_head[:, :, :, 1], mixed[None], "sigmoid", x.dtype)
     return project(mixed.flatten(1).contiguous(), [weights.out])
 
 
@@ -55,7 +55,7 @@ def borrowing_attention(
 
 def layer_input(x: Tensor, own_input: Tensor, weights: LayerInputWeights) -> Tensor:
     logits = project(x, [weights.gate])[:, :, None]
-    gated = gate(logits, own_input.reshape(len(x), 1, -1), weights.activation, x.dtype)
+    gated = gate(logits, own_input.reshape(1, len(x), 1, -1), weights.activation, x.dtype)
     return project(gated[:, 0], [weights.out])
 
 
@@ -84,5 +84,5 @@ def delta_net(x: Tensor, weights: DeltaWeights, rule: DeltaRule, layer: int, rec
     gates, logits = others.split([len(weights.gate.weight), 2 * rule.value_heads], dim=2)
     log_decay, beta = decay_and_strength(logits, weights.log_rate, weights.step_bias)
     mixed = recurrence.delta_rule(layer, query, key, value, log_decay, beta)
-    gated = gate(gates.unflatten(2, (rule.value_heads, -1)), mixed, "silu", x.dtype, weights.norm)
+    gated = gate(gates.unflatten(2, (rule.value_heads, -1)), mixed[None], "silu", x.dtype, weights.norm)
     return project(gated.flatten(1), [weights.out])

@@ -28,8 +28,9 @@ def activate(x, ACTIVATION: tl.constexpr):
 
 @triton.jit
 def _gate(
-    logits_ptr, part_stride, logit_stride, logit_head_stride, values_ptr, value_stride, value_head_stride, out_ptr,
-    weight_ptr, eps, offset, ACTIVATION: tl.constexpr, WIDTH: tl.constexpr, PARTS: tl.constexpr, BLOCK: tl.constexpr,
+    logits_ptr, part_stride, logit_stride, logit_head_stride,
+    values_ptr, value_part_stride, value_stride, value_head_stride, out_ptr, weight_ptr, eps, offset,
+    ACTIVATION: tl.constexpr, WIDTH: tl.constexpr, PARTS: tl.constexpr, VALUE_PARTS: tl.constexpr, BLOCK: tl.constexpr,
     PDL: tl.constexpr,
 ):  # fmt: skip
     row, head = tl.program_id(0).to(tl.int64), tl.program_id(1)
@@ -37,7 +38,8 @@ def _gate(
     inside = columns < WIDTH
     wait_for_inputs(PDL)
     logits = sum_parts(logits_ptr + row * logit_stride + head * logit_head_stride + columns, inside, part_stride, PARTS)
-    values = tl.load(values_ptr + row * value_stride + head * value_head_stride + columns, inside, 0.0).to(tl.float32)
+    values_ptr += row * value_stride + head * value_head_stride
+    values = sum_parts(values_ptr + columns, inside, value_part_stride, VALUE_PARTS)
     if weight_ptr is not None:
         values = normalised(values, eps, WIDTH) * (offset + tl.load(weight_ptr + columns, inside, 0.0).to(tl.float32))
     tl.store(
@@ -46,14 +48,14 @@ def _gate(
 
 
 def gate(logits: Tensor, values: Tensor, activation: str, dtype: torch.dtype, norm: Norm | None = None) -> Tensor:
-    """`activation(logits) * norm(values)`, for values [T, heads, width]."""
-    rows, heads, width = values.shape
-    values = values if values.stride(2) == 1 else values.contiguous()
-    out = values.new_empty(values.shape, dtype=dtype)
+    """`activation(logits) * norm(values)`, [T, heads, width], from the parts of each."""
+    _, rows, heads, width = values.shape
+    values = values if values.stride(3) == 1 else values.contiguous()
+    out = values.new_empty((rows, heads, width), dtype=dtype)
     block = triton.next_power_of_2(width if norm else min(width, _BLOCK))
     _gate[rows, heads, triton.cdiv(width, block)](
-        logits, *logits.stride()[:3], values, *values.stride()[:2], out, *(norm or Norm(None, 0.0)),
-        ACTIVATION=activation, WIDTH=width, PARTS=len(logits), BLOCK=block,
+        logits, *logits.stride()[:3], values, *values.stride()[:3], out, *(norm or Norm(None, 0.0)),
+        ACTIVATION=activation, WIDTH=width, PARTS=len(logits), VALUE_PARTS=len(values), BLOCK=block,
         num_warps=max(1, min(4, block // 256)), **pdl_options(out.device), enable_fp_fusion=True,
     )  # fmt: skip
     return out

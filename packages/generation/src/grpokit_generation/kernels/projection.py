@@ -10,11 +10,12 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from grpokit_generation.kernels import gating
+from grpokit_generation.kernels import four_bit, gating
+from grpokit_generation.kernels.four_bit import load_codes, unpack
 from grpokit_generation.kernels.gating import activate
 from grpokit_generation.kernels.gpu import gpu_of
 from grpokit_generation.kernels.pdl import pdl_options, prefetch, wait_for_inputs
-from grpokit_generation.kernels.projection_tiles import ceil_div, choose_tiles, power_of_two
+from grpokit_generation.kernels.projection_tiles import ceil_div, choose_four_bit_tiles, choose_tiles, power_of_two
 from grpokit_models import FourBit, Linear
 
 # Weights for each output that are fetched while the previous kernel runs. More only takes bandwidth from that kernel.
@@ -87,25 +88,33 @@ def _project(
     weight_ptr, size, bias_ptr, down_ptr, up_ptr, rank, scale,
     weight2_ptr, size2, bias2_ptr, down2_ptr, up2_ptr, rank2, scale2,
     weight3_ptr, size3, bias3_ptr, down3_ptr, up3_ptr, rank3, scale3,
+    codes_ptr, scales_ptr, scales2_ptr, scales3_ptr,
     ACTIVATION: tl.constexpr, RANK: tl.constexpr, ROWS: tl.constexpr, OUTPUTS: tl.constexpr, MORE: tl.constexpr,
-    BIASED: tl.constexpr, INPUTS: tl.constexpr, TRANSPOSED: tl.constexpr, PDL: tl.constexpr,
+    BIASED: tl.constexpr, INPUTS: tl.constexpr, TRANSPOSED: tl.constexpr, PTX: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
     """A gated program works on the first two weights. Any other works on the one that its tile falls in."""
     GATED: tl.constexpr = ACTIVATION is not None
+    PACKED: tl.constexpr = codes_ptr is not None
     top, first, split, column = tl.program_id(0) * ROWS, tl.program_id(1) * (OUTPUTS + MORE), tl.program_id(2), 0
     if not GATED:  # noqa: SIM102 - settled at compile time, and the next at run time
         if first >= size:
             first, column = first - tl.cdiv(size, OUTPUTS) * OUTPUTS, size
             weight_ptr, size, bias_ptr = weight2_ptr, size2, bias2_ptr
             down_ptr, up_ptr, rank, scale = down2_ptr, up2_ptr, rank2, scale2
+            if PACKED:
+                scales_ptr = scales2_ptr
             if first >= size:
                 first, column = first - tl.cdiv(size, OUTPUTS) * OUTPUTS, column + size
                 weight_ptr, size, bias_ptr = weight3_ptr, size3, bias3_ptr
                 down_ptr, up_ptr, rank, scale = down3_ptr, up3_ptr, rank3, scale3
+                if PACKED:
+                    scales_ptr = scales3_ptr
     begin = split * span
     end = tl.minimum(begin + span, depth)
 
-    if PDL:
+    if PACKED:
+        codes, lines = load_codes(codes_ptr), tl.minimum(first + tl.arange(0, OUTPUTS), size - 1)
+    elif PDL:
         itemsize: tl.constexpr = x_ptr.dtype.element_ty.primitive_bitwidth // 8
         count, corner = (
             tl.where(top == 0, tl.minimum(OUTPUTS + MORE, size - first), 0),
@@ -134,7 +143,10 @@ def _project(
     for block in range(begin, end, INPUTS):
         inputs = block + tl.arange(0, INPUTS)
         x = _shared_block(x_ptr, top, rows, depth, inputs, end, ROWS)
-        weights = _weights(weight_ptr, weight2_ptr, first, size, depth, inputs, end, OUTPUTS, GATED)
+        if PACKED:
+            weights = unpack(weight_ptr, scales_ptr, codes_ptr, codes, lines, depth, block, end, x.dtype, INPUTS, PTX)
+        else:
+            weights = _weights(weight_ptr, weight2_ptr, first, size, depth, inputs, end, OUTPUTS, GATED)
         total = _add_matmul(total, x, weights, TRANSPOSED)
         if MORE:
             others = _weights(weight_ptr, weight2_ptr, first + OUTPUTS, size, depth, inputs, end, MORE, True)
@@ -176,20 +188,29 @@ def project(x: Tensor, linears: Sequence[Linear]) -> Tensor:
 
 def project_gated(x: Tensor, gate: Linear, up: Linear, activation: str) -> Tensor:
     """`activation(gate(x)) * up(x)`, for layers without a bias whose rows start at multiples of 16 bytes."""
-    if _suits_the_kernel(x, (gate, up)):
+    if not _suits_the_kernel(x, (gate, up)):
+        gates, values = _with_libraries(x, [gate])[None], _with_libraries(x, [up])[None]
+    elif isinstance(gate.weight, FourBit):  # Only splits of the inputs share its arithmetic out evenly.
+        gates, values = _launch(x, (gate, up), None).chunk(2, dim=2)
+    else:
         return _launch(x, (gate, up), activation)[0]
-    gates, values = _with_libraries(x, [gate]), _with_libraries(x, [up])
-    return gating.gate(gates[None, :, None], values[:, None], activation, x.dtype)[:, 0]
+    return gating.gate(gates[:, :, None], values[:, :, None], activation, x.dtype)[:, 0]
 
 
 def _suits_the_kernel(x: Tensor, linears: Sequence[Linear]) -> bool:
-    is_dense = not any(isinstance(linear.weight, FourBit) for linear in linears)
-    return is_dense and len(x) <= MAX_ROWS and gpu_of(x.device).tensor_cores
+    packed = _packed(linears)
+    if packed and not (len(packed) == len(linears) and four_bit.can_unpack(packed)):
+        return False
+    return len(x) <= MAX_ROWS and gpu_of(x.device).tensor_cores
+
+
+def _packed(linears: Sequence[Linear]) -> list[FourBit]:
+    return [linear.weight for linear in linears if isinstance(linear.weight, FourBit)]
 
 
 def _with_libraries(x: Tensor, linears: Sequence[Linear]) -> Tensor:
     """cuBLAS writes each layer's outputs in place. bitsandbytes cannot, so they are joined afterwards."""
-    if any(isinstance(linear.weight, FourBit) for linear in linears):
+    if _packed(linears):
         outputs = [_one_layer(x, linear, None) for linear in linears]
         return outputs[0] if len(outputs) == 1 else torch.cat(outputs, dim=1)
     sizes = [len(linear.weight) for linear in linears]
@@ -218,25 +239,30 @@ def _launch(x: Tensor, linears: Sequence[Linear], activation: str | None) -> Ten
     rank = max(linear.rank for linear in linears)
     if rank:
         rank = max(16, power_of_two(rank))
-    tiles = choose_tiles(rows, sum(sizes), depth, gated, rank, x.dtype.itemsize, gpu_of(x.device))
+    if packed := _packed(linears):
+        tiles = choose_four_bit_tiles(rows, sum(sizes), depth, rank, gpu_of(x.device))
+    else:
+        tiles = choose_tiles(rows, sum(sizes), depth, gated, rank, x.dtype.itemsize, gpu_of(x.device))
     span = ceil_div(ceil_div(depth, tiles.splits), tiles.inputs) * tiles.inputs
     splits = ceil_div(depth, span)
     out = x.new_empty((splits, rows, sum(sizes)), dtype=x.dtype if gated else torch.float32)
     output_blocks = sum(ceil_div(size, tiles.outputs + tiles.more_outputs) for size in sizes)
     grid = ceil_div(rows, tiles.rows), output_blocks, splits
     three_linears = (*linears, linears[0], linears[0])[:3]
-    operands = [operand for linear in three_linears for operand in _operands(linear)]
+    operands = [operand for linear in three_linears for operand in _operands(linear, x)]
     _project[grid](
-        x, out, rows, depth, span, sum(sizes), *operands,
+        x, out, rows, depth, span, sum(sizes), *operands, *four_bit.operands(packed),
         ACTIVATION=activation, RANK=rank, ROWS=tiles.rows, OUTPUTS=tiles.outputs, MORE=tiles.more_outputs,
         INPUTS=tiles.inputs, BIASED=linears[0].bias is not None, TRANSPOSED=tiles.transposed,
+        PTX=four_bit.has_ptx(x.dtype),
         num_stages=tiles.stages, num_warps=tiles.warps, **pdl_options(x.device), enable_fp_fusion=True,
     )  # fmt: skip
     return out
 
 
-def _operands(linear: Linear) -> tuple[Any, ...]:
-    """The weight stands in for what a layer lacks, since the kernel's branches must agree on their types."""
+def _operands(linear: Linear, x: Tensor) -> tuple[Any, ...]:
+    """`x` stands in for what a layer lacks, since the kernel's branches must agree on their types."""
     weight, bias, lora = linear
-    down, up, scale = lora or (weight, weight, 0.0)
-    return weight, weight.shape[0], weight if bias is None else bias, down, up, linear.rank, scale
+    down, up, scale = lora or (x, x, 0.0)
+    stored = weight.packed.view(-1).view(torch.int32) if isinstance(weight, FourBit) else weight
+    return stored, len(weight), x if bias is None else bias, down, up, linear.rank, scale

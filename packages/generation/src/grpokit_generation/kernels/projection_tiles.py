@@ -5,8 +5,10 @@ from typing import NamedTuple
 
 from grpokit_generation.kernels.gpu import Gpu
 
+FOUR_BIT_BLOCK = 64  # weights that share a scale
 _MIN_SPLIT_DEPTH = 512
 _MOST_SPLITS = 8
+_MOST_FOUR_BIT_SPLITS = 10
 _SMALL_WEIGHT = 2**22  # entries
 _ENOUGH_BUSY = 0.65  # of the SMs, which can then use all the memory's bandwidth
 _GATED_BLOCKS = ((16, 0), (32, 0), (32, 16), (64, 0), (64, 8), (64, 16), (64, 32))
@@ -43,6 +45,21 @@ def choose_tiles(rows: int, outputs: int, depth: int, gated: bool, rank: int, it
     else:
         tiles, room = _plain_tiles(block_rows, row_blocks, outputs, depth, itemsize, gpu)
     return _fit_shared_memory(tiles, gated, rank, itemsize, room)
+
+
+@cache
+def choose_four_bit_tiles(rows: int, outputs: int, depth: int, rank: int, gpu: Gpu) -> Tiles:
+    """Unpacking takes longer than reading, so every SM needs several programs, and as much work as the others."""
+    block_rows = max(16, min(128 if rank <= 16 else 64, power_of_two(rows)))
+    inputs = 128 if block_rows <= 32 and rank <= 16 else FOUR_BIT_BLOCK
+    tiles = Tiles(block_rows, 64, 0, inputs, 1, block_rows < 128, 4, 3)
+    blocks, steps = ceil_div(rows, tiles.rows) * ceil_div(outputs, tiles.outputs), ceil_div(depth, tiles.inputs)
+
+    def cost(splits: int) -> int:
+        at_once = max(3, ceil_div(blocks * splits, gpu.sms))  # Fewer leave an SM waiting.
+        return at_once * (ceil_div(steps, splits) + 1)  # A program's start and end cost about a step.
+
+    return tiles._replace(splits=min(range(1, _MOST_FOUR_BIT_SPLITS + 1), key=cost))
 
 
 def _splits(blocks: int, depth: int, programs: int) -> int:
