@@ -16,7 +16,7 @@ from grpokit_models.expert_weights import (
 from grpokit_models.four_bit import FourBit, weight_count
 from grpokit_models.head import read_head
 from grpokit_models.images.blocks import ImageBlocks
-from grpokit_models.images.encoding import tower_modules
+from grpokit_models.images.encoding import fast_tower, tower_modules
 from grpokit_models.images.layout import ImageLayout, Run
 from grpokit_models.images.processed import Images, Placed, check_placed
 from grpokit_models.images.stock import stock_inputs
@@ -124,6 +124,7 @@ __all__ = [
     "eval_mode",
     "exact_attention",
     "experts_modules",
+    "fast_tower",
     "forced_routes",
     "gated_delta_rule",
     "has_experts",

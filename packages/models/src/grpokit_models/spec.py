@@ -114,6 +114,7 @@ class ImageParts:
     blocks_in_windows: bool = False  # Whether the tokens of an image see each other, in layers with a window,
     blocks_everywhere: bool = False  # and in the others too.
     pads_placeholders: bool = False  # Whether a placeholder with no image is embedded as padding.
+    varlen_tower: bool = False  # Whether the tower is like Qwen's, and takes the patches of all images end to end.
 
 
 @dataclass(frozen=True, slots=True)

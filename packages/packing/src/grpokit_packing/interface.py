@@ -16,6 +16,7 @@ from grpokit_models import (
     Recurrent,
     attention_implementation,
     describe,
+    fast_tower,
     reason_against_recurrent_layers,
     recurrent_layers,
     unwrap,
@@ -53,6 +54,8 @@ def packed_attention(model: nn.Module) -> Iterator[None]:
             # The wrapper's own masks would have a pattern for images, which packed attention applies itself.
             hook = partial(_with_masks, _ready_masks(inner, spec))
             stack.enter_context(inner.base_model.register_forward_pre_hook(hook, with_kwargs=True))
+        if spec.images:
+            stack.enter_context(fast_tower(inner, spec.images))
         if spec.multimodal:
             join = partial(_with_images, inner)
             stack.enter_context(inner.get_decoder().register_forward_pre_hook(join, with_kwargs=True))

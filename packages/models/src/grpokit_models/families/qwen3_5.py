@@ -4,7 +4,7 @@ from grpokit_models.family import Family, Wrapper
 from grpokit_models.spec import Block, DeltaRule, Experts, GatedMLP, ImageParts
 
 _BLOCK = Block(norm_offset=1.0, gated_attention=True)
-_IMAGES = ImageParts(spatial_positions=True)
+_IMAGES = ImageParts(spatial_positions=True, varlen_tower=True)
 _HYBRID = {
     "layer_types": ["linear_attention", "full_attention"],
     "head_dim": 16,

@@ -19,7 +19,7 @@ def _wrapper(name: str, title: str, mlp: type[MLP], text: dict[str, Any], vision
         title,
         tiny_text=family.model_type,
         tiny_vision=f"{name}_vision",
-        images=ImageParts(spatial_positions=True),
+        images=ImageParts(spatial_positions=True, varlen_tower=True),
         text=family,
         tiny={"vision_config": vision},
     )

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from grpokit_models.describe import describe
 from grpokit_models.images.blocks import ImageBlocks
-from grpokit_models.images.encoding import Encoded, encode, image_places, is_tower_frozen
+from grpokit_models.images.encoding import Encoded, encode, image_places
 from grpokit_models.images.processed import Images, Placed
 
 
@@ -44,10 +44,8 @@ class ImageLayout:
 
     def join(self, inputs: dict[str, Any]) -> dict[str, Any]:
         """The language model's keyword arguments with the images in them, from those for the text alone."""
-        frozen, found = is_tower_frozen(self._model), {}
-        for _, _, images in self._placed():
-            if images not in found:
-                found[images] = encode(self._model, self._parts, images, frozen)
+        texts = list(dict.fromkeys(images for _, _, images in self._placed()))
+        found = dict(zip(texts, encode(self._model, self._parts, texts, self._starts[-1]), strict=True))
         encoded = [found[images] for _, _, images in self._placed()]
         text = inputs["inputs_embeds"]
         embeds = torch.cat([one.embeds for one in encoded]).to(text.dtype)

@@ -17,7 +17,7 @@ def stock_inputs(model: Any, input_ids: Tensor, rows: Sequence[Placed]) -> Itera
 
     A model counts its placeholders, and one that was sampled has no image. So it is hidden from all but the embedding.
     """
-    inputs = _image_inputs(input_ids, rows) | {"input_ids": input_ids}
+    inputs = image_inputs(input_ids, rows) | {"input_ids": input_ids}
     if not any(rows):
         yield inputs
         return
@@ -44,25 +44,27 @@ def stock_inputs(model: Any, input_ids: Tensor, rows: Sequence[Placed]) -> Itera
         yield inputs | {"input_ids": input_ids.masked_fill(strays, 0)}
 
 
-def _image_inputs(input_ids: Tensor, rows: Sequence[Placed]) -> dict[str, Tensor]:
-    inputs = {}
+def image_inputs(input_ids: Tensor, rows: Sequence[Placed]) -> dict[str, Tensor]:
+    inputs, device = {}, input_ids.device
     for name in {name for placed in rows for _, images in placed for name in images.tensors}:
         if name in PER_TOKEN:
-            inputs[name] = _for_each_token(name, input_ids.shape, rows)
+            inputs[name] = _for_each_token(name, input_ids.shape, rows).to(device)
         else:
-            inputs[name] = _joined([_of_a_row(name, placed) for placed in rows if placed], 0)
-    return {name: tensor.to(input_ids.device) for name, tensor in inputs.items()}
+            inputs[name] = _joined([_of_a_row(name, placed, device) for placed in rows if placed], 0)
+    return inputs
 
 
-def _of_a_row(name: str, placed: Placed) -> Tensor:
+def _of_a_row(name: str, placed: Placed, device: torch.device) -> Tensor:
     """Some processors give each text one entry, [1, images, ...], and others each image or each patch."""
     pixels = placed[0][1].tensors.get("pixel_values")
     by_text = pixels is not None and pixels.ndim == 5 and "image_sizes" not in placed[0][1].tensors
-    return _joined([images.tensors[name] for _, images in placed], int(by_text))
+    return _joined([images.tensors[name].to(device) for _, images in placed], int(by_text))
 
 
 def _joined(parts: list[Tensor], dim: int) -> Tensor:
     """Padded with zeros, as a processor pads images of several sizes."""
+    if len(parts) == 1:
+        return parts[0]
     most = [max(sizes) for sizes in zip(*(part.shape for part in parts), strict=True)]
 
     def padded(part: Tensor) -> Tensor:
