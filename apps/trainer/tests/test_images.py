@@ -3,6 +3,7 @@
 import copy
 import json
 import threading
+from itertools import groupby
 from pathlib import Path
 
 import datasets
@@ -126,6 +127,16 @@ def test_a_group_processes_and_encodes_once_and_processing_runs_ahead(build, mon
     assert [step for step in towers if step] == [2, 2, 4, 4]  # The first step has the probes too.
     assert len(set(processed)) == len(processed)
     assert on_main[:3] == [True, False, False]
+
+
+def test_the_next_images_are_processed_after_the_prefill_and_before_the_update(build, monkeypatch):
+    trainer, events, start = build(max_steps=2), [], threading.Thread.start
+    tower = trainer.model.model.visual
+    tower.register_forward_pre_hook(lambda *_: events.append("update" if torch.is_grad_enabled() else "prefill"))
+    monkeypatch.setattr(threading.Thread, "start", lambda thread: events.append(thread.name[:18]) or start(thread))
+    trainer.train()
+    order = [event for event, _ in groupby(one for one in events if not one.startswith("Thread-"))]
+    assert order[-4:] == ["update", "prefill", "ThreadPoolExecutor", "update"]
 
 
 def test_rewards_get_blocks_and_columns(build):

@@ -45,7 +45,8 @@ class Algorithm:
         groups = Selection(len(share.places), self.dynamic_rounds)
         while count := groups.prompts_needed():
             prompts = data.prompts(share.places.start + ahead + groups.drawn, count)
-            groups.add(self.sample_and_score(prompts, self.sampler, state, groups.metrics))
+            with self.sampler.once_decoding(data.read_ahead):
+                groups.add(self.sample_and_score(prompts, self.sampler, state, groups.metrics))
         if groups.kept and groups.discarded:  # Some rules scale advantages by the whole rollout.
             groups.kept = self.scorer.advantages(groups.kept)
         return groups

@@ -1,10 +1,11 @@
 """The prompts of a run, by their place in it."""
 
 import copy
+from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 from grpokit.data.prompts import PromptReader
@@ -22,10 +23,12 @@ class TrainingData:
         self.reader = reader
         self._reads_ahead = False
         self._ready: dict[int, Prompt] = {}  # by place
+        self._planned: tuple[list[int], Callable[[], list[Prompt]]] | None = None
         self._coming: tuple[list[int], Future[list[Prompt]]] | None = None
 
     def prompts(self, first: int, count: int) -> list[Prompt]:
         """Places count through all epochs, end to end."""
+        self.read_ahead()
         if self._coming:
             (places, future), self._coming = self._coming, None
             with suppress(Exception):  # It is raised again when its row is due.
@@ -39,17 +42,23 @@ class TrainingData:
         self._reads_ahead |= any(prompt.images for prompt in prompts)
         if self._reads_ahead and (is_plain(self.rows) or self.schedule.streamed):
             with suppress(Exception):
-                self._start([place for place in following if place not in self._ready])
+                self._plan([place for place in following if place not in self._ready])
         return prompts
 
-    def _start(self, places: list[int]) -> None:
+    def read_ahead(self) -> None:
+        """Start on the next prompts. The thread competes for the interpreter, so this waits for the host to be idle."""
+        if self._planned:
+            (places, read), self._planned = self._planned, None
+            thread = ThreadPoolExecutor(1)
+            self._coming = places, thread.submit(read)
+            thread.shutdown(wait=False)
+
+    def _plan(self, places: list[int]) -> None:
         draws = self.schedule.draw(places)
         rows: Any = self.rows
         if self.schedule.streamed:  # It may run the user's code, which stays on this thread.
             rows = {index: rows[index] for index, _ in draws}
-        thread = ThreadPoolExecutor(1)
-        self._coming = places, thread.submit(self._private_reader.read, rows, draws)
-        thread.shutdown(wait=False)
+        self._planned = places, partial(self._private_reader.read, rows, draws)
 
     @cached_property
     def _private_reader(self) -> PromptReader:

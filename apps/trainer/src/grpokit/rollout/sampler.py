@@ -1,8 +1,9 @@
 """Sample a group of completions for each prompt, with the weights that are being trained."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
+from itertools import count
 
 from grpokit.distributed.ddp import Replicas
 from grpokit.metrics.averages import Averages
@@ -30,6 +31,24 @@ class GroupSampler:
                 with self.span("gather"):
                     stack.enter_context(self.weights.gathered())
             yield
+
+    @contextmanager
+    def once_decoding(self, start: Callable[[], None]) -> Iterator[None]:
+        """Call `start` when the prefill has left the host idle, and at the end, in case it never did."""
+        before, steps = self.engine.on_step, count()
+
+        def on_step() -> None:
+            if next(steps) == 1:  # The first call comes ahead of the prefill.
+                start()
+            if before:
+                before()
+
+        self.engine.on_step = on_step
+        try:
+            yield
+        finally:
+            self.engine.on_step = before
+        start()
 
     def sample(self, prompts: Sequence[Prompt], metrics: Averages, queue: GroupQueue | None) -> list[Group]:
         """This rank's share of the groups. Those that end early also go to `queue` at once."""
