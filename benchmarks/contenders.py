@@ -48,7 +48,7 @@ CONTENDERS = {
     "unsloth-graphs-uncompiled": Contender("unsloth", UNSLOTH_TUNED, GRAPHS, lora=True, environment=UNSLOTH_UNCOMPILED),
     "grpokit-qlora": Contender("grpokit", {}, QLORA, lora=True),
     "grpokit-qlora-t4": Contender("grpokit", {}, (*QLORA, "as_a_t4"), lora=True, baseline="grpokit-qlora"),
-    "trl-qlora": Contender("trl", {"per_device_train_batch_size": 2}, (*TUNED, *QLORA), lora=True),
+    "trl-qlora": Contender("trl", {"per_device_train_batch_size": 8}, (*TUNED, *QLORA), lora=True),
     "unsloth-qlora": Contender("unsloth", unsloth_setup.SETTINGS, (*GRAPHS, *QLORA), lora=True),
     "grpokit-slow-reward": Contender("grpokit", {}, SLOW_REWARD, baseline="grpokit"),
     "grpokit-group-workers": Contender("grpokit", {"reward_workers": 16}, SLOW_REWARD, baseline="grpokit"),
