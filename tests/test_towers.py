@@ -13,13 +13,30 @@ from transformers import AutoModelForImageTextToText
 from grpokit_checkpointing import enable_checkpointing
 from grpokit_models import WRAPPERS, stock_inputs, tiny_config
 from grpokit_models.images import varlen_tower
-from grpokit_packing import pack, packed_attention
+from grpokit_packing import pack, packed_attention, unsupported_reason
 
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 QWENS = [name for name, wrapper in WRAPPERS.items() if wrapper.images and wrapper.images.varlen_tower]
 every_qwen = pytest.mark.parametrize(
     "name",
     [name if name in ("qwen3_vl", "qwen2_5_vl") else pytest.param(name, marks=pytest.mark.slow) for name in QWENS],
 )
+
+
+@pytest.fixture
+def attended(monkeypatch, kernels):
+    """The faster parts run on any device, and note how many images or windows attend, and in which type."""
+
+    def twin(query, key, value, starts, scale):
+        calls.append((len(starts) - 1, query.dtype))
+        parts = [[one[a:b].transpose(0, 1) for one in (query, key, value)] for a, b in pairwise(starts.tolist())]
+        return torch.cat([scaled_dot_product_attention(*part, scale=scale).transpose(0, 1) for part in parts])
+
+    calls = []
+    monkeypatch.setattr(varlen_tower, "_has_kernels", lambda _: True)
+    monkeypatch.setattr(varlen_tower, "_suits_flash", lambda *_: True)
+    monkeypatch.setattr(varlen_tower, "_attend", twin)
+    return calls
 
 
 def sample(model):
@@ -80,24 +97,31 @@ def test_a_trained_tower_takes_its_images_in_one_batch(name):
 
 @every_qwen
 @pytest.mark.parametrize("checkpointed", [False, True])
-@pytest.mark.usefixtures("kernels")
-def test_the_faster_parts_around_a_twin_of_flash_attention(name, checkpointed, monkeypatch):
-    def twin(query, key, value, starts, scale):
-        attended.append(len(starts) - 1)
-        parts = [[one[a:b].transpose(0, 1) for one in (query, key, value)] for a, b in pairwise(starts.tolist())]
-        return torch.cat([scaled_dot_product_attention(*part, scale=scale).transpose(0, 1) for part in parts])
-
-    model, attended = wider(name).to("cuda" if torch.cuda.is_available() else "cpu"), []
+def test_the_faster_parts_around_a_twin_of_flash_attention(name, checkpointed, attended, monkeypatch):
+    model = wider(name).to(DEVICE)
     monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
     texts, rows = sample(model)
-    monkeypatch.setattr(varlen_tower, "_has_kernels", lambda _: True)
-    monkeypatch.setattr(varlen_tower, "_suits_flash", lambda *_: True)
-    monkeypatch.setattr(varlen_tower, "_attend", twin)
     if checkpointed:
         enable_checkpointing(model)
     assert_as_close_as_stock(model, texts, rows)
-    assert min(attended) >= 4
+    assert min(count for count, _ in attended) >= 4
     assert not any("forward" in vars(block.attn) for block in model.model.visual.blocks)
+
+
+def test_a_four_bit_tower_with_fp32_norms_attends_in_the_autocast_type(attended, in_four_bits):
+    model, _ = in_four_bits(build("qwen2_5_vl").to(DEVICE))
+    images = text_with(model, 0)
+    [batch] = pack([images.token_ids], [[[5, 6]]], images=[[((0, images),)]])
+    with packed_attention(model), torch.autocast(DEVICE, torch.float16):
+        assert model(**batch.to(DEVICE).model_inputs()).logits.isfinite().all()
+    assert {dtype for _, dtype in attended} == {torch.float16}
+
+
+@pytest.mark.usefixtures("attended")
+def test_text_is_packed_once_the_tower_is_deleted():
+    model = build("qwen3_vl")
+    del model.model.visual
+    assert unsupported_reason(model) is None
 
 
 def wider(name):

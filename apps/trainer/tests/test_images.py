@@ -3,6 +3,7 @@
 import copy
 import json
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from itertools import groupby
 from pathlib import Path
 
@@ -15,6 +16,7 @@ from transformers import AutoModelForImageTextToText, AutoProcessor
 from vision import chat, make_vlm, picture, reference_step
 
 from grpokit import GRPOConfig, GRPOTrainer
+from grpokit.data import training
 from grpokit.data.images.messages import pictures_of
 from grpokit.data.images.processing import ImageReader
 from grpokit_checkpointing import disable_checkpointing
@@ -129,14 +131,40 @@ def test_a_group_processes_and_encodes_once_and_processing_runs_ahead(build, mon
     assert on_main[:3] == [True, False, False]
 
 
-def test_the_next_images_are_processed_after_the_prefill_and_before_the_update(build, monkeypatch):
-    trainer, events, start = build(max_steps=2), [], threading.Thread.start
-    tower = trainer.model.model.visual
-    tower.register_forward_pre_hook(lambda *_: events.append("update" if torch.is_grad_enabled() else "prefill"))
-    monkeypatch.setattr(threading.Thread, "start", lambda thread: events.append(thread.name[:18]) or start(thread))
+@pytest.mark.parametrize("own_rollouts", [False, True])
+def test_the_next_images_are_processed_while_the_host_waits_for_completions(build, monkeypatch, own_rollouts):
+    def rollout(prompts, trainer):
+        events.append("rollout_func")
+        options = {"add_generation_prompt": True, "tokenize": True}
+        ids = [trainer.processing_class.apply_chat_template(one, **options)[0] for one in prompts]
+        return {"prompt_ids": ids, "completion_ids": [[5 + i, 7] for i in range(len(ids))], "logprobs": None}
+
+    model, processor = make_vlm("qwen3_vl")
+    model.generation_config.eos_token_id = None
+    settings = {"max_steps": 2, "max_completion_length": 40, "rollout_func": rollout if own_rollouts else None}
+    trainer, events = build(vlm=(model, processor), **settings), []
+    trainer.seen.score = lambda _, ids: events.append("reward") or ids[0]
+    model.model.visual.register_forward_pre_hook(
+        lambda *_: None if torch.is_grad_enabled() else events.append("prefill")
+    )
+    monkeypatch.setattr(
+        training, "ThreadPoolExecutor", lambda count: events.append("read") or ThreadPoolExecutor(count)
+    )
     trainer.train()
-    order = [event for event, _ in groupby(one for one in events if not one.startswith("Thread-"))]
-    assert order[-4:] == ["update", "prefill", "ThreadPoolExecutor", "update"]
+    order = [event for event, _ in groupby(events)]
+    expected = ["read", "rollout_func"] if own_rollouts else ["prefill", "read"]
+    assert order[-4:] == ["reward", *expected, "reward"]
+
+
+@pytest.mark.parametrize(("checkpointed", "runs"), [(1, 2), (2, 3)])
+def test_the_tower_is_checkpointed_once_the_text_layers_leave_it_little_room(build, checkpointed, runs):
+    vlm, calls = make_vlm("qwen3_vl", num_hidden_layers=4), []
+    trainer = build(vlm=vlm, checkpointed_layers=checkpointed, per_device_train_batch_size=4)
+    trainer.model.model.visual.blocks[0].norm1.register_forward_pre_hook(
+        lambda *_: calls.append(torch.is_grad_enabled())
+    )
+    trainer.train()
+    assert calls[-runs - 1 :] == [False] + [True] * runs
 
 
 def test_rewards_get_blocks_and_columns(build):
@@ -263,6 +291,17 @@ def test_a_full_fine_tune_under_autocast(build, name):
     trainer.train()
     assert not torch.equal(flat(trainer.model), start)
     assert trainer.state.log_history[0]["sampling/sampling_logp_difference/mean"] < 0.05
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", ["qwen3_vl", "qwen2_5_vl", "qwen3_5", "gemma3", "gemma4", "idefics3"])
+def test_a_mixed_batch_stays_on_the_fast_paths_of_a_gpu(build, name):
+    model, processor = make_vlm(name)
+    trainer = build(vlm=(model.bfloat16(), processor), rows=MIXED, per_device_train_batch_size=20, bf16=True)
+    trainer.train()
+    assert [trainer.fast_paths[path] for path in ("Rollout engine", "CUDA graphs", "Packing")] == [None] * 3
+    assert trainer.state.log_history[0]["sampling/sampling_logp_difference/mean"] < 0.05
+    assert 0 < trainer.state.log_history[0]["grad_norm"] < float("inf")
 
 
 def test_a_model_whose_text_sees_its_future_is_refused(build):

@@ -86,6 +86,7 @@ class Builder:
         weights = _weights(model, ranks, args, optimizer)
         sampler = GroupSampler(
             source=source,
+            foreign=self.plugins.rollout_func is not None,
             engine=engine,
             group_size=args.num_generations,
             policy=policy,

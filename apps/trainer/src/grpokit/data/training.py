@@ -46,11 +46,12 @@ class TrainingData:
         return prompts
 
     def read_ahead(self) -> None:
-        """Start on the next prompts. The thread competes for the interpreter, so this waits for the host to be idle."""
+        """Start on the next prompts. The thread competes for the interpreter, so call this when the host is idle."""
         if self._planned:
             (places, read), self._planned = self._planned, None
             thread = ThreadPoolExecutor(1)
-            self._coming = places, thread.submit(read)
+            with suppress(RuntimeError):  # With no thread to be had, the rows are read when they are due.
+                self._coming = places, thread.submit(read)
             thread.shutdown(wait=False)
 
     def _plan(self, places: list[int]) -> None:

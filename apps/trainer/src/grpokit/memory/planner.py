@@ -268,7 +268,7 @@ class Planner:
             every = options.pop("every_n_layers", 1)
             text, towers = layers_of(self._model)
             # A tower's activations are in no plan, and take the room that the text layers' have left by then.
-            chosen = text[: layers * every : every] + (towers if 2 * layers > len(text) else [])
+            chosen = text[: layers * every : every] + (towers if 4 * layers > len(text) else [])
             enable_checkpointing(self._model, layers=chosen, **options)
             self._checkpointed = layers, offload
 

@@ -18,6 +18,7 @@ from grpokit_generation import Sampler
 class GroupSampler:
     source: RankSource  # single turns, an agent's episodes or the user's rollout_func
     engine: Sampler  # what the first two decode with
+    foreign: bool  # whether the source is a rollout_func
     group_size: int
     policy: Policy
     weights: Replicas
@@ -34,7 +35,9 @@ class GroupSampler:
 
     @contextmanager
     def once_decoding(self, start: Callable[[], None]) -> Iterator[None]:
-        """Call `start` when the prefill has left the host idle, and at the end, in case it never did."""
+        """Call `start` as soon as the host is idle, which on the engine is after the prefill, and again at the end."""
+        if self.foreign:
+            start()
         before, steps = self.engine.on_step, count()
 
         def on_step() -> None:

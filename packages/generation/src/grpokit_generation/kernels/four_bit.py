@@ -64,6 +64,7 @@ def _permuted(words, scales, codes, dtype: tl.constexpr):
     code: tl.constexpr = _BF16 if dtype == tl.bfloat16 else _FP16
     inputs = (words, scales) + codes  # noqa: RUF005 - Triton 3.6 cannot unpack a tuple into another
     a, b, c, d, e, f, g, h = tl.inline_asm_elementwise(code, _REGISTERS, inputs, _HALVES, is_pure=True, pack=1)
+    # Each join adds the fastest dimension so far, so this is the order a to h.
     joined = tl.join(tl.join(tl.join(a, e), tl.join(c, g)), tl.join(tl.join(b, f), tl.join(d, h)))
     return joined.to(dtype, bitcast=True)
 
@@ -102,13 +103,14 @@ def _unpack_scales(
     places = tl.program_id(0) * SIZE + tl.arange(0, SIZE)
     codes = tl.load(codes_ptr + tl.load(packed_ptr + places, places < count, 0).to(tl.int32))
     outer = tl.load(scales_ptr + places // block, places < count, 0.0)
-    scales = tl.fma(codes, outer, 0.0) + tl.load(offset_ptr)  # bitsandbytes rounds the product, too.
+    # A plain product would be fused with the sum, where bitsandbytes rounds each.
+    scales = tl.fma(codes, outer, 0.0) + tl.load(offset_ptr)
     wait_for_inputs(PDL)
     tl.store(out_ptr + places, scales, places < count)
 
 
 def can_unpack(weights: Sequence[FourBit]) -> bool:
-    """In one matmul."""
+    """Whether one launch of the matmul kernel can unpack all these weights."""
     if not _is_worthwhile(weights[0].dtype):
         return False
     return len({weight.state.quant_type for weight in weights}) == 1 and all(map(_has_the_usual_form, weights))

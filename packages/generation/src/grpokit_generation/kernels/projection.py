@@ -190,7 +190,7 @@ def project_gated(x: Tensor, gate: Linear, up: Linear, activation: str) -> Tenso
     """`activation(gate(x)) * up(x)`, for layers without a bias whose rows start at multiples of 16 bytes."""
     if not _suits_the_kernel(x, (gate, up)):
         gates, values = _with_libraries(x, [gate])[None], _with_libraries(x, [up])[None]
-    elif isinstance(gate.weight, FourBit):  # Only splits of the inputs share its arithmetic out evenly.
+    elif isinstance(gate.weight, FourBit):  # Unpacking needs splits to fill the GPU, and a gate needs their sum.
         gates, values = _launch(x, (gate, up), None).chunk(2, dim=2)
     else:
         return _launch(x, (gate, up), activation)[0]

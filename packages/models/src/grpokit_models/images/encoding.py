@@ -57,7 +57,7 @@ def fast_tower(model: Any, parts: ImageParts) -> AbstractContextManager[None]:
 
 
 def encode(model: Any, parts: ImageParts, texts: Sequence[Images], pass_tokens: int) -> list[Encoded]:
-    """Those of one pass of the language model."""
+    """The images of one pass of the language model, which has `pass_tokens` tokens."""
     if is_tower_frozen(model):
         return [_remembered(model, parts, images) for images in texts]
     run, most_tokens = partial(_encode, model, parts), _BATCH_TOKENS if parts.varlen_tower else 0
@@ -69,7 +69,7 @@ def encode(model: Any, parts: ImageParts, texts: Sequence[Images], pass_tokens: 
 
 
 def _remembered(model: Any, parts: ImageParts, images: Images) -> Encoded:
-    """It runs once and by itself, so that a resumed run, which must encode it again, rounds alike."""
+    """A frozen tower runs once for a text. It takes no batch, since a resumed run would batch and round otherwise."""
     device = model.device.type
     key = id(model), torch.is_autocast_enabled(device) and torch.get_autocast_dtype(device)
     if key not in images.memo:

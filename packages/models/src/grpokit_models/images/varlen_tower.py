@@ -24,9 +24,11 @@ _LONGEST = WeakIdKeyDictionary()  # of the images or windows, by the tensor of t
 @contextmanager
 def varlen_tower(model: Any) -> Iterator[None]:
     """A module that is altered keeps its own code. Under checkpointing, the block must hold the backward pass too."""
+    tower = getattr(model.base_model, "visual", None)  # Those who train on text may have deleted it.
+    modules = tower.modules() if tower is not None and _has_kernels(model.device) else ()
     with ExitStack() as stack:
-        for module in model.base_model.visual.modules() if _has_kernels(model.device) else ():
-            if type(module) is nn.LayerNorm and not is_altered(module):
+        for module in modules:
+            if type(module) is nn.LayerNorm and module.weight is not None and not is_altered(module):
                 patch(stack, vars(module), "forward", partial(_norm, module))
             elif type(module) is nn.Conv3d and not is_altered(module):
                 patch(stack, vars(module), "forward", partial(_patch_embedding, module))
@@ -69,14 +71,15 @@ def _attention(
     module: Any, hidden_states: Tensor, cu_seqlens: Tensor, position_embeddings: tuple[Tensor, Tensor], **others: Any
 ) -> Tensor:
     """[P, W] -> [P, W]"""
-    if not _suits_flash(_compute_dtype(hidden_states), module.head_dim) or module.attention_dropout:
+    dtype = _compute_dtype(hidden_states)
+    if not _suits_flash(dtype, module.head_dim) or module.attention_dropout:
         return type(module).forward(
             module, hidden_states, cu_seqlens, position_embeddings=position_embeddings, **others
         )
     from grpokit_models.images.rotation import rotate
 
-    qkv = module.qkv(hidden_states).unflatten(1, (3, module.num_heads, module.head_dim))
-    query, key, value = rotate(qkv, *position_embeddings).unbind(1)
+    qkv = module.qkv(hidden_states).to(dtype)  # A 4-bit layer returns its input's type, whatever autocast says.
+    query, key, value = rotate(qkv.unflatten(1, (3, module.num_heads, -1)), *position_embeddings).unbind(1)
     return module.proj(_attend(query, key, value, cu_seqlens, module.scaling).flatten(1))
 
 
