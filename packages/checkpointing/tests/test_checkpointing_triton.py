@@ -32,6 +32,12 @@ def test_every_launch_fixes_fp_fusion():
     assert set(settings.values()) == {"True"}, settings
 
 
+@pytest.mark.slow
+def test_adamw_compiles_for_every_card(run_compiler, capability):
+    printed = run_compiler(Path(__file__).with_name("compile_adamw.py"), capability)
+    assert printed.split() == ["torch.int16", "torch.float32", "torch.float32"]
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("obstacle", ["t4", "no-compiler"])
 def test_adamw_takes_torchs_step(obstacle, tmp_path):

@@ -5,8 +5,10 @@ import sys
 import torch
 
 import triton_harness
-from grpokit_models import Norm
+from grpokit_models import Gate, Norm
 from grpokit_packing import convolution, kernels
+from grpokit_packing.experts import kernels as experts
+from grpokit_packing.experts.groups import Groups
 from grpokit_packing.layers import adapted_gating, gating, heads, norm
 from grpokit_packing.layers.adapters import Joined
 from grpokit_packing.layout import Layout
@@ -19,6 +21,7 @@ KERNELS = {
     norm: ("_normalise", "_normalise_backward"),
     heads: ("_finish", "_finish_backward"),
     convolution: ("_convolve", "_weight_gradient", "_input_gradient"),
+    experts: ("_gate_experts", "_gate_experts_backward", "_collect"),
 }
 
 
@@ -59,3 +62,8 @@ if __name__ == "__main__":
         heads.cut_heads(zeros(3, 1792), kinds, 128, zeros(1, 3, 64), zeros(1, 3, 64))[0].sum().backward()
     tiles, ends = Layout([2], [[1]]).tiles(torch.device("cpu"), 64), torch.zeros(3, dtype=torch.int32)
     convolution.convolve(zeros(3, 6144), zeros(6144, 4), None, tiles, ends, silu=True).sum().backward()
+    groups, shares = Groups.of(torch.zeros(3, 4, dtype=torch.int64), 32), zeros(12)
+    for gate, bias in ((Gate(), None), (Gate(1.702, 0.0, 1.0, 7.0, interleaved=True), zeros(32, 5760))):
+        gated = experts.gate_forward(zeros(12, 5760), bias, shares, groups, gate)
+        experts.gate_backward(gated, zeros(12, 5760), bias, shares, groups, gate)
+    experts.collect(zeros(12, 2880), groups, torch.bfloat16)
