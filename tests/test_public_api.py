@@ -22,7 +22,7 @@ EXPORTS = {
     "token_logprobs",
     "grpokit_models": "DELTA_CHUNK FAMILIES MULTI_TOKEN_PREFIX RECURRENCE_ARGUMENT UNIT_EPS WRAPPERS Attention "
     "AttentionWeights Block BorrowerWeights DeltaRule DeltaWeights ExpertWeights Experts Gate GatedMLP Gating Layer "
-    "ImageBlocks ImageLayout Images Placed Run check_placed stock_inputs tower_modules fast_tower "
+    "ImageBlocks ImageLayout Images Placed Run check_placed stock_inputs tower_modules fast_tower compute_dtype "
     "LayerInputWeights LayerWeights Linear LinearHead Lora MLPWeights ModelSpec MultiTokenHead Norm "
     "OtherMLP Patches Recurrence "
     "Recurrent Reference Routers ShortConv Stacked StandIn UnknownHead UnknownMixer UnsupportedError apply_gate "

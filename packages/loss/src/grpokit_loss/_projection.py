@@ -11,6 +11,7 @@ from torch import Tensor
 from grpokit_loss._errors import check_count
 from grpokit_loss._head import Head
 from grpokit_loss._softmax import Backend, Statistics, Transform, pick_backend, wide
+from grpokit_models import compute_dtype
 
 
 @dataclass(frozen=True)
@@ -30,8 +31,7 @@ class Plan:
         if hidden.device != head.weight.device:
             raise ValueError(f"hidden is on {hidden.device} and the head on {head.weight.device}. Move hidden there.")
         dtype = min(head.weight.dtype, hidden.dtype, key=lambda dtype: dtype.itemsize)
-        if torch.is_autocast_enabled(hidden.device.type) and dtype != torch.float64:
-            dtype = torch.get_autocast_dtype(hidden.device.type)
+        dtype = compute_dtype(dtype, hidden.device)
         chosen = pick_backend(backend, hidden.device, dtype)
         if chunk_size is None:
             chunk_size = default_chunk_size(chosen, vocab_size)

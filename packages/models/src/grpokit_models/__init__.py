@@ -1,6 +1,7 @@
 """What a transformers language model is made of, and the tools with which fast paths read, patch and probe it."""
 
 from grpokit_models.adapters import reason_against_adapters
+from grpokit_models.autocast import compute_dtype
 from grpokit_models.delta_rule import gated_delta_rule, reason_against_delta_kernels
 from grpokit_models.describe import describe, length_dependent_rope
 from grpokit_models.errors import UnsupportedError
@@ -120,6 +121,7 @@ __all__ = [
     "attention_implementation",
     "cached_values_per_token",
     "check_placed",
+    "compute_dtype",
     "describe",
     "eval_mode",
     "exact_attention",

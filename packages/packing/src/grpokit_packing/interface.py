@@ -15,6 +15,7 @@ from grpokit_models import (
     ModelSpec,
     Recurrent,
     attention_implementation,
+    compute_dtype,
     describe,
     fast_tower,
     reason_against_recurrent_layers,
@@ -158,9 +159,7 @@ def _attention(
         )
     _refuse_other_attention(module, attention_mask, dropout, others)
     # Under autocast, rotary embeddings and norms leave queries and keys in fp32, while values are already cast.
-    device, dtype = query.device.type, value.dtype
-    if dtype != torch.float64 and torch.is_autocast_enabled(device):
-        dtype = torch.get_autocast_dtype(device)
+    dtype = compute_dtype(value.dtype, query.device)
     q, k, v = (tensor.squeeze(0).transpose(0, 1).to(dtype) for tensor in (query, key, value))
     scale = q.shape[-1] ** -0.5 if scaling is None else scaling
     out = attend(q, k, v, packed_layout, scale=scale, window=attention_mask.window, softcap=softcap, sinks=s_aux)

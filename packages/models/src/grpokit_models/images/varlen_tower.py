@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
+from grpokit_models.autocast import compute_dtype
 from grpokit_models.patching import patch
 from grpokit_models.stock import is_altered, is_stock_module
 from grpokit_models.triton_trial import reason_against_triton
@@ -47,14 +48,9 @@ def _suits_flash(dtype: torch.dtype, head_dim: int) -> bool:
     return dtype in (torch.bfloat16, torch.float16) and head_dim % 8 == 0 and head_dim <= _WIDEST_HEAD
 
 
-def _compute_dtype(x: Tensor) -> torch.dtype:
-    device = x.device.type
-    return torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else x.dtype
-
-
 def _norm(module: nn.LayerNorm, x: Tensor) -> Tensor:
     """It sums in fp32 anyway. Autocast would also write its input and output so, for the next matmul to round."""
-    if not x.dtype == module.weight.dtype == _compute_dtype(x):
+    if not x.dtype == module.weight.dtype == compute_dtype(x.dtype, x.device):
         return nn.LayerNorm.forward(module, x)
     with torch.autocast(x.device.type, enabled=False):
         return nn.LayerNorm.forward(module, x)
@@ -71,7 +67,7 @@ def _attention(
     module: Any, hidden_states: Tensor, cu_seqlens: Tensor, position_embeddings: tuple[Tensor, Tensor], **others: Any
 ) -> Tensor:
     """[P, W] -> [P, W]"""
-    dtype = _compute_dtype(hidden_states)
+    dtype = compute_dtype(hidden_states.dtype, hidden_states.device)
     if not _suits_flash(dtype, module.head_dim) or module.attention_dropout:
         return type(module).forward(
             module, hidden_states, cu_seqlens, position_embeddings=position_embeddings, **others

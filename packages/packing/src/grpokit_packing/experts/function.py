@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 from torch.nn.functional import pad
 
-from grpokit_models import ExpertWeights, Gate, Stacked
+from grpokit_models import ExpertWeights, Gate, Stacked, compute_dtype
 from grpokit_packing.devices import kernels_serve
 from grpokit_packing.experts import rowwise
 from grpokit_packing.experts.groups import ALIGNMENT, Groups
@@ -29,13 +29,11 @@ class _Matrices(NamedTuple):
 
 def grouped_experts(x: Tensor, routes: Tensor, shares: Tensor, weights: ExpertWeights) -> Tensor:
     """What `grpokit_models.mix_experts` computes, in autocast's type if that is on."""
-    device, dtype = x.device.type, weights.gate_up.weight.dtype
-    if torch.is_autocast_enabled(device) and dtype != torch.float64:
-        dtype = torch.get_autocast_dtype(device)
+    dtype = compute_dtype(weights.gate_up.weight.dtype, x.device)
     gate_up, down, gate = weights
     scales = [stacked.lora.scale if stacked.lora else 0.0 for stacked in (gate_up, down)]
     tensors = gate_up.bias, *_matrices(gate_up), *_matrices(down)
-    with torch.autocast(device, enabled=False):
+    with torch.autocast(x.device.type, enabled=False):
         out = _Experts.apply(routes, gate, scales, dtype, x, shares.contiguous(), *tensors)
         if down.bias is None:
             return out

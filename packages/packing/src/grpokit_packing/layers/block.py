@@ -6,10 +6,9 @@ Shapes: T tokens and W the hidden size. Each part takes its normalised input [T,
 from collections.abc import Sequence
 from typing import Any
 
-import torch
 from torch import Tensor
 
-from grpokit_models import Layer, LayerInputWeights, LayerWeights
+from grpokit_models import Layer, LayerInputWeights, LayerWeights, compute_dtype
 from grpokit_packing.layers.feed_forward import gated_mlp
 from grpokit_packing.layers.gating import gate
 from grpokit_packing.layers.mixers import mix
@@ -22,8 +21,7 @@ def run_layer(
 ) -> Tensor:
     """`inputs` and `options` are the arguments of the layer's own `forward`."""
     stream = inputs[0].squeeze(0)
-    device = stream.device.type
-    dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else stream.dtype
+    dtype = compute_dtype(stream.dtype, stream.device)
 
     stream, x = add_and_normalise(stream, None, weights.mixer_norm, dtype if weights.mixer else stream.dtype)
     if weights.mixer:
